@@ -1,0 +1,129 @@
+#include "parallel.h"
+#include "tensors.h"
+
+namespace fused_ops {
+namespace {
+
+using cpu::ceil_div;
+using cpu::Dtype;
+using cpu::Matrix;
+
+// A dimension of the result, with its strides in what is read and in what is written.
+struct Axis {
+  int64_t size, in_stride, out_stride;
+};
+
+// The axes of x after the first, merged where they can be. The last is the densest in memory.
+std::vector<Axis> column_axes(const Tensor& x) {
+  const auto sizes = x.sizes(), strides = x.strides();
+  std::vector<Axis> axes;
+  int64_t out_stride = 1;
+  for (size_t dim = sizes.size() - 1; dim >= 1; out_stride *= sizes[dim--]) {
+    if (sizes[dim] == 1) continue;
+    if (!axes.empty() && strides[dim] == axes.back().size * axes.back().in_stride) {
+      axes.back().size *= sizes[dim];
+    } else {
+      axes.push_back({sizes[dim], strides[dim], out_stride});
+    }
+  }
+  if (axes.empty()) axes.push_back({1, 1, 1});
+  // As unsigned, a broadcast axis is the sparsest.
+  std::sort(axes.begin(), axes.end(), [](const Axis& a, const Axis& b) {
+    return uint64_t(a.in_stride - 1) > uint64_t(b.in_stride - 1);
+  });
+  return axes;
+}
+
+// From the shape alone, never the thread count: the chunks decide the bits of the result.
+int64_t choose_ks(int64_t rows, int64_t cols) {
+  constexpr int64_t kMinRows = 128;  // keeps the partials far smaller than the input
+  constexpr int64_t kMinElements = 1 << 15, kMaxChunks = 128;
+  const int64_t chunks = ceil_div(kMaxChunks, ceil_div(cols, cpu::kMaxSumColumns));
+  const int64_t ks = std::max({kMinRows, kMinElements / cols, ceil_div(rows, chunks)});
+  return cpu::round_up(ks, kMinRows);
+}
+
+// out[chunk] = the sum of rows [chunk * ks, (chunk + 1) * ks) of x.
+void sum_chunks(Matrix x, int64_t rows, int64_t ks, std::vector<Axis> axes, Dtype result,
+                Matrix out) {
+  const Axis inner = axes.back();
+  axes.pop_back();
+  x.col_stride = inner.in_stride;
+  out.col_stride = inner.out_stride;
+  int64_t lines = 1;
+  for (const Axis& axis : axes) lines *= axis.size;
+
+  // Columns are independent, so their split may follow the thread count. Folded rows stay whole.
+  constexpr int64_t kMinPanel = 256;
+  const bool fold = inner.size <= kMinPanel && x.col_stride == 1 && x.row_stride == inner.size;
+  const int64_t chunks = std::max<int64_t>(ceil_div(rows, ks), 1);
+  const int64_t wanted = ceil_div(num_tasks(2 * rows * lines * inner.size), chunks * lines);
+  const int64_t panel =
+      std::min(cpu::round_up(ceil_div(inner.size, wanted), kMinPanel), cpu::kMaxSumColumns);
+  const int64_t panels = ceil_div(inner.size, panel);
+
+  const int64_t cost = 2 * std::min(ks, rows) * std::min(panel, inner.size);
+  for_each_range(chunks * lines * panels, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t col = task % panels * panel, chunk = task / panels / lines;
+      Matrix from = x.from(chunk * ks, col), to = out.from(chunk, col);
+      int64_t line = task / panels % lines;
+      for (auto axis = axes.rbegin(); axis != axes.rend(); line /= axis++->size) {
+        from = from.advanced(line % axis->size * axis->in_stride);
+        to = to.advanced(line % axis->size * axis->out_stride);
+      }
+      kernels().col_sum(from, std::min(ks, rows - chunk * ks), std::min(panel, inner.size - col),
+                        fold, result, to);
+    }
+  });
+}
+
+Tensor col_sum(Tensor x, std::optional<int64_t> chunk_rows, std::optional<ScalarType> dtype) {
+  require(x.dim() >= 1, "x must have at least one dimension");
+  if (chunk_rows.value_or(1) < 1) {
+    require(false, "ks must be at least 1, got ", std::to_string(*chunk_rows));
+  }
+  constexpr char kSupported[] =
+      "float64, float32, bfloat16, float16, a signed integer, uint8 or bool";
+  const auto input = to_dtype(x.scalar_type());
+  require(input.has_value(), "x must be ", kSupported);
+  const ScalarType type =
+      dtype.value_or(cpu::is_float(*input) ? x.scalar_type() : ScalarType::Long);
+  const auto result = to_dtype(type);
+  require(result.has_value(), "dtype must be ", kSupported);
+
+  // torch.sum casts each element to `dtype` first. Where that is exact the loads do it.
+  const bool floating = cpu::is_float(*result);
+  if (floating != cpu::is_float(*input) || cpu::size_of(*result) <= cpu::size_of(*input) ||
+      !(floating || type == ScalarType::Long)) {
+    x = cast(x, type);
+  }
+  const auto sizes = x.sizes();
+  Tensor out = allocate(Shape(sizes.begin() + 1, sizes.end()), floating ? type : ScalarType::Long);
+  const int64_t rows = sizes[0], cols = out.numel();
+  if (rows == 0 || cols == 0) return cast(torch::stable::zero_(out), type);
+
+  const Matrix from{x.data_ptr(), *to_dtype(x.scalar_type()), x.stride(0)};
+  const Matrix to{out.data_ptr(), floating ? *result : Dtype::Int64};
+  const int64_t ks = std::min(chunk_rows ? *chunk_rows : choose_ks(rows, cols), rows);
+  const int64_t chunks = ceil_div(rows, ks);
+  if (chunks == 1) {
+    sum_chunks(from, rows, ks, column_axes(x), to.dtype, to);
+  } else {
+    const Tensor held = allocate({chunks, cols}, floating ? ScalarType::Double : ScalarType::Long);
+    const Matrix partials{held.data_ptr(), floating ? Dtype::Float64 : Dtype::Int64, cols};
+    sum_chunks(from, rows, ks, column_axes(x), to.dtype, partials);
+    sum_chunks(partials, chunks, chunks, {{cols, 1, 1}}, to.dtype, to);
+  }
+  return cast(out, type);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
+  m.def("col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) { m.impl("col_sum", TORCH_BOX(&col_sum)); }
+
+}  // namespace fused_ops

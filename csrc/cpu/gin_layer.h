@@ -1,0 +1,169 @@
+// A whole GIN layer on a tile of rows that never leaves the cache. Values of the layer's dtype
+// are held in the accumulator type, and rounded wherever autocast would store a tensor.
+#pragma once
+
+#include "aggregate.h"
+
+namespace fused_ops::cpu {
+namespace {
+
+// The block of the product that fills the registers: 24 of 32, or 12 of 16 (8 without FMA).
+constexpr int kProductRows = kVectorBytes >= 32 ? 6 : 4;
+constexpr int kProductVectors = kVectorBytes >= 64 ? 4 : 2;
+// Enough rows to repay bringing a panel of weights into L1.
+constexpr int64_t kLayerTileRows = 48;
+
+// A packed Linear is its bias, scale and shift, each padded with zeros to whole vectors, and then
+// its weights in panels of kProductVectors vectors, each panel [in_width, its columns].
+template <class A>
+struct PackedView {
+  static constexpr int64_t kPanelColumns = kProductVectors * kLanes<A>;
+
+  explicit PackedView(const PackedLinear& packed)
+      : linear(packed.source),
+        stride(round_up(linear.out_width, kLanes<A>)),
+        bias(static_cast<A*>(packed.values.get())),
+        scale(bias + stride),
+        shift(scale + stride) {}
+
+  static int64_t length(const Linear& linear) {
+    return (3 + linear.in_width) * round_up(linear.out_width, kLanes<A>);
+  }
+  A* panel(int64_t col) const { return shift + stride + col * linear.in_width; }
+  int64_t panel_columns(int64_t col) const { return std::min(kPanelColumns, stride - col); }
+
+  const Linear& linear;
+  int64_t stride;
+  A *bias, *scale, *shift;
+};
+
+// Rounds to the nearest value of T, in place.
+template <class T, class A, int Lanes = kLanes<A>>
+FUSED_OPS_INLINE Vec<A, Lanes> round_to(Vec<A, Lanes> v) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return Vec<A, Lanes>(nearest_bfloat16<Lanes>(v));
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    return widen<Lanes>(narrow<Lanes>(v, T{}), T{});
+  } else {
+    return v;
+  }
+}
+
+template <class T, class A>
+void round_all(A* values, int64_t count) {
+  if constexpr (!std::is_same_v<T, A>) {
+    for_each_vector<A>(count, [=](auto lanes, int64_t c) {
+      store<A, lanes>(values + c, round_to<T, A, lanes>(load<A, lanes>(values + c)));
+    });
+  }
+}
+
+// Calls f(T{}, A{}) with the layer's element type and its accumulator.
+template <class F>
+void with_layer_types(Dtype dtype, const F& f) {
+  if (dtype == Dtype::Float64) return f(double{}, double{});
+  with_element<float>(dtype, [&](auto element) { f(element, float{}); });
+}
+
+PackedLinear pack_linear(const Linear& linear, Dtype dtype) {
+  PackedLinear packed{linear, nullptr};
+  with_layer_types(dtype, [&](auto element, auto zero) {
+    using T = decltype(element);
+    using A = decltype(zero);
+    using View = PackedView<A>;
+    auto values = make_buffer<A>(View::length(linear));
+    std::fill_n(values.get(), View::length(linear), zero);
+    packed.values = std::move(values);
+
+    const View view(packed);
+    if (linear.bias) read_row(linear.bias, linear.out_width, view.bias);
+    if (linear.scale) read_row(linear.scale, linear.out_width, view.scale);
+    if (linear.shift) read_row(linear.shift, linear.out_width, view.shift);
+    const auto row = make_buffer<A>(linear.in_width);
+    for (int64_t out = 0; out < linear.out_width; ++out) {
+      const int64_t col = out - out % View::kPanelColumns, columns = view.panel_columns(col);
+      A* to = view.panel(col) + (out - col);
+      read_row(linear.weight.from(out), linear.in_width, row.get());
+      for (int64_t in = 0; in < linear.in_width; ++in) to[in * columns] = row.get()[in];
+    }
+    round_all<T>(view.bias, view.stride);
+    round_all<T>(view.panel(0), view.stride * linear.in_width);
+  });
+  return packed;
+}
+
+// kProductRows rows of one panel of outputs, through to the ReLU, without leaving the registers.
+template <class T, int Vectors, class A>
+[[gnu::noinline]] void linear_block(const PackedView<A>& view, int64_t col, const A* in,
+                                    int64_t in_stride, A* out) {
+  Vec<A> sums[kProductRows][Vectors] = {};
+  const A* weights = view.panel(col);
+  const int64_t depth = view.linear.in_width;
+  for (int64_t k = 0; k < depth; ++k, weights += Vectors * kLanes<A>) {
+    for (int r = 0; r < kProductRows; ++r) {
+      const Vec<A> input = splat(in[r * in_stride + k]);
+      for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = multiply_add<A>(input, load<A>(weights + v * kLanes<A>), sums[r][v]);
+      }
+    }
+  }
+  const PackedView<A> local = view;  // cannot alias `out`
+  const bool normed = bool(view.linear.scale), rectified = view.linear.relu;
+#pragma GCC unroll 8
+  for (int r = 0; r < kProductRows; ++r) {
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) {
+      const int64_t c = col + v * kLanes<A>;
+      Vec<A> y = round_to<T, A>(sums[r][v] + load<A>(local.bias + c));
+      if (normed) {
+        y = round_to<T, A>(multiply_add<A>(y, load<A>(local.scale + c), load<A>(local.shift + c)));
+      }
+      store<A>(out + r * local.stride + c, rectified ? relu(y) : y);
+    }
+  }
+}
+
+template <class T, class A>
+void linear_tile(const PackedView<A>& view, int64_t rows, const A* in, int64_t in_stride, A* out) {
+  for (int64_t col = 0; col < view.stride; col += view.kPanelColumns) {
+    with_constant<kProductVectors>(view.panel_columns(col) / kLanes<A>, [&](auto vectors) {
+      for (int64_t r = 0; r < rows; r += kProductRows) {
+        linear_block<T, vectors>(view, col, in + r * in_stride, in_stride, out + r * view.stride);
+      }
+    });
+  }
+}
+
+void gin_layer(const Aggregation& job, const PackedLinear& first_linear,
+               const PackedLinear& second_linear, int64_t begin, int64_t end, Matrix out) {
+  with_layer_types(out.dtype, [&](auto element, auto zero) {
+    using T = decltype(element);
+    using A = decltype(zero);
+    const PackedView<A> first(first_linear), second(second_linear);
+    const auto sums = make_buffer<A>(kLayerTileRows * job.width);
+    const auto hidden = make_buffer<A>(kLayerTileRows * first.stride);
+    const auto result = make_buffer<A>(kLayerTileRows * second.stride);
+    const int64_t out_width = second.linear.out_width;
+
+    for (int64_t row = begin; row < end; row += kLayerTileRows) {
+      const int64_t rows = std::min(kLayerTileRows, end - row);
+      aggregate_tile(job, row, rows, sums.get(), {sums.get(), kDtype<A>, job.width});
+      round_all<T>(sums.get(), rows * job.width);
+      // The product works on whole blocks of rows.
+      std::fill(sums.get() + rows * job.width,
+                sums.get() + round_up(rows, kProductRows) * job.width, zero);
+      linear_tile<T>(first, rows, sums.get(), job.width, hidden.get());
+      linear_tile<T>(second, rows, hidden.get(), first.stride, result.get());
+      if (second.stride == out_width) {
+        write_row(result.get(), rows * out_width, out.from(row));
+      } else {
+        for (int64_t r = 0; r < rows; ++r) {
+          write_row(result.get() + r * second.stride, out_width, out.from(row + r));
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace fused_ops::cpu

@@ -1,0 +1,109 @@
+// The loops that are compiled once per instruction set, and what they are given.
+// Each runs on one thread; the operators in csrc/ share the work out.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <new>
+#include <type_traits>
+#include <vector>
+
+#include "views.h"
+
+namespace fused_ops::cpu {
+
+// out[i] = self_scale * self[i] + sum or mean, over the edges e = (j -> i), of
+//          weight[e] * gate(e) * relu(x[j] + attr[e]),
+// where gate(e) is 0 if gate_x[i or j] + gate_attr[e] <= 0. Absent operands drop out.
+struct Aggregation {
+  // Rows with more edges than this are hubs: threads share them, a piece of this size each.
+  static constexpr int64_t kPiece = 8192;
+
+  Csr csr;
+  int64_t width;
+  Matrix x, self, weight, attr, gate_x, gate_attr;
+  double self_scale;
+  bool mean, relu, gate_by_row;
+
+  // The hubs in ascending order, and [hubs, width] sums of their edges.
+  const int32_t* hubs = nullptr;
+  int64_t num_hubs = 0;
+  const double* hub_sums = nullptr;
+
+  Aggregation batch(int64_t index) const {
+    Aggregation job = *this;
+    for (Matrix* m : {&job.x, &job.self, &job.weight, &job.attr, &job.gate_x, &job.gate_attr}) {
+      *m = m->batch(index);
+    }
+    job.hub_sums += index * num_hubs * width;
+    return job;
+  }
+};
+
+// out[e] = sum over `batches` of x[index[e]], where gate_x[gate_index[e]] + gate_attr[e] > 0.
+struct EdgeGate {
+  Matrix x, gate_x, gate_attr, out;
+  Indices index, gate_index;
+  int64_t num_rows, num_gate_rows, width, batches;
+};
+
+// out[e] = dot(a[a_index[e]], b[b_index[e]]).
+struct RowDot {
+  Matrix a, b, out;
+  Indices a_index, b_index;
+  int64_t a_rows, b_rows, width;
+};
+
+// relu((in @ weight.T + bias) * scale + shift). The vectors are one-row matrices, or absent.
+struct Linear {
+  Matrix weight, bias, scale, shift;
+  int64_t in_width, out_width;
+  bool relu;
+};
+
+struct AlignedDelete {
+  void operator()(void* data) const { ::operator delete(data, std::align_val_t{64}); }
+};
+
+// Uninitialised memory that starts on a cache line.
+template <class T>
+using Buffer = std::unique_ptr<T, AlignedDelete>;
+
+template <class T>
+Buffer<T> make_buffer(int64_t count) {
+  return Buffer<T>(static_cast<T*>(::operator new(count * sizeof(T), std::align_val_t{64})));
+}
+
+// A Linear whose parameters are laid out for one instruction set's matrix product.
+struct PackedLinear {
+  Linear source;
+  Buffer<void> values;
+};
+
+// col_sum never gives a kernel more columns than this, so that their sums stay in L1.
+constexpr int64_t kMaxSumColumns = 4096;
+
+struct Kernels {
+  const char* name;
+  // Adds up `rows` rows into one. With `fold`, x is contiguous and may be read as wider rows.
+  // `result` is the operator's dtype, which `out`, a partial sum, may be wider than.
+  void (*col_sum)(Matrix x, int64_t rows, int64_t cols, bool fold, Dtype result, Matrix out);
+  // Writes the sum of the messages on edges [begin, end), all of `row`, to total[width].
+  void (*sum_edges)(const Aggregation&, int64_t row, int64_t begin, int64_t end, double* total);
+  void (*aggregate)(const Aggregation&, int64_t row_begin, int64_t row_end, Matrix out);
+  void (*edge_gate)(const EdgeGate&, int64_t begin, int64_t end);
+  void (*row_dot)(const RowDot&, int64_t begin, int64_t end);
+  PackedLinear (*pack_linear)(const Linear&, Dtype dtype);
+  void (*gin_layer)(const Aggregation&, const PackedLinear& first, const PackedLinear& second,
+                    int64_t row_begin, int64_t row_end, Matrix out);
+};
+
+extern const Kernels kBaseline;
+#ifdef __x86_64__
+extern const Kernels kAvx2, kAvx512;
+#endif
+
+}  // namespace fused_ops::cpu

@@ -1,0 +1,163 @@
+// Walking a row of any width and element type in vectors, without reading past its end.
+#pragma once
+
+#include "simd.h"
+
+namespace fused_ops::cpu {
+namespace {
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// Calls f(Constant<value>) for a run-time value in [1, Max].
+template <int Max, class F>
+FUSED_OPS_INLINE void with_constant(int64_t value, const F& f) {
+  if constexpr (Max > 1) {
+    if (value < Max) return with_constant<Max - 1>(value, f);
+  }
+  f(Constant<Max>{});
+}
+
+// Calls f(T{}) with the element type of `dtype`, one of those that A can hold.
+template <class A, class F>
+FUSED_OPS_INLINE void with_element(Dtype dtype, const F& f) {
+  if constexpr (std::is_integral_v<A>) {
+    if (dtype == Dtype::Int64) return f(int64_t{});
+    if (dtype == Dtype::Int32) return f(int32_t{});
+    if (dtype == Dtype::Int16) return f(int16_t{});
+    return dtype == Dtype::Int8 ? f(int8_t{}) : f(uint8_t{});
+  } else {
+    if constexpr (std::is_same_v<A, double>) {
+      if (dtype == Dtype::Float64) return f(double{});
+    }
+    if (dtype == Dtype::Float32) return f(float{});
+    return dtype == Dtype::BFloat16 ? f(BFloat16{}) : f(Float16{});
+  }
+}
+
+// Calls f(A{}) with the type that sums of the floating `dtype` are kept in.
+template <class F>
+FUSED_OPS_INLINE auto with_accumulator(Dtype dtype, const F& f) {
+  return dtype == Dtype::Float64 ? f(double{}) : f(float{});
+}
+
+template <class A>
+constexpr Dtype kDtype = std::is_integral_v<A> ? Dtype::Int64
+                         : sizeof(A) == 8      ? Dtype::Float64
+                                               : Dtype::Float32;
+
+// Covers [col, width) exactly once with f(Constant<lanes>, col), halving the vector for the tail.
+template <class A, int Lanes = kLanes<A>, class F>
+FUSED_OPS_INLINE void for_each_vector(int64_t width, const F& f, int64_t col = 0) {
+  if constexpr (Lanes == kLanes<A>) {
+    for (; col + Lanes <= width; col += Lanes) f(Constant<Lanes>{}, col);
+    if (col == width) return;
+  } else if (col + Lanes <= width) {
+    f(Constant<Lanes>{}, col);
+    col += Lanes;
+  }
+  if constexpr (Lanes > 1) for_each_vector<A, Lanes / 2>(width, f, col);
+}
+
+// Converts the first row of `from`, whatever its stride, to consecutive elements of type A.
+template <class A>
+[[gnu::noinline]] void read_row(const Matrix& from, int64_t width, A* to) {
+  with_element<A>(from.dtype, [&](auto element) {
+    const auto* row = from.row<decltype(element)>(0);
+    if (from.col_stride != 1) {
+      for (int64_t c = 0; c < width; ++c) to[c] = load<A, 1>(row + c * from.col_stride)[0];
+      return;
+    }
+    for_each_vector<A>(
+        width, [&](auto lanes, int64_t c) { store<A, lanes>(to + c, load<A, lanes>(row + c)); });
+  });
+}
+
+// Rounds consecutive accumulators into the first row of `to`.
+template <class A>
+[[gnu::noinline]] void write_row(const A* from, int64_t width, const Matrix& to) {
+  const auto write = [&](auto element) {
+    auto* row = to.row<decltype(element)>(0);
+    if (to.col_stride != 1) {
+      for (int64_t c = 0; c < width; ++c)
+        store<A, 1>(row + c * to.col_stride, load<A, 1>(from + c));
+      return;
+    }
+    for_each_vector<A>(
+        width, [&](auto lanes, int64_t c) { store<A, lanes>(row + c, load<A, lanes>(from + c)); });
+  };
+  if constexpr (std::is_same_v<A, float>) {
+    if (to.dtype == Dtype::Float64) return write(double{});
+  }
+  with_element<A>(to.dtype, write);
+}
+
+// As many columns as fit in registers. Where the width is no multiple of the vector, the last
+// vector steps back to end on the last column, so a few columns are computed twice, identically.
+template <class A, int Lanes, int Count>
+struct Panel {
+  static constexpr int kCount = Count;
+  struct Values {
+    Vec<A, Lanes> v[Count];
+  };
+
+  int64_t first, last;
+
+  FUSED_OPS_INLINE int64_t column(int v) const { return v == Count - 1 ? last : first + v * Lanes; }
+
+  template <class T>
+  FUSED_OPS_INLINE Values read(const T* row) const {
+    Values values;
+    for (int v = 0; v < Count; ++v) values.v[v] = load<A, Lanes>(row + column(v));
+    return values;
+  }
+
+  // For operands whose type is known only at run time: one predictable branch for a panel.
+  FUSED_OPS_INLINE Values read(const Matrix& from, int64_t row) const {
+    Values values;
+    if (__builtin_expect(from.col_stride != 1, 0)) {
+      A staged[Count][Lanes];
+      for (int v = 0; v < Count; ++v) read_row(from.from(row, column(v)), Lanes, staged[v]);
+      for (int v = 0; v < Count; ++v) values.v[v] = load<A, Lanes>(staged[v]);
+      return values;
+    }
+    with_element<A>(from.dtype, [&](auto element) FUSED_OPS_INLINE_LAMBDA {
+      values = read(from.row<decltype(element)>(row));
+    });
+    return values;
+  }
+
+  template <class T>
+  FUSED_OPS_INLINE void write(T* row, const Values& values) const {
+    for (int v = 0; v < Count; ++v) store<A, Lanes>(row + column(v), values.v[v]);
+  }
+
+  // The row has not been checked yet, so its address is never formed as a pointer.
+  FUSED_OPS_INLINE void prefetch(const Matrix& from, int64_t row, uint64_t element_size) const {
+    const uintptr_t start = uintptr_t(from.data) + uint64_t(row) * from.row_stride * element_size;
+    const auto touch = [](uintptr_t at) { __builtin_prefetch(reinterpret_cast<void*>(at)); };
+    const uint64_t bytes = Count * Lanes * element_size;
+    for (uint64_t at = 0; at < bytes; at += 64) touch(start + first * element_size + at);
+    if (Count * Lanes > 1) touch(start + (last + Lanes) * element_size - 1);
+  }
+};
+
+// Covers [0, width) with panels of at most MaxCount vectors.
+template <class A, int MaxCount, int Lanes = kLanes<A>, class F>
+FUSED_OPS_INLINE void for_each_panel(int64_t width, const F& f) {
+  if constexpr (Lanes > 1) {
+    if (width < Lanes) return for_each_panel<A, (Lanes > 2 ? 2 : 1), Lanes / 2>(width, f);
+  }
+  const int64_t vectors = ceil_div(width, Lanes);
+  for (int64_t v = 0; v < vectors; v += MaxCount) {
+    with_constant<MaxCount>(vectors - v, [&](auto count) {
+      f(Panel<A, Lanes, count>{v * Lanes, std::min((v + count - 1) * Lanes, width - Lanes)});
+    });
+  }
+}
+
+// Leaves room for three panels and their temporaries: AVX-512 has 32 registers, the others 16.
+constexpr int kMixedPanelVectors = 4;
+
+}  // namespace
+}  // namespace fused_ops::cpu

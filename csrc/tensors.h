@@ -1,0 +1,68 @@
+// From torch's tensors to the loops' views, with the checks that make the views safe to use.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace fused_ops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Shape = std::vector<int64_t>;
+
+// The loops for the best instruction set that the CPU has and the environment allows.
+const cpu::Kernels& kernels();
+
+// Throws what Python sees as a ValueError.
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (condition) return;
+  std::string text;
+  (text.append(message), ...);
+  throw std::invalid_argument(text);
+}
+
+void require_within_limits(int64_t count, const char* what);
+
+std::optional<cpu::Dtype> to_dtype(ScalarType type);
+cpu::Dtype float_dtype(ScalarType type, const char* name);
+
+Tensor cast(const Tensor& tensor, ScalarType type);
+// An uninitialised contiguous CPU tensor.
+Tensor allocate(const Shape& shape, ScalarType type);
+
+// The dimensions of `tensor` before its last `trailing`, and after them those of `last`.
+Shape leading_shape(const Tensor& tensor, int64_t trailing, const Shape& last = {});
+int64_t product(const Shape& shape);
+
+// A view of any one-dimensional integer tensor of `count` node indices.
+cpu::Indices view_indices(const OptionalTensor& index, int64_t count, const char* name);
+
+// Views an operator's floating operands, which share leading dimensions, as [batch, rows, cols].
+// Keeps alive the copies that some layouts need.
+class Operands {
+ public:
+  enum Columns { kAnyStride, kContiguous };
+
+  explicit Operands(Shape leading) : leading_(std::move(leading)) {}
+
+  int64_t batches() const { return product(leading_); }
+
+  // `tensor` is [*leading, rows, cols], or [rows, cols] to serve every batch.
+  cpu::Matrix view(const OptionalTensor& tensor, const char* name, int64_t rows, int64_t cols,
+                   Columns columns = kAnyStride);
+
+ private:
+  Shape leading_;
+  std::vector<Tensor> held_;
+};
+
+}  // namespace fused_ops
