@@ -1,0 +1,341 @@
+"""Neighbour sums without atomics.
+
+Each slot of a program adds one run of edges in order: a whole short row, which it then finishes,
+or one piece of a long row. Pieces are cut at multiples of a fixed number of edges, so the k-th is
+found from `marks` alone, and the host never has to learn the degrees. A second kernel adds each
+long row's pieces in order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from triton_ops.csr import MARK_SPACING, unpack
+from triton_ops.launch import Kernel, Matrix, ceil_div, describe, next_power_of_2
+from triton_ops.tiles import (
+    addresses,
+    in_range,
+    load_rows,
+    needs_float64,
+    store_rounded,
+    view_matrices,
+    with_dense_rows,
+)
+
+_AUDIT_BLOCK = tl.constexpr(512)
+
+
+@triton.jit
+def _edges_of(rowptr: tl.tensor, row: tl.tensor, live: tl.tensor, num_edges: tl.tensor) -> tl.tuple:
+    """The first edge and the degree of each live row, kept inside the arrays whatever they hold."""
+    end = _clamp(tl.load(rowptr + row + 1, live, other=0), num_edges).to(tl.int32)
+    start = _clamp(tl.load(rowptr + row, live, other=0), end).to(tl.int32)
+    return start, end - start
+
+
+@triton.jit
+def _clamp(index: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    return tl.minimum(index.to(tl.uint32), highest.to(tl.uint32))
+
+
+@triton.jit
+def _audit(
+    csr: tl.tensor,
+    num_rows: tl.tensor,
+    num_cols: tl.tensor,
+    num_edges: tl.tensor,
+    WITH_IDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Asserts that this program's share of the csr is sound; the sums only clamp what they read."""
+    rowptr, marks, col, ids = unpack(csr, num_rows, num_edges)
+    sound = tl.full((BLOCK,), True, tl.int1)
+    for block in range(tl.program_id(0), tl.cdiv(num_rows + num_edges, BLOCK), tl.num_programs(0)):
+        at = block * BLOCK + tl.arange(0, BLOCK)
+        start = tl.load(rowptr + at, at < num_rows, other=0)
+        end = tl.load(rowptr + at + 1, at < num_rows, other=0)
+        sound &= (start <= end) & ((at > 0) | (start == 0))
+        sound &= (at != num_rows - 1) | (end == num_edges)
+        sound &= (at >= num_edges) | in_range(tl.load(col + at, at < num_edges), num_cols)
+        if WITH_IDS:
+            sound &= (at >= num_edges) | in_range(tl.load(ids + at, at < num_edges), num_edges)
+        marked = at < tl.cdiv(num_edges, MARK_SPACING)
+        row = tl.load(marks + at, marked, other=-1)
+        start, degree = _edges_of(rowptr, row, in_range(row, num_rows), num_edges)
+        sound &= ~marked | in_range(at * MARK_SPACING - start, degree)
+    tl.device_assert(sound, "csr is damaged, or was sorted for a graph of another size")
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    degree: tl.tensor,
+    own: tl.tensor,
+    self_eps: tl.tensor,
+    eps: tl.tensor,
+    MEAN: tl.constexpr,
+) -> tl.tensor:
+    if MEAN:
+        count = tl.maximum(degree, 1).to(sums.dtype)
+        if sums.dtype == tl.float64:
+            sums = sums / count
+        else:
+            sums = tl.div_rn(sums, count)
+    if own is not None:
+        scale = 1 + tl.full((1,), self_eps, sums.dtype)
+        if eps is not None:
+            scale += tl.load(eps).to(sums.dtype)
+        sums += scale * own
+    return sums
+
+
+@Kernel
+def _sum_runs(
+    x: tl.tensor,
+    x_dst: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    csr: tl.tensor,
+    eps: tl.tensor,
+    weight: tl.tensor,
+    attr: tl.tensor,
+    gate_x: tl.tensor,
+    gate_attr: tl.tensor,
+    num_rows: tl.tensor,
+    num_cols: tl.tensor,
+    num_edges: tl.tensor,
+    vectors: tl.tensor,
+    piece_edges: tl.tensor,
+    self_eps: tl.tensor,
+    VEC: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    MEAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    LANES: tl.constexpr,
+    SLOTS: tl.constexpr,
+    SPANS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    RELU: tl.constexpr,
+    GATE_BY_ROW: tl.constexpr,
+) -> None:
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+    rowptr, marks, col, ids = unpack(csr, num_rows, num_edges)
+    num_pieces = tl.cdiv(num_edges, piece_edges)
+    piece_groups = tl.cdiv(num_pieces, SLOTS)
+    groups = piece_groups + tl.cdiv(num_rows, SLOTS)
+    tiles = tl.cdiv(vectors, SPANS * LANES)
+    # Pieces take longest, so they go first. A tile of columns is done for every row before the
+    # next is begun, which keeps that slab of x in L2.
+    group, slab = tl.program_id(0) % groups, tl.program_id(0) // groups
+    batch = slab // tiles
+    # Tensors are [threads, VEC], which leaves the compiler no layouts to convert between.
+    # A slot is LANES threads, and each of them makes SPANS accesses to a row for one index.
+    thread = tl.arange(0, SLOTS * LANES)[:, None]
+    vector = slab % tiles * SPANS * LANES + thread % LANES
+    spans = ()
+    for span in tl.static_range(SPANS):
+        at = vector + span * LANES
+        spans += ((at * VEC + tl.arange(0, VEC)[None, :], at < vectors),)
+
+    has_pieces = group < piece_groups
+    slot = tl.where(has_pieces, group, group - piece_groups) * SLOTS + thread // LANES
+    live = slot < tl.where(has_pieces, num_pieces, num_rows)
+    mark = tl.load(marks + slot * (piece_edges // MARK_SPACING), live & has_pieces, other=0)
+    row = _clamp(tl.where(has_pieces, mark, slot), num_rows - 1)
+    start, degree = _edges_of(rowptr, row, live, num_edges)
+    mine = live & ((degree > piece_edges) == has_pieces)
+    # A row's first piece also takes the edges before it, so a piece never spans two rows.
+    cut = tl.where(has_pieces, slot * piece_edges - start, 0)
+    skipped = tl.where(cut >= piece_edges, cut, 0)
+    length = tl.where(mine, tl.minimum(cut + piece_edges, degree) - skipped, 0).to(tl.int32)
+    first = start + skipped
+
+    if x_dst is not None:
+        whole = mine & ~has_pieces
+        own = [load_rows(x_dst, batch, row, it[0], whole & it[1], VEC, DOUBLE) for it in spans]
+
+    sums = [tl.zeros(it[0].shape, tl.float64 if DOUBLE else tl.float32) for it in spans]
+    for step in range(0, tl.max(length), UNROLL):
+        for k in tl.static_range(UNROLL):
+            due = k < length - step
+            node = _clamp(tl.load(col + first + step + k, due), num_cols - 1)
+            if weight is not None or attr is not None or gate_attr is not None:
+                edge = _clamp(tl.load(ids + first + step + k, due), num_edges - 1)
+            if weight is not None:
+                factor = load_rows(weight, batch, edge, tl.zeros_like(edge), due, 1, DOUBLE)
+            added = ()
+            for span in tl.static_range(SPANS):
+                cols, mask = spans[span][0], spans[span][1] & due
+                message = load_rows(x, batch, node, cols, mask, VEC, DOUBLE)
+                if weight is not None:
+                    message *= factor
+                if attr is not None:
+                    message += load_rows(attr, batch, edge, cols, mask, VEC, DOUBLE)
+                if RELU:
+                    message = tl.where(message < 0, 0, message)
+                if gate_attr is not None:
+                    gate_row = row if GATE_BY_ROW else node
+                    gate = load_rows(gate_x, batch, gate_row, cols, mask, VEC, DOUBLE)
+                    gate += load_rows(gate_attr, batch, edge, cols, mask, VEC, DOUBLE)
+                    message = tl.where(gate <= 0, 0, message)
+                added += (sums[span] + message,)
+            sums = added
+
+    for span in tl.static_range(SPANS):
+        cols, mask = spans[span][0], spans[span][1] & mine
+        if has_pieces:
+            tl.store(addresses(partials, batch, slot, cols, VEC), sums[span], mask)
+        else:
+            self_term = None if x_dst is None else own[span]
+            result = _finish(sums[span], degree, self_term, self_eps, eps, MEAN)
+            store_rounded(addresses(out, batch, row, cols, VEC), result, mask)
+
+
+@Kernel
+def _sum_pieces(
+    partials: tl.tensor,
+    x_dst: tl.tensor,
+    out: tl.tensor,
+    csr: tl.tensor,
+    eps: tl.tensor,
+    num_rows: tl.tensor,
+    num_cols: tl.tensor,
+    num_edges: tl.tensor,
+    vectors: tl.tensor,
+    piece_edges: tl.tensor,
+    self_eps: tl.tensor,
+    VEC: tl.constexpr,
+    COLS: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    MEAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    WATCHED: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WITH_IDS: tl.constexpr,
+) -> None:
+    """Each program watches a few pieces, and finishes the long rows that begin with one."""
+    # The first kernel lets this one start only once the csr is final, so it may be read early.
+    _audit(csr, num_rows, num_cols, num_edges, WITH_IDS, _AUDIT_BLOCK)
+    rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
+    num_pieces = tl.cdiv(num_edges, piece_edges)
+    groups, tiles = tl.maximum(tl.cdiv(num_pieces, WATCHED), 1), tl.cdiv(vectors * VEC, COLS)
+    group, slab = tl.program_id(0) % groups, tl.program_id(0) // groups
+    batch, cols = slab // tiles, slab % tiles * COLS + tl.arange(0, COLS)[None, :]
+    in_width = cols < vectors * VEC
+
+    pieces = group * WATCHED + tl.arange(0, WATCHED)[:, None]
+    rows = tl.load(marks + pieces * (piece_edges // MARK_SPACING), pieces < num_pieces, other=-1)
+    starts, degrees = _edges_of(rowptr, rows, in_range(rows, num_rows), num_edges)
+    begins_row = (degrees > piece_edges) & in_range(pieces * piece_edges - starts, piece_edges)
+    if OVERLAP:
+        gdc_wait()
+
+    first = tl.max(tl.where(begins_row, pieces, -1))
+    while first >= 0:
+        row = tl.sum(tl.where(pieces == first, rows, 0), 0, keep_dims=True)
+        degree = tl.sum(tl.where(pieces == first, degrees, 0), 0, keep_dims=True)
+        end = tl.cdiv(tl.sum(tl.where(pieces == first, starts + degrees, 0)), piece_edges)
+        own = None
+        if x_dst is not None:
+            own = load_rows(x_dst, batch, row, cols, in_width, VEC, DOUBLE)
+        totals = tl.zeros((DEPTH, COLS), tl.float64)
+        for step in range(first, end, DEPTH):
+            piece = step + tl.arange(0, DEPTH)[:, None]
+            totals += load_rows(partials, batch, piece, cols, (piece < end) & in_width, VEC, True)
+        sums = tl.sum(totals.to(tl.float64 if DOUBLE else tl.float32), 0, keep_dims=True)
+        result = _finish(sums, degree, own, self_eps, eps, MEAN)
+        store_rounded(addresses(out, batch, row, cols, VEC), result, in_width)
+        first = tl.max(tl.where(begins_row & (pieces < first), pieces, -1))
+
+
+class Plan(NamedTuple):
+    lanes: int  # threads across a row
+    spans: int  # accesses of a thread in a row
+    slots: int
+    warps: int
+    unroll: int
+    piece_edges: int
+    watched: int = 8
+    depth: int = 16
+    finish_warps: int = 4
+
+
+def choose_plan(num_rows: int, num_cols: int, num_edges: int, vectors: int) -> Plan:
+    lanes = min(next_power_of_2(vectors), 8)
+    piece_edges = min(max(next_power_of_2(num_edges >> 14), 64), 512)
+    return Plan(lanes, 2 if vectors > 8 else 1, 64 // lanes, 2, 4, piece_edges)
+
+
+def aggregate(
+    x: Tensor,
+    csr: Tensor,
+    out: Tensor,
+    num_edges: int,
+    self_eps: float | None,
+    eps: Tensor | None,
+    x_dst: Tensor | None,
+    mean: bool,
+    weight: Tensor | None,
+    attr: Tensor | None,
+    relu: bool,
+    gate_x: Tensor | None,
+    gate_attr: Tensor | None,
+    gate_by_row: bool,
+) -> None:
+    """Fills `out` [..., rows, F], which is not empty; see `fused_ops::aggregate`."""
+    num_rows, width = out.shape[-2:]
+    num_cols, batches = x.shape[-2], out.numel() // (num_rows * width)
+    double = needs_float64(x, out, x_dst, weight, attr, gate_x, gate_attr)
+    vec, (sources, targets, results, attrs, gate_nodes, gate_attrs) = view_matrices(
+        with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr
+    )
+    if self_eps is not None and x_dst is None:
+        targets = sources
+    weights = None if weight is None else view_matrices(weight.unsqueeze(-1))[1][0]
+
+    vectors = width // vec
+    plan = choose_plan(num_rows, num_cols, num_edges, vectors)
+    pieces = ceil_div(num_edges, plan.piece_edges)
+    sums = out.new_empty(batches * pieces * width, dtype=torch.float64 if double else torch.float32)
+    partials = Matrix(sums, pieces * vectors, vectors, 1)
+    finish_lanes = min(next_power_of_2(vectors), 32)
+    overlap = describe(x.device).overlaps_launches
+    sizes = (num_rows, num_cols, num_edges, vectors, plan.piece_edges, float(self_eps or 0.0))
+    shared = {
+        "VEC": vec,
+        "DOUBLE": double,
+        "MEAN": mean,
+        "OVERLAP": overlap,
+        "launch_pdl": overlap,
+    }
+    groups = ceil_div(pieces, plan.slots) + ceil_div(num_rows, plan.slots)
+    _sum_runs(
+        batches * ceil_div(vectors, plan.lanes * plan.spans) * groups,
+        (sources, targets, results, partials, csr, eps, weights, attrs, gate_nodes, gate_attrs),
+        sizes,
+        LANES=plan.lanes,
+        SLOTS=plan.slots,
+        SPANS=plan.spans,
+        UNROLL=plan.unroll,
+        RELU=relu,
+        GATE_BY_ROW=gate_by_row,
+        num_warps=plan.warps,
+        **shared,
+    )
+    _sum_pieces(
+        batches * ceil_div(vectors, finish_lanes) * max(ceil_div(pieces, plan.watched), 1),
+        (partials, targets, results, csr, eps),
+        sizes,
+        COLS=finish_lanes * vec,
+        WATCHED=plan.watched,
+        DEPTH=plan.depth,
+        WITH_IDS=weight is not None or attr is not None or gate_attr is not None,
+        num_warps=plan.finish_warps,
+        **shared,
+    )

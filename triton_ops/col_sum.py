@@ -1,0 +1,222 @@
+"""The two-pass column sum. One kernel serves both passes; sizes and `ks` are run-time arguments."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from triton_ops.launch import Gpu, Kernel, Matrix, ceil_div, describe, next_power_of_2
+from triton_ops.tiles import store_rounded
+
+# An accumulator takes this many terms before it is folded into the float64 total.
+_BLOCK_STEPS = tl.constexpr(8)
+
+
+@Kernel
+def _sum_chunks(
+    x: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    ks: tl.tensor,
+    width: tl.tensor,
+    lines: tl.tensor,
+    lead: tl.tensor,
+    tail: tl.tensor,
+    DENSE_AXIS: tl.constexpr,
+    VEC: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    RELEASE: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> None:
+    """out[line, chunk] = the sum of `ks` rows of x[line].
+
+    With dense columns the window starts `lead` columns early, on an aligned address, and ends on
+    one too; `tail` elements follow `rows`, where such a window would leave the tensor.
+    """
+    if OVERLAP:
+        gdc_wait()
+        if RELEASE:
+            gdc_launch_dependents()
+    data, line_stride, row_stride, col_stride = x
+    integral: tl.constexpr = data.dtype.element_ty.is_int()
+    TOTAL: tl.constexpr = tl.int64 if integral else tl.float64
+    SUM: tl.constexpr = TOTAL if integral or DOUBLE else tl.float32
+
+    tiles = tl.cdiv(lead + width, COLS)
+    cols = tl.program_id(0) % tiles * COLS + tl.arange(0, COLS)
+    line = (tl.program_id(0) // tiles % lines).to(tl.int64)
+    chunk = (tl.program_id(0) // tiles // lines).to(tl.int64)
+    data += line * line_stride * VEC
+    row = tl.arange(0, ROWS)[:, None]
+    first, count = chunk * ks, tl.minimum(ks, rows - chunk * ks).to(ks.dtype)
+    readable = cols < width
+    if DENSE_AXIS == 1:
+        row_step, offsets = row_stride.to(tl.int64) * VEC, cols
+        readable = cols < tl.cdiv(lead + width, VEC) * VEC
+    elif DENSE_AXIS == 0:
+        row_step, offsets = 1, cols.to(tl.int64) * col_stride * VEC
+        first, count = first // VEC * VEC, count // VEC * VEC
+    else:
+        row_step, offsets = row_stride.to(tl.int64), cols.to(tl.int64) * col_stride
+    pointers = data + (first + row) * row_step + offsets[None, :]
+
+    STEP: tl.constexpr = DEPTH * ROWS
+    totals = tl.zeros((ROWS, COLS), TOTAL)
+    for block in range(0, count, _BLOCK_STEPS * STEP):
+        sums = tl.zeros((ROWS, COLS), SUM)
+        for step in range(block, tl.minimum(block + _BLOCK_STEPS * STEP, count), STEP):
+            terms = tl.zeros((ROWS, COLS), SUM)
+            for k in tl.static_range(DEPTH):
+                at = step + k * ROWS
+                mask = (row < count - at) & readable[None, :]
+                terms += tl.load(pointers + at * row_step, mask, 0, eviction_policy=EVICT).to(SUM)
+            sums += terms
+        totals += sums.to(TOTAL)
+    total = tl.sum(totals.to(SUM), 0)
+
+    col = cols - lead
+    wanted = (col >= 0) & (col < width)
+    if DENSE_AXIS == 1 and VEC > 1:
+        for extra in range(tl.cdiv(tail, width)):
+            ours = wanted & (extra * width + col < tail) & ((rows + extra) // ks == chunk)
+            total += tl.load(data + (rows + extra) * row_step + cols, ours, other=0).to(SUM)
+
+    results, out_line_stride, out_chunk_stride, out_col_stride = out
+    offsets = line * out_line_stride + chunk * out_chunk_stride + col.to(tl.int64) * out_col_stride
+    store_rounded(results + offsets, total, wanted)
+
+
+class Plan(NamedTuple):
+    lanes: int  # threads along the dense axis
+    depth: int  # accesses that each thread has in flight
+    warps: int
+    chunks: int
+    evict: str = ""
+
+
+def choose_plan(rows: int, vectors: int, gpu: Gpu, one_chunk: bool) -> Plan:
+    if one_chunk:
+        return Plan(min(max(next_power_of_2(vectors // 128), 1), 128), 2, 8, 1)
+    lanes = min(next_power_of_2(vectors), 32)
+    return Plan(
+        lanes, 4, 8, max(min(4 * gpu.multiprocessors // ceil_div(vectors, lanes), rows // 32), 1)
+    )
+
+
+class Axis(NamedTuple):
+    """A dimension of the result, with its strides in what is read and in what is written."""
+
+    size: int
+    in_stride: int
+    out_stride: int
+
+
+def _column_axes(x: Tensor, out: Tensor) -> list[Axis]:
+    """The axes of x after the first, merged where they can be. The last is the densest."""
+    axes: list[Axis] = []
+    for size, in_stride, out_stride in zip(out.shape, x.stride()[1:], out.stride(), strict=True):
+        if size == 1:
+            continue
+        if axes and axes[-1][1:] == (size * in_stride, size * out_stride):
+            size *= axes.pop().size
+        axes.append(Axis(size, in_stride, out_stride))
+    if len(axes) > 1:
+        axes.sort(key=lambda axis: -(axis.in_stride or math.inf))
+    return axes or [Axis(1, 1, 1)]
+
+
+def _sum_rows(
+    x: Tensor, out: Tensor, axes: list[Axis], ks: int | None, double: bool, last_pass: bool
+) -> None:
+    rows, row_stride = x.shape[0], x.stride(0)
+    lines, line_stride, out_line_stride = axes[0] if len(axes) == 2 else (1, 0, 0)
+    cols, col_stride, out_col_stride = axes[-1]
+    vec = 16 // x.element_size()
+    lead = x.data_ptr() // x.element_size() % vec
+    fold, tail = 1, 0
+
+    if col_stride == 1 and not (cols == 1 and row_stride > 1):
+        dense_axis = 1
+        # Contiguous rows of an awkward width are read `fold` at a time, as one aligned row.
+        unit = vec // math.gcd(vec, cols)
+        if row_stride == cols and lines == 1 and rows >= 16 * unit and not last_pass:
+            fold = unit if ks is None or ks % unit == 0 or ks >= rows else 1
+        elements, width = rows * cols, cols * fold
+        rows, row_stride = rows // fold, row_stride * fold
+        ragged = (lead + width) % vec != 0
+        if (row_stride | line_stride) % vec or lead > x.storage_offset() or ragged > row_stride:
+            vec, lead = 1, 0
+        else:
+            rows -= ragged
+        tail = elements - rows * width
+        row_stride //= vec
+    else:
+        dense_axis, width = (0 if row_stride == 1 else -1), cols
+        if dense_axis < 0 or lead or (col_stride | line_stride | rows | (ks or 0)) % vec:
+            vec = 1
+        col_stride, lead = col_stride // vec, 0
+    if lead:
+        x = x.as_strided((1,), (1,), x.storage_offset() - lead)
+
+    gpu = describe(x.device)
+    all_rows = rows + ceil_div(tail, width)
+    if dense_axis == 0:
+        plan = choose_plan(rows, lines * width, gpu, last_pass)
+        lanes = 4 if rows <= 16 * vec else 64
+        tile_rows, tile_cols = lanes * vec, 32 * plan.warps // lanes
+    else:
+        plan = choose_plan(all_rows, lines * ceil_div(lead + width, vec), gpu, last_pass)
+        tile_rows, tile_cols = 32 * plan.warps // plan.lanes, plan.lanes * vec
+    if ks is None:
+        ks = ceil_div(all_rows, plan.chunks * tile_rows * plan.depth) * tile_rows * plan.depth
+    else:
+        ks = ceil_div(ks, fold)
+    ks = min(ks, all_rows)
+    chunks = ceil_div(all_rows, ks)
+
+    two_passes = chunks * fold > 1
+    if two_passes:
+        kept = (
+            torch.int64 if out.dtype is torch.int64 else torch.float64 if double else torch.float32
+        )
+        partials = out.new_empty((chunks * fold, lines * cols), dtype=kept)
+        target = Matrix(partials, width, lines * width, 1)
+    else:
+        target = Matrix(out, out_line_stride, 0, out_col_stride)
+    _sum_chunks(
+        chunks * lines * ceil_div(lead + width, tile_cols),
+        (Matrix(x, line_stride // vec, row_stride, col_stride), target),
+        (rows, ks, width, lines, lead, tail),
+        DENSE_AXIS=dense_axis,
+        VEC=vec,
+        ROWS=tile_rows,
+        COLS=tile_cols,
+        DEPTH=plan.depth,
+        DOUBLE=double,
+        OVERLAP=gpu.overlaps_launches,
+        RELEASE=two_passes,
+        EVICT=plan.evict,
+        num_warps=plan.warps,
+        launch_pdl=gpu.overlaps_launches,
+    )
+    if two_passes:
+        axes = [Axis(lines, cols, out_line_stride), Axis(cols, 1, out_col_stride)]
+        _sum_rows(partials, out, axes if lines > 1 else axes[1:], None, double, True)
+
+
+def col_sum(x: Tensor, ks: int | None, out: Tensor) -> None:
+    """Fills `out`, which is floating or int64, with the sum of a non-empty `x` over its rows."""
+    axes = _column_axes(x, out)
+    if len(axes) > 2:  # more strides than the kernel takes: peel off the shortest dimension
+        _, dim = min((size, dim) for dim, size in enumerate(out.shape) if size > 1)
+        for part, result in zip(x.unbind(dim + 1), out.unbind(dim), strict=True):
+            col_sum(part, ks, result)
+        return
+    _sum_rows(x, out, axes, ks, out.dtype is torch.float64, False)
