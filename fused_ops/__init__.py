@@ -1,0 +1,24 @@
+"""Fast, accurate and repeatable column sums and GIN aggregation for PyTorch.
+
+Importing the package registers the operators under `torch.ops.fused_ops`.
+"""
+
+from fused_ops._library import cpu_capability, library_path  # isort: skip (it checks torch's version first)
+from fused_ops import reference
+from fused_ops.graph import Graph
+from fused_ops.ops import col_sum, gin_aggregate, gin_layer, gine_aggregate
+from fused_ops.pyg import explain, patch, unpatch
+
+__all__ = [
+    "Graph",
+    "col_sum",
+    "cpu_capability",
+    "explain",
+    "gin_aggregate",
+    "gin_layer",
+    "gine_aggregate",
+    "library_path",
+    "patch",
+    "reference",
+    "unpatch",
+]

@@ -1,0 +1,133 @@
+"""Every private torch interface that the package uses. test/test_torch.py pins their behaviour."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+Operator = torch._ops.OpOverload
+Keys = torch._C.DispatchKeySet
+# Unlike autograd.Function it acts on one torch.func level at a time, as torch's own operators do,
+# so it can be used inside the dispatcher.
+Function: Any = torch.autograd.function._SingleLevelFunction
+
+transforms_active = torch._C._are_functorch_transforms_active
+
+
+def carries_tangent(args: Sequence[Any]) -> bool:
+    """Exact, but slower than `needs_derivative`."""
+    return transforms_active() or any(
+        isinstance(arg, Tensor)
+        and (forward_ad._current_level >= 0 or type(arg) is FunctionalTensor)
+        and forward_ad.unpack_dual(arg, level=0).tangent is not None
+        for arg in args
+    )
+
+
+def needs_derivative(keys: Keys, args: Sequence[Any]) -> bool:
+    """False only if the call is sure to record no gradient and carry no tangent."""
+    return (
+        (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
+        or forward_ad._current_level >= 0
+        or transforms_active()
+        # A traced graph opens dual levels without telling Python.
+        or keys.has(torch._C.DispatchKey.Python)
+    )
+
+
+def below_autograd(op: Operator, keys: Keys, args: Sequence[Any]) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+
+def apply(function: Any, *args: Any) -> Tensor:
+    if not transforms_active():
+        return function.apply(*args)
+    with enable_single_level_autograd_function():
+        return function.apply(*args)
+
+
+def tangents_enabled() -> Any:
+    """A context that undoes Function's switching off of forward AD, which outer levels need."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def primal(tensor: Tensor) -> Tensor:
+    return forward_ad.unpack_dual(tensor, level=0).primal
+
+
+def version(tensor: Tensor) -> int | None:
+    """Changes with every write that autograd knows of. Inference tensors have none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def runs_plainly() -> bool:
+    """Whether tensors made now are ordinary ones, which may be kept for a later call.
+
+    They are not under a tracer, a torch.func transform or selective checkpointing.
+    """
+    if torch.compiler.is_compiling() or transforms_active():
+        return False
+    return not torch._C._len_torch_dispatch_stack() or not any(
+        type(mode).__module__.startswith("torch.")
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def merge_traced_calls(op: Operator, library: torch.library.Library) -> None:
+    """Makes a traced graph call `op(tensor, *scalars)` once for each distinct set of arguments.
+
+    Inductor merges repeated calls only in training graphs. Under functionalization a write makes a
+    new value, so the same value is proof of the same contents.
+    """
+
+    def dispatch(mode: Any, func: Operator, types: Any, args: Any, kwargs: Any) -> Tensor:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+        tensor, *scalars = args
+        tracer = get_proxy_mode()  # a subgraph has its own, and cannot use its parent's nodes
+        if tracer is None or not isinstance(tensor, FunctionalTensor):
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        value = tensor.from_functional()
+        calls = vars(mode).setdefault("fused_ops_calls", {})
+        key = (func, tracer, id(value), *map(str, scalars))
+        if key not in calls:
+            calls[key] = value, mode.__torch_dispatch__(func, types, args, kwargs)
+        return calls[key][1]
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, dispatch, lib=library)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """False for subclasses that give operators their own meaning, such as quantised weights."""
+    return type(tensor) in (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` does anything but run its class's `forward`."""
+    shared = nn.modules.module
+    return has_own_hooks(module) or bool(
+        shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )

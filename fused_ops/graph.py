@@ -1,0 +1,235 @@
+"""Graphs whose edges have been checked and sorted."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_ops import _library, _torch
+from fused_ops._checks import check_edge_index
+
+_sort_edges = torch.ops.fused_ops.sort_edges.default
+_same_edges = torch.ops.fused_ops.same_edges.default
+_PICKLE_FORMAT = 1
+
+
+class Edges(NamedTuple):
+    """One direction of a graph, as the inner operators take it."""
+
+    edge_index: Tensor
+    csr: Tensor  # grouped by the row that receives: the target, or the source if `transposed`
+    csr_t: Tensor | None  # the other grouping, if at hand; a gradient that needs it sorts otherwise
+    num_rows: int
+    transposed: bool
+
+    @staticmethod
+    def sort(
+        edge_index: Tensor,
+        size: tuple[int, int],
+        transposed: bool = False,
+        with_ids: bool = False,
+        sorted_axis: int | None = None,
+    ) -> "Edges":
+        """`size` bounds the two rows of `edge_index`; row `sorted_axis` is ascending already."""
+        axis = 0 if transposed else 1
+        presorted = sorted_axis == axis
+        csr = _sort_edges(edge_index, size[axis], size[1 - axis], transposed, with_ids, presorted)
+        return Edges(edge_index, csr, None, size[axis], transposed)
+
+
+class Graph:
+    """A snapshot of `edge_index`, checked and sorted once, for use in its place.
+
+    Args:
+        edge_index: `[2, E]`, int64 or int32; row 0 holds the sources and row 1 the targets.
+        size: the number of nodes, or `(N_src, N_dst)` for a bipartite graph.
+
+    Raises:
+        IndexError: naming the first index that is out of range.
+    """
+
+    _edge_index: Tensor  # int32, in the caller's order
+    _extent: Tensor  # [N_src, N_dst, 0]: as a shape, the size can be dynamic in a traced graph
+    _by_target: Tensor | None
+    _by_source: Tensor | None
+    _with_ids = True
+    _sorted_axis: int | None = None
+
+    def __init__(self, edge_index: Tensor, size: int | tuple[int, int]) -> None:
+        check_edge_index(edge_index)
+        pair = _size_pair(size)
+        if not _torch.runs_plainly():
+            self._take(edge_index, pair, transposed=False)
+            return
+        if edge_index.is_cuda and not torch.cuda.is_current_stream_capturing():
+            _check_indices_now(edge_index, pair)
+        with torch.inference_mode(False):  # or it could never be trained on
+            self._take(edge_index, pair, transposed=False)
+
+    def _take(self, edge_index: Tensor, size: tuple[int, int], transposed: bool) -> None:
+        # Sorting checks the indices, so it comes before they are narrowed.
+        csr = Edges.sort(edge_index, size, transposed, self._with_ids, self._sorted_axis).csr
+        self._by_target, self._by_source = (None, csr) if transposed else (csr, None)
+        self._edge_index = csr.new_empty(edge_index.shape).copy_(edge_index)
+        self._extent = csr.new_empty((*size, 0))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """`(N_src, N_dst)`."""
+        return self._extent.shape[0], self._extent.shape[1]
+
+    @property
+    def num_edges(self) -> int:
+        return self._edge_index.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self._edge_index.device
+
+    @property
+    def edge_index(self) -> Tensor:
+        """An int64 copy of the edges, in their original order."""
+        return self._edge_index.long()
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":
+        """The same graph on `device`, without sorting again."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"a Graph moves between devices; it has no dtype to change to {device}")
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Graph":
+        """The same graph in pinned memory; `DataLoader(pin_memory=True)` calls this."""
+        return self._map(Tensor.pin_memory)
+
+    def prepare_backward(self) -> "Graph":
+        """Sorts the reversed edges now, and returns this graph.
+
+        Eager code does so by itself when a gradient first needs them. Compiled code cannot store
+        them, and sorts at every step unless this was called.
+        """
+        self._csr(transposed=True)
+        return self
+
+    def _map(self, function: Any) -> "Graph":
+        held = (self._edge_index, self._extent, self._by_target, self._by_source)
+        return _assemble(*(None if tensor is None else function(tensor) for tensor in held))
+
+    def _csr(self, transposed: bool) -> Tensor:
+        csr = self._by_source if transposed else self._by_target
+        if csr is not None:
+            return csr
+        arguments = self._edge_index, self.size, transposed, self._with_ids, self._sorted_axis
+        if not self._can_store():
+            return Edges.sort(*arguments).csr
+        with torch.inference_mode(False):
+            csr = Edges.sort(*arguments).csr
+        setattr(self, "_by_source" if transposed else "_by_target", csr)
+        return csr
+
+    def _can_store(self) -> bool:
+        """Under CUDA graph capture nothing is computed until the first replay."""
+        return _torch.runs_plainly() and not (
+            self._edge_index.is_cuda and torch.cuda.is_current_stream_capturing()
+        )
+
+    def _edges(self, transposed: bool, for_backward: bool) -> Edges:
+        csr_t = None
+        if for_backward:
+            csr_t = self._by_target if transposed else self._by_source
+            if csr_t is None and self._can_store():
+                csr_t = self._csr(not transposed)
+        num_rows = self._extent.shape[0 if transposed else 1]
+        return Edges(self._edge_index, self._csr(transposed), csr_t, num_rows, transposed)
+
+    def __repr__(self) -> str:
+        return f"Graph(size={self.size}, num_edges={self.num_edges}, device='{self.device}')"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": _PICKLE_FORMAT,
+            "edge_index": self._edge_index,
+            "size": self.size,
+            "by_target": self._by_target,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format") != _PICKLE_FORMAT:
+            raise ValueError(
+                f"this Graph was saved in format {state.get('format')!r}, and this release reads "
+                f"format {_PICKLE_FORMAT}; upgrade fused_ops"
+            )
+        self._edge_index, self._by_target = state["edge_index"], state["by_target"]
+        self._extent = self._edge_index.new_empty((*state["size"], 0))
+        self._by_source = None
+
+
+class FollowingGraph(Graph):
+    """A graph that a patched model made for itself, and can bring up to date. It never waits for a
+    GPU, so a bad index there ends in a device assertion."""
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        size: tuple[int, int],
+        transposed: bool,
+        with_ids: bool,
+        sorted_axis: int | None,
+    ) -> None:
+        self._with_ids, self._sorted_axis = with_ids, sorted_axis
+        self._take(edge_index, size, transposed)
+
+    def follow(self, edge_index: Tensor) -> bool:
+        """Compares the contents, and returns whether this graph now holds those edges."""
+        if not edge_index.is_cuda:
+            return _same_edges(edge_index, self._edge_index)
+        if self.num_edges:  # the host cannot learn the answer, so the GPU sorts again if it must
+            _library.triton_module("sort_edges").sort_edges(
+                edge_index,
+                self.size,
+                self._by_target,
+                self._by_source,
+                self._with_ids,
+                self._sorted_axis,
+                snapshot=self._edge_index,
+            )
+        return True
+
+
+def _size_pair(size: Any) -> tuple[int, int]:
+    pair = size if isinstance(size, (tuple, list)) else (size, size)
+    if len(pair) != 2 or not all(hasattr(count, "__index__") for count in pair):
+        raise TypeError(f"size must be an integer or a pair of integers, got {size!r}")
+    src, dst = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in pair)
+    return src, dst
+
+
+def _check_indices_now(edge_index: Tensor, size: tuple[int, int]) -> None:
+    """A device assertion would come late and spoil the CUDA context; the CPU's sort names it."""
+    if edge_index.shape[1] == 0:
+        return
+    lowest, highest = torch.stack(edge_index.aminmax(dim=1)).tolist()
+    if min(lowest) < 0 or highest[0] >= size[0] or highest[1] >= size[1]:
+        Edges.sort(edge_index.cpu(), size)
+
+
+def _assemble(edge_index: Any, extent: Any, by_target: Any, by_source: Any = None) -> Graph:
+    graph = Graph.__new__(Graph)
+    graph._edge_index, graph._extent = edge_index, extent
+    graph._by_target, graph._by_source = by_target, by_source
+    return graph
+
+
+# The reversed edges are a cache, not a leaf: a graph's structure must not depend on its history.
+_LEAVES = ("_edge_index", "_extent", "_by_target")
+_torch.pytree.register_pytree_node(
+    Graph,
+    lambda graph: ([getattr(graph, name) for name in _LEAVES], None),
+    lambda leaves, _: _assemble(*leaves),
+    serialized_type_name="fused_ops.Graph",
+    flatten_with_keys_fn=lambda graph: (
+        [(_torch.pytree.GetAttrKey(name), getattr(graph, name)) for name in _LEAVES],
+        None,
+    ),
+)
+torch.serialization.add_safe_globals([Graph])

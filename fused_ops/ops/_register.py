@@ -1,0 +1,149 @@
+"""How an operator that C++ defines gets its fake and CUDA kernels, derivatives and batching rule.
+
+An operator's arguments are a NamedTuple that mirrors its schema, and each rule is a function of it.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_ops import _torch
+
+library = torch.library.Library("fused_ops", "IMPL")
+
+# Gradients or tangents, by the name of their argument.
+Derivatives = dict[str, Tensor]
+
+
+class Unsaved(NamedTuple):
+    """Stands in for a tensor of which the backward pass needs only the shape and dtype."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def register_kernels(
+    op: _torch.Operator,
+    arguments: Callable[..., Any],
+    allocate: Callable[[Any], Tensor],
+    launch: Callable[[Any, Tensor], None],
+) -> None:
+    """`allocate` checks the arguments and returns the empty result, which `launch` fills."""
+
+    def on_cuda(*values: Any) -> Tensor:
+        args = arguments(*values)
+        out = allocate(args)
+        if out.numel():
+            launch(args, out)
+        return out
+
+    library.impl(op, lambda *values: allocate(arguments(*values)), "Meta")
+    library.impl(op, on_cuda, "CUDA")
+
+
+def register_derivatives(
+    op: _torch.Operator,
+    arguments: Any,
+    saved: Callable[[Any, set[str]], Collection[str]],
+    backward: Callable[[Any, set[str], Tensor], Derivatives],
+    jvp: Callable[[Any, Derivatives], Tensor],
+) -> None:
+    """Reverse and forward derivatives of any order, in plain autograd and under torch.func.
+
+    `saved(args, wanted)` names the tensors that `backward` reads to give the wanted gradients.
+    """
+    names = arguments._fields
+
+    def forward(ctx: Any, keys: _torch.Keys, *values: Any) -> Tensor:
+        args = arguments(*values)
+        tensors = {n: v for n, v in zip(names, args, strict=True) if isinstance(v, Tensor)}
+        ctx.wanted = {
+            n for n, needed in zip(names, ctx.needs_input_grad[1:], strict=False) if needed
+        }
+        ctx.args = args._replace(**{n: Unsaved(t.shape, t.dtype) for n, t in tensors.items()})
+        ctx.tensor_names = list(tensors)
+        ctx.saved_names = [name for name in saved(args, ctx.wanted) if name in tensors]
+        ctx.save_for_backward(*(tensors[name] for name in ctx.saved_names))
+        ctx.save_for_forward(*tensors.values())
+        ctx.set_materialize_grads(False)
+        if not _torch.transforms_active():
+            return _torch.below_autograd(op, keys, values)
+        with torch.enable_grad(), _torch.tangents_enabled():  # for the levels further out
+            return _torch.below_autograd(op, keys, values)
+
+    def run_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        args = ctx.args._replace(**dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)))
+        grads = {} if grad is None else backward(args, ctx.wanted, grad)
+        return None, *map(grads.get, names)
+
+    def run_jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+        given = {n: t for n, t in zip(names, tangents, strict=False) if t is not None}
+        with _torch.tangents_enabled():
+            primals = [_torch.primal(t) if t.is_floating_point() else t for t in ctx.saved_tensors]
+            return jvp(
+                ctx.args._replace(**dict(zip(ctx.tensor_names, primals, strict=True))), given
+            )
+
+    methods = {"forward": forward, "backward": run_backward, "jvp": run_jvp}
+    function = type(
+        arguments.__name__, (_torch.Function,), {n: staticmethod(f) for n, f in methods.items()}
+    )
+
+    def kernel(keys: _torch.Keys, *values: Any) -> Tensor:
+        if _torch.needs_derivative(keys, values):
+            if type(values[0]) is not Tensor:
+                load_sharding_rules()
+            return _torch.apply(function, keys, *values)
+        return _torch.below_autograd(op, keys, values)
+
+    library.impl(op, kernel, "Autograd", with_keyset=True)
+
+
+def register_batching(op: _torch.Operator, arguments: Any, trailing_dims: dict[str, int]) -> None:
+    """vmap's dimension becomes one more leading dimension of the arguments in `trailing_dims`.
+
+    The first of them has the leading dimensions that the others have or leave out. A batch of any
+    other argument, such as the graph, takes one call for each sample.
+    """
+    names = arguments._fields
+
+    def rule(info: Any, dims: tuple[int | None, ...], *values: Any) -> tuple[Tensor, int]:
+        given = dict(zip(names, values, strict=False))
+        batched = {
+            n: given[n].movedim(d, 0) for n, d in zip(names, dims, strict=False) if d is not None
+        }
+        if not batched.keys() <= trailing_dims.keys():
+            samples = (
+                given | {n: t[i] for n, t in batched.items()} for i in range(info.batch_size)
+            )
+            return torch.stack([op(*sample.values()) for sample in samples]), 0
+
+        leading = None
+        for name, trailing in trailing_dims.items():
+            if given[name] is None:
+                continue
+            tensor = batched[name] if name in batched else given[name].unsqueeze(0)
+            if leading is None:
+                leading = (info.batch_size, *tensor.shape[1:-trailing])
+            elif name not in batched and tensor.dim() == trailing + 1 and len(leading) > 1:
+                continue  # shared by every batch as it is, where expanding could mean a copy
+            while tensor.dim() < len(leading) + trailing:
+                tensor = tensor.unsqueeze(1)
+            given[name] = tensor.expand(*leading, *tensor.shape[-trailing:])
+        return op(*given.values()), 0
+
+    torch.library.register_vmap(op, rule, lib=library)
+
+
+def load_sharding_rules() -> None:
+    """DTensor is too slow to import up front, so its rules wait until the program has done so."""
+    if "torch.distributed.tensor" in sys.modules:
+        importlib.import_module("fused_ops.distributed")
+
+
+def accumulator(*dtypes: torch.dtype) -> torch.dtype:
+    return torch.float64 if torch.float64 in dtypes else torch.float32

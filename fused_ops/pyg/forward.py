@@ -1,0 +1,151 @@
+"""One call of a patched layer: decide whether ours gives what PyG's would, and if so run it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing, aggr
+
+from fused_ops import _torch
+from fused_ops._checks import check_operand
+from fused_ops.graph import Graph
+from fused_ops.ops.aggregate import Aggregate
+from fused_ops.ops.gin_aggregate import Nodes, autocast_dtype, check_edge_attr, check_nodes
+from fused_ops.ops.gin_layer import check_linears, one_pass, why_not_one_pass
+from fused_ops.pyg.adjacency import Adjacency, read_adjacency
+from fused_ops.pyg.mlp import begins_with_linear, read_mlp
+from fused_ops.pyg.report import record
+
+_HOOKS = [
+    f"_{stage}_forward_{when}"
+    for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for when in ("pre_hooks", "hooks")
+]
+OVERRIDABLE = ("message", "aggregate", "message_and_aggregate", "update")
+
+
+def fused_forward(
+    layer: MessagePassing, x: Any, edge_index: Any, size: Any, gine: bool, edge_attr: Any = None
+) -> Tensor | None:
+    """The layer's output, or None if the stock code must run."""
+    try:
+        _check_layer(layer)
+        adjacency = read_adjacency(layer, edge_index, size)
+        nodes = _read_nodes(layer, x, adjacency)
+        if gine and not isinstance(edge_attr, Tensor):
+            raise TypeError("edge_attr is not a tensor")
+        if gine and layer.lin is not None:
+            edge_attr = layer.lin(edge_attr)
+        if gine:
+            check_edge_attr(edge_attr, nodes, adjacency.graph)
+    except (TypeError, ValueError) as error:
+        if not torch.compiler.is_compiling():
+            record(layer, "stock", str(error))
+        return None
+
+    dtype = _stock_dtype(nodes, edge_attr)
+    if autocast_dtype(nodes.x, dtype) != dtype and begins_with_linear(layer.nn):
+        dtype = autocast_dtype(nodes.x, dtype)
+    edges = adjacency.edges(layer, nodes, with_ids=gine or adjacency.weight is not None)
+    mean = type(layer.aggr_module) is aggr.MeanAggregation
+    aggregation = nodes.aggregation(
+        edges, dtype, mean, weight=adjacency.weight, attr=edge_attr, relu=gine
+    )
+    whole = _whole_layer(layer, aggregation)
+    if isinstance(whole, Tensor):
+        record(layer, "fused layer")
+        return whole
+    record(layer, "fused aggregation", whole)
+    return layer.nn(aggregation.run())
+
+
+def _check_layer(layer: MessagePassing) -> None:
+    if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
+        raise ValueError("it is being traced for TorchScript or ONNX")
+    reduction = layer.aggr_module
+    if type(reduction) not in (aggr.SumAggregation, aggr.MeanAggregation):
+        raise ValueError(f"the aggregation is {type(reduction).__name__}")
+    if layer.explain:
+        raise ValueError("an Explainer's masks are set")
+    if layer.decomposed_layers != 1:
+        raise ValueError("decomposed_layers is set")
+    state = layer.__dict__
+    for hooks in _HOOKS:
+        if state[hooks]:
+            raise ValueError("it has a propagate, message or aggregate hook")
+    if _torch.has_own_hooks(reduction):
+        raise ValueError("its aggregation module has a hook")
+    for method in OVERRIDABLE:
+        if method in state or getattr(type(layer), method) is not layer.STOCK_METHODS[method]:
+            raise ValueError(f"its {method} is overridden")
+    # An Explainer leaves PyG's own propagate bound on the instance.
+    if (
+        "propagate" in state
+        and getattr(state["propagate"], "__func__", None) is not type(layer).propagate
+    ):
+        raise ValueError("its propagate is overridden")
+
+
+def _read_nodes(layer: MessagePassing, x: Any, adjacency: Adjacency) -> Nodes:
+    graph = adjacency.graph
+    if layer.flow == "target_to_source" and isinstance(x, (tuple, list)):
+        # PyG then takes both the messages and the self term from the second of the pair.
+        if len(x) != 2 or not all(isinstance(it, Tensor) and it.shape == x[0].shape for it in x):
+            raise ValueError("flow is target_to_source on a bipartite graph")
+        x = x[1]
+    nodes = check_nodes(x, graph, layer.eps, adjacency.size)
+    if layer.node_dim not in (-2, nodes.x.dim() - 2):
+        raise ValueError(f"node_dim is {layer.node_dim}")
+    if nodes.eps is not None and nodes.eps.dim() > 2:
+        raise ValueError("eps has more than two dimensions")
+    if adjacency.weight is not None:
+        check_operand("adj_t's values", adjacency.weight, nodes.x, adjacency.weight.shape[:1])
+        if nodes.x.dim() != 2 or adjacency.weight.dtype != nodes.x.dtype:
+            raise ValueError("adj_t needs two-dimensional features of its own dtype")
+    return nodes
+
+
+def _stock_dtype(nodes: Nodes, edge_attr: Tensor | None) -> torch.dtype:
+    """The dtype that PyG's layer hands to its `nn`."""
+    dtype = nodes.x.dtype
+    for other in (edge_attr, nodes.x_dst, nodes.eps):
+        if other is not None and other.dtype != dtype and other.dim() > 0:
+            dtype = torch.promote_types(dtype, other.dtype)
+    return dtype
+
+
+def _whole_layer(layer: MessagePassing, aggregation: Aggregate) -> Tensor | str:
+    """The result of `gin_layer`, or why it does not apply."""
+    x = aggregation.x
+    if not x.is_cpu:
+        return "the whole layer fuses only on the CPU"
+    if aggregation.attr is not None or aggregation.weight is not None:
+        return "the messages have edge features or weights"
+    if torch.is_grad_enabled() and x.requires_grad:
+        return "a derivative is needed"
+    mlp = read_mlp(layer.nn, x)
+    if mlp is None:
+        return "nn is not a plain two-layer MLP with ReLU in inference"
+    first, second, final_relu = mlp
+    try:
+        check_linears(x, first, second)
+    except (TypeError, ValueError):
+        return "nn does not fit the features"
+    for parameter in (first.weight, first.bias, second.weight, second.bias):
+        if parameter is None:
+            continue
+        if autocast_dtype(x, parameter.dtype) != aggregation.out_dtype:
+            return "nn has another dtype than the features"
+        if not _torch.is_ordinary(parameter):
+            return "nn has a parameter of a tensor subclass"
+    return why_not_one_pass(aggregation, first, second) or one_pass(aggregation, *mlp)
+
+
+def stock_edges(edge_index: Any, size: Any) -> tuple[Any, Any]:
+    """The arguments for PyG's code, which does not know a Graph."""
+    if not isinstance(edge_index, Graph):
+        return edge_index, size
+    stated = zip(size or (None, None), edge_index.size, strict=True)
+    if any(given is not None and given != own for given, own in stated):
+        raise ValueError(f"size is {tuple(size)}, but the graph's is {edge_index.size}")
+    return edge_index.edge_index, edge_index.size

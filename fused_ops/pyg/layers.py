@@ -1,0 +1,80 @@
+"""The classes that `patch` gives to PyG's layers.
+
+Pickled models refer to them by module and name, so neither may change. They add no state, and
+keep the names of PyG's classes for the sake of `repr`.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
+
+from fused_ops.pyg.forward import OVERRIDABLE, fused_forward, stock_edges
+from fused_ops.pyg.recent import forget
+from fused_ops.pyg.report import Row
+
+__all__ = ["FUSED", "GINConv", "GINEConv", "describe", "forget"]
+
+
+def _use_stock_templates(layer: Any, raise_on_error: bool = False) -> None:
+    """PyG generates `propagate` for each class; one made for ours would ignore Explainer masks."""
+    stock = object.__new__(next(base for base in type(layer).__mro__ if base in FUSED))
+    stock.__dict__ = layer.__dict__
+    stock._set_jittable_templates(raise_on_error)
+
+
+class GINConv(pyg.GINConv):
+    STOCK_METHODS: ClassVar = {name: getattr(pyg.GINConv, name) for name in OVERRIDABLE}
+    _set_jittable_templates = _use_stock_templates
+    _stock_forward = pyg.GINConv.forward
+
+    def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
+        if not torch.jit.is_scripting():
+            out = fused_forward(self, x, edge_index, size, gine=False)
+            if out is not None:
+                return out
+            edge_index, size = stock_edges(edge_index, size)
+        return self._stock_forward(x, edge_index, size)
+
+
+class GINEConv(pyg.GINEConv):
+    STOCK_METHODS: ClassVar = {name: getattr(pyg.GINEConv, name) for name in OVERRIDABLE}
+    _set_jittable_templates = _use_stock_templates
+    _stock_forward = pyg.GINEConv.forward
+
+    def forward(
+        self,
+        x: Tensor | OptPairTensor,
+        edge_index: Adj,
+        edge_attr: OptTensor = None,
+        size: Size = None,
+    ) -> Tensor:
+        if not torch.jit.is_scripting():
+            out = fused_forward(self, x, edge_index, size, gine=True, edge_attr=edge_attr)
+            if out is not None:
+                return out
+            edge_index, size = stock_edges(edge_index, size)
+        return self._stock_forward(x, edge_index, edge_attr, size)
+
+
+FUSED = {pyg.GINConv: GINConv, pyg.GINEConv: GINEConv}
+
+
+def describe(name: str, module: nn.Module, calls: list[tuple[str, str]]) -> list[Row]:
+    """The rows of `explain` for a module, given the ways that its calls went."""
+    kind = type(module)
+    if calls:
+        outcomes = list(dict.fromkeys(calls))
+    elif kind in FUSED.values():
+        outcomes = [("not called", "")]
+    elif kind in FUSED:
+        outcomes = [("stock", "it is not patched")]
+    elif isinstance(module, tuple(FUSED)):
+        outcomes = [("stock", "it is a subclass")]
+    elif isinstance(module, pyg.MessagePassing):
+        outcomes = [("stock", "it is not PyG's GINConv or GINEConv")]
+    else:
+        outcomes = []
+    return [Row(name, kind.__name__, *outcome) for outcome in outcomes]

@@ -1,0 +1,74 @@
+"""Recognising a layer's `nn`. Types must match exactly and have no hooks, or it might do more."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+
+from fused_ops import _torch
+from fused_ops.ops._register import accumulator
+from fused_ops.ops.gin_layer import Linear
+
+_LINEARS = (nn.Linear, pyg.Linear)
+
+
+def begins_with_linear(module: Any) -> bool:
+    """If so, autocast casts its input at once, and the aggregation may as well."""
+    while type(module) in (nn.Sequential, pyg.MLP) and not _torch.has_hooks(module):
+        module = next(iter(module if type(module) is nn.Sequential else module.lins), None)
+    return type(module) in _LINEARS and not _torch.has_hooks(module)
+
+
+def read_mlp(module: Any, x: Tensor) -> tuple[Linear, Linear, bool] | None:
+    """The two Linears and whether a ReLU comes last, if `module` is that and no more on `x`."""
+    linears: list[Linear] = []
+    rectified = False
+    for step in _steps(module):
+        kind = type(step)
+        if kind in _LINEARS and (rectified or not linears):
+            linears.append(Linear(step.weight, step.bias))
+            rectified = False
+        elif kind is nn.ReLU and linears:
+            rectified = True
+        elif kind is nn.BatchNorm1d and linears and not rectified and linears[-1].scale is None:
+            # On more dimensions a batch norm takes the nodes for its channels.
+            if step.training or step.running_mean is None or x.dim() != 2:
+                return None
+            linears[-1] = Linear(linears[-1].weight, linears[-1].bias, *_scale_and_shift(step))
+        else:
+            return None
+    if len(linears) != 2 or any(type(it.weight) is nn.UninitializedParameter for it in linears):
+        return None
+    return linears[0], linears[1], rectified
+
+
+def _steps(module: Any) -> list[Any]:
+    """What `module` applies, in order, less what does nothing. None stands for the unknown."""
+    kind = type(module)
+    if not isinstance(module, nn.Module) or _torch.has_hooks(module):
+        return [None]
+    if kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p > 0)):
+        return []
+    if kind is nn.Sequential:
+        parts = list(module)
+    elif kind is pyg.BatchNorm:
+        parts = [module.module]
+    elif kind is pyg.MLP and not module.act_first and not (module.training and any(module.dropout)):
+        parts = []
+        for linear, norm in zip(module.lins, module.norms, strict=False):
+            parts += [linear, norm, module.act]
+        if module.plain_last:
+            parts.append(module.lins[-1])
+    else:
+        return [module]
+    return [step for part in parts for step in _steps(part)]
+
+
+def _scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
+    exact = accumulator(norm.running_var.dtype)
+    scale = torch.rsqrt(norm.running_var.to(exact) + norm.eps)
+    if norm.weight is not None:
+        scale = scale * norm.weight
+    shift = -norm.running_mean * scale
+    return scale, shift if norm.bias is None else shift + norm.bias

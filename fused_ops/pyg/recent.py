@@ -1,0 +1,66 @@
+"""Lets the layers of a model share one sort of a plain `edge_index`.
+
+Nothing but the contents can prove that a tensor is unchanged, so the key only finds a candidate,
+which is then compared. A sorted graph lasts until its tensor's memory is freed or the last layer
+that used it moves on to another.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_ops import _torch
+from fused_ops.graph import FollowingGraph
+
+
+class _Entry:
+    def __init__(self, graph: FollowingGraph, owner: Tensor) -> None:
+        self.held = held = {"graph": graph}  # the callback must not refer to the entry: a cycle
+        self.watch = weakref.ref(owner.untyped_storage(), lambda _: held.clear())
+
+
+_by_key: weakref.WeakValueDictionary[tuple[Any, ...], _Entry] = weakref.WeakValueDictionary()
+_by_layer: weakref.WeakKeyDictionary[nn.Module, _Entry] = weakref.WeakKeyDictionary()
+
+
+def can_remember(edge_index: Tensor) -> bool:
+    """A CUDA graph would go on using a remembered sort after it was freed."""
+    return (
+        _torch.runs_plainly()
+        and type(edge_index) is Tensor
+        and (
+            edge_index.is_cpu
+            or (edge_index.is_cuda and not torch.cuda.is_current_stream_capturing())
+        )
+    )
+
+
+def recall(layer: nn.Module, edge_index: Tensor, owner: Tensor, *how: Any) -> FollowingGraph:
+    """`FollowingGraph(edge_index, *how)`, sorted only if need be.
+
+    `owner` is `edge_index`, or the caller's tensor that it was derived from.
+    """
+    key = (
+        owner.data_ptr(),
+        owner.stride(),
+        edge_index.shape,
+        how,
+        # A GPU redoes a graph in place: so not one that another stream, or the backward pass from
+        # before a visible write, may still read.
+        torch.cuda.current_stream(owner.device) if owner.is_cuda else None,
+        _torch.version(owner),
+        torch.is_inference_mode_enabled(),
+    )
+    entry = _by_key.get(key)
+    graph = entry.held.get("graph") if entry else None
+    if entry is None or graph is None or not graph.follow(edge_index):
+        graph = FollowingGraph(edge_index, *how)
+        entry = _by_key[key] = _Entry(graph, owner)
+    _by_layer[layer] = entry
+    return graph
+
+
+def forget(layer: nn.Module) -> None:
+    _by_layer.pop(layer, None)
