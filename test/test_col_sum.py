@@ -1,0 +1,84 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import FLOATS, LAYOUTS, assert_rounded_once, dyadic, laid_out, threads
+
+from fused_ops import col_sum, reference
+
+pytestmark = pytest.mark.kernel
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
+ROWS = st.sampled_from([0, 1, 2, 7, 64, 129, 1000, 1024])
+COLUMNS = st.lists(st.sampled_from([1, 2, 3, 8, 17, 0]), max_size=3) | st.sampled_from(
+    [[64], [100], [257]]
+)
+CHUNKS = st.sampled_from([None, None, 1, 3, 8, 100, 10**6, 2**40])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@given(rows=ROWS, columns=COLUMNS, ks=CHUNKS)
+def test_is_the_exact_sum_rounded_once(device, dtype, layout, rows, columns, ks):
+    x = laid_out(dyadic(rows, *columns, dtype=dtype, device=device), layout)
+    out = torch.ops.fused_ops.col_sum(x, ks)
+    assert_rounded_once(out, reference.col_sum(x))
+    assert out.is_contiguous()
+
+
+@given(st.sampled_from(FLOATS + INTEGERS), st.sampled_from([None, *FLOATS, *INTEGERS]), CHUNKS)
+def test_casts_as_torch_does(device, source, dtype, ks):
+    x = (dyadic(300, 5).abs() * 20).to(device, source)
+    out = col_sum(x, ks, dtype)
+    assert out.dtype == x.sum(0, dtype=dtype).dtype
+    assert_rounded_once(out, reference.col_sum(x, dtype=dtype))
+
+
+def test_integers_are_exact_and_wrap(device):
+    x = torch.tensor([[2**62, 2**53], [2**62, 1], [5, 1]], device=device)
+    assert col_sum(x, 2).tolist() == [-(2**63) + 5, 2**53 + 2]
+
+
+def test_a_column_keeps_its_own_nan_and_infinity(device):
+    x = torch.ones(500, 6, device=device)
+    x[3, 1], x[499, 2], x[0, 4], x[1, 4] = torch.nan, torch.inf, torch.inf, -torch.inf
+    assert_rounded_once(col_sum(x), x.double().sum(0), torch.float32)
+
+
+def test_float16_may_pass_its_largest_value_on_the_way(device):
+    x = torch.tensor([60000.0] * 4 + [-60000.0] * 4 + [3], dtype=torch.float16, device=device)
+    assert [col_sum(x, ks).item() for ks in (None, 1, 4)] == [3, 3, 3]
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("shape", [(), (3,), (8,)])
+@pytest.mark.parametrize("ks", [None, 1, 10**7])
+def test_ten_million_tenths_do_not_drift(device, shape, ks):
+    x = torch.full((10**7, *shape), 0.1, device=device)
+    exact = x[0].double() * 10**7
+    torch.testing.assert_close(col_sum(x, ks).double(), exact, rtol=1e-6, atol=0)
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("shape", [(70001, 3), (4096, 512), (300, 9001), (5, 100003)])
+def test_accurate_and_the_same_bits_on_any_threads(device, shape):
+    x = torch.randn(shape, device=device) + 1
+    exact, first = x.double().sum(0), col_sum(x)
+    assert (first - exact).norm() <= 1.5 * (x.sum(0) - exact).norm()
+    for count in (1, 2, 5):
+        with threads(count):
+            assert torch.equal(col_sum(x), first)
+
+
+@pytest.mark.big
+def test_ks_decides_the_chunks(device):
+    x = torch.randn(5000, 64, device=device)
+    assert not torch.equal(col_sum(x, 7), col_sum(x, 5000))
+    assert torch.equal(col_sum(x, 5000), col_sum(x, 5001))
+
+
+@pytest.mark.big
+def test_more_than_two_to_the_31_elements(device):
+    x = torch.zeros(2**21 + 1, 1024, dtype=torch.uint8, device=device)
+    x[-1], x[0, 5] = 3, 1
+    assert col_sum(x).tolist() == [3] * 5 + [4] + [3] * 1018
+    assert col_sum(x.view(-1)).item() == 3 * 1024 + 1

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import edge_lists, random_edges, threads
+
+pytestmark = pytest.mark.kernel
+sort_edges = torch.ops.fused_ops.sort_edges
+
+
+def expected_csr(edges, num_rows, transposed, with_ids):
+    cols, rows = edges.flip(0) if transposed else edges
+    rows, ids = rows.sort(stable=True)
+    rowptr = torch.searchsorted(rows.contiguous(), torch.arange(num_rows + 1).to(rows))
+    return torch.cat([rowptr, rows[::64], cols[ids], ids if with_ids else ids[:0]]).int()
+
+
+@given(st.data(), st.sampled_from([0, 1, 5, 300, 70000]), st.booleans(), st.booleans())
+def test_is_a_stable_sort(device, data, num_rows, transposed, with_ids):
+    edges = data.draw(edge_lists(*((num_rows, 11) if transposed else (11, num_rows)), device))
+    csr = sort_edges(edges, num_rows, 11, transposed, with_ids, False)
+    assert torch.equal(csr, expected_csr(edges, num_rows, transposed, with_ids))
+
+    in_order = edges[:, edges[int(not transposed)].argsort()]
+    csr = sort_edges(in_order, num_rows, 11, transposed, with_ids, True)
+    assert torch.equal(csr, expected_csr(in_order, num_rows, transposed, with_ids))
+
+
+def test_several_tiles(device):
+    edges = random_edges(9, 700, 5000, device)
+    assert torch.equal(sort_edges(edges, 700, 9, 0, 1, 0), expected_csr(edges, 700, False, True))
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("num_rows", [1, 100, 50_000, 9_000_000])
+@pytest.mark.parametrize("skew", [1, 8, 1000])
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_large_graphs_on_any_threads(device, num_rows, skew, with_ids):
+    edges = (torch.rand(2, 600_001, device=device).double() ** skew * num_rows).long()
+    expected = expected_csr(edges, num_rows, False, with_ids)
+    in_order = edges[:, edges[1].argsort(stable=True)]
+    for count in (1, 2, 5):
+        with threads(count):
+            assert torch.equal(sort_edges(edges, num_rows, num_rows, 0, with_ids, 0), expected)
+            adopted = sort_edges(in_order, num_rows, num_rows, 0, 0, 1)
+            assert torch.equal(adopted, expected[: len(adopted)])
