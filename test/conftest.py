@@ -19,11 +19,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-if INTERPRETED:  # CPU tensors then take the GPU's path, through Triton's interpreter
-    _rebinding = torch.library.Library("fused_ops", "IMPL")
-    for _name in ("col_sum", "sort_edges", "aggregate", "edge_gate", "row_dot"):
-        _launch = torch.library.get_kernel(f"fused_ops::{_name}", "CUDA").call_boxed
-        _rebinding.impl(_name, _launch, "CPU", with_keyset=True, allow_override=True)
+if INTERPRETED:
+    import interpreter  # noqa: F401
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

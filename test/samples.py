@@ -23,7 +23,6 @@ ROOT = Path(__file__).parent.parent
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 LAYOUTS = ["dense", "transposed", "sliced", "padded", "misaligned", "broadcast"]
-WIDTHS = [1, 2, 3, 4, 7, 8, 16, 17, 33, 64, 100, 130]
 # Relative error of one rounding, with a little room for the float32 arithmetic before it.
 ROUNDING = {
     torch.float64: 1e-14,
@@ -31,6 +30,11 @@ ROUNDING = {
     torch.float16: 2**-11 + 1e-6,
     torch.bfloat16: 2**-8 + 1e-6,
 }
+
+
+def one_of(*values, interpreted_up_to):
+    """Triton's interpreter is slow, so it gets only the smaller values."""
+    return st.sampled_from([it for it in values if not INTERPRETED or it <= interpreted_up_to])
 
 
 def dyadic(*shape, dtype=torch.float32, device="cpu"):
@@ -69,9 +73,10 @@ def star(leaves, device="cpu"):
 
 @st.composite
 def edge_lists(draw, num_src, num_dst, device):
-    count = draw(st.sampled_from([0, 1, 5, 63, 64, 200, 700])) if num_src and num_dst else 0
+    count = draw(one_of(150, 0, 1, 5, 63, 64, 700, interpreted_up_to=150))
+    count = count if num_src and num_dst else 0
     edges = random_edges(num_src, num_dst, count, device)
-    form = draw(st.sampled_from(["uniform", "hub", "reversed hub", "sorted"]))
+    form = draw(st.sampled_from(["hub", "uniform", "reversed hub", "sorted"]))
     if form == "sorted":
         edges = edges[:, edges[1].argsort()]
     elif form != "uniform" and count:
@@ -109,12 +114,12 @@ VARIANTS = ["sum", "mean", "weighted", "gine", "gine without relu"]
 @st.composite
 def aggregations(draw, variant, dtype, device):
     torch.manual_seed(draw(st.integers(0, 2**16)))
-    num_src = num_dst = draw(st.sampled_from([0, 1, 2, 9, 40, 130]))
+    num_src = num_dst = draw(one_of(9, 0, 1, 2, 40, 130, interpreted_up_to=9))
     form = draw(st.sampled_from(["own", "own", "bipartite", "no self term"]))
     if form != "own":
-        num_dst = draw(st.sampled_from([0, 1, 7, 70]))
-    width = draw(st.sampled_from([*WIDTHS, 0]))
-    leading = draw(st.sampled_from([(), (), (), (2,), (2, 3)]))
+        num_dst = draw(one_of(7, 0, 1, 70, interpreted_up_to=7))
+    width = draw(one_of(8, 0, 1, 2, 3, 4, 7, 16, 17, 33, 64, 100, 130, interpreted_up_to=8))
+    leading = draw(one_of((), (), (), (2,), (2, 3), interpreted_up_to=(2,)))
 
     def features(*shape):
         layout = draw(st.sampled_from(["dense", *LAYOUTS]))

@@ -2,17 +2,26 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import FLOATS, LAYOUTS, assert_rounded_once, dyadic, laid_out, threads
+from samples import (
+    FLOATS,
+    INTERPRETED,
+    LAYOUTS,
+    assert_rounded_once,
+    dyadic,
+    laid_out,
+    one_of,
+    threads,
+)
 
 from fused_ops import col_sum, reference
 
 pytestmark = pytest.mark.kernel
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
-ROWS = st.sampled_from([0, 1, 2, 7, 64, 129, 1000, 1024])
-COLUMNS = st.lists(st.sampled_from([1, 2, 3, 8, 17, 0]), max_size=3) | st.sampled_from(
-    [[64], [100], [257]]
+ROWS = one_of(129, 0, 1, 2, 7, 64, 1000, 1024, interpreted_up_to=129)
+COLUMNS = st.lists(one_of(3, 0, 1, 2, 8, 17, interpreted_up_to=8), max_size=3) | one_of(
+    [64], [100], [257], interpreted_up_to=[100]
 )
-CHUNKS = st.sampled_from([None, None, 1, 3, 8, 100, 10**6, 2**40])
+CHUNKS = st.sampled_from([None, None, 40, 100, 10**6, 2**40] + ([] if INTERPRETED else [1, 3, 8]))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

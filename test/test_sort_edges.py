@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import edge_lists, random_edges, threads
+from samples import edge_lists, one_of, random_edges, threads
 
 pytestmark = pytest.mark.kernel
 sort_edges = torch.ops.fused_ops.sort_edges
@@ -15,7 +15,7 @@ def expected_csr(edges, num_rows, transposed, with_ids):
     return torch.cat([rowptr, rows[::64], cols[ids], ids if with_ids else ids[:0]]).int()
 
 
-@given(st.data(), st.sampled_from([0, 1, 5, 300, 70000]), st.booleans(), st.booleans())
+@given(st.data(), one_of(300, 0, 1, 5, 70000, interpreted_up_to=300), st.booleans(), st.booleans())
 def test_is_a_stable_sort(device, data, num_rows, transposed, with_ids):
     edges = data.draw(edge_lists(*((num_rows, 11) if transposed else (11, num_rows)), device))
     csr = sort_edges(edges, num_rows, 11, transposed, with_ids, False)

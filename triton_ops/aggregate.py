@@ -22,11 +22,12 @@ from triton_ops.tiles import (
     load_rows,
     needs_float64,
     store_rounded,
+    sum_in_pairs,
     view_matrices,
     with_dense_rows,
 )
 
-_AUDIT_BLOCK = tl.constexpr(512)
+_AUDIT_STEP = tl.constexpr(4)  # entries that a thread checks at once
 
 
 @triton.jit
@@ -68,6 +69,33 @@ def _audit(
         start, degree = _edges_of(rowptr, row, in_range(row, num_rows), num_edges)
         sound &= ~marked | in_range(at * MARK_SPACING - start, degree)
     tl.device_assert(sound, "csr is damaged, or was sorted for a graph of another size")
+
+
+@triton.jit
+def _read_ahead(indices: tl.tensor, remaining: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
+    values = ()
+    for k in tl.static_range(UNROLL):
+        values += (tl.load(indices + k, k < remaining),)
+    return values
+
+
+@triton.jit
+def _gather(
+    matrix: tl.tensor,
+    batch: tl.tensor,
+    rows: tl.tuple,
+    num_rows: tl.tensor,
+    spans: tl.tuple,
+    remaining: tl.tensor,
+    VEC: tl.constexpr,
+) -> tl.tuple:
+    """Each span of each row. Nothing uses a value yet, so all the loads are in flight at once."""
+    tiles = ()
+    for k in tl.static_range(len(rows)):
+        for span in tl.static_range(len(spans)):
+            pointers = addresses(matrix, batch, _clamp(rows[k], num_rows - 1), spans[span][0], VEC)
+            tiles += (tl.load(pointers, spans[span][1] & (k < remaining), other=0.0),)
+    return tiles
 
 
 @triton.jit
@@ -140,8 +168,8 @@ def _sum_runs(
     vector = slab % tiles * SPANS * LANES + thread % LANES
     spans = ()
     for span in tl.static_range(SPANS):
-        at = vector + span * LANES
-        spans += ((at * VEC + tl.arange(0, VEC)[None, :], at < vectors),)
+        spans += ((vector * VEC + tl.arange(0, VEC)[None, :], vector < vectors),)
+        vector += LANES
 
     has_pieces = group < piece_groups
     slot = tl.where(has_pieces, group, group - piece_groups) * SLOTS + thread // LANES
@@ -160,32 +188,46 @@ def _sum_runs(
         whole = mine & ~has_pieces
         own = [load_rows(x_dst, batch, row, it[0], whole & it[1], VEC, DOUBLE) for it in spans]
 
-    sums = [tl.zeros(it[0].shape, tl.float64 if DOUBLE else tl.float32) for it in spans]
+    SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
+    WITH_IDS: tl.constexpr = weight is not None or attr is not None or gate_attr is not None
+    sums = [tl.zeros(it[0].shape, SUM) for it in spans]
+    # Indices are read a step ahead, so that a step waits for memory once and not twice.
+    nodes = _read_ahead(col + first, length, UNROLL)
+    edges = _read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes
     for step in range(0, tl.max(length), UNROLL):
-        for k in tl.static_range(UNROLL):
-            due = k < length - step
-            node = _clamp(tl.load(col + first + step + k, due), num_cols - 1)
-            if weight is not None or attr is not None or gate_attr is not None:
-                edge = _clamp(tl.load(ids + first + step + k, due), num_edges - 1)
-            if weight is not None:
-                factor = load_rows(weight, batch, edge, tl.zeros_like(edge), due, 1, DOUBLE)
-            added = ()
-            for span in tl.static_range(SPANS):
-                cols, mask = spans[span][0], spans[span][1] & due
-                message = load_rows(x, batch, node, cols, mask, VEC, DOUBLE)
+        left = length - step
+        sources = _gather(x, batch, nodes, num_cols, spans, left, VEC)
+        if weight is not None:
+            factors = _gather(weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
+        if attr is not None:
+            attrs = _gather(attr, batch, edges, num_edges, spans, left, VEC)
+        if gate_attr is not None:
+            gate_attrs = _gather(gate_attr, batch, edges, num_edges, spans, left, VEC)
+            if GATE_BY_ROW:
+                gates = _gather(gate_x, batch, (row,), num_rows, spans, left, VEC)
+            else:
+                gates = _gather(gate_x, batch, nodes, num_cols, spans, left, VEC)
+        nodes = _read_ahead(col + first + step + UNROLL, left - UNROLL, UNROLL)
+        if WITH_IDS:
+            edges = _read_ahead(ids + first + step + UNROLL, left - UNROLL, UNROLL)
+
+        added = ()
+        for span in tl.static_range(SPANS):
+            total = sums[span]
+            for at in tl.static_range(span, UNROLL * SPANS, SPANS):
+                message = sources[at].to(SUM)
                 if weight is not None:
-                    message *= factor
+                    message *= factors[at // SPANS].to(SUM)
                 if attr is not None:
-                    message += load_rows(attr, batch, edge, cols, mask, VEC, DOUBLE)
+                    message += attrs[at].to(SUM)
                 if RELU:
                     message = tl.where(message < 0, 0, message)
                 if gate_attr is not None:
-                    gate_row = row if GATE_BY_ROW else node
-                    gate = load_rows(gate_x, batch, gate_row, cols, mask, VEC, DOUBLE)
-                    gate += load_rows(gate_attr, batch, edge, cols, mask, VEC, DOUBLE)
+                    gate = gates[span if GATE_BY_ROW else at].to(SUM) + gate_attrs[at].to(SUM)
                     message = tl.where(gate <= 0, 0, message)
-                added += (sums[span] + message,)
-            sums = added
+                total += message
+            added += (total,)
+        sums = added
 
     for span in tl.static_range(SPANS):
         cols, mask = spans[span][0], spans[span][1] & mine
@@ -211,47 +253,50 @@ def _sum_pieces(
     piece_edges: tl.tensor,
     self_eps: tl.tensor,
     VEC: tl.constexpr,
-    COLS: tl.constexpr,
     DOUBLE: tl.constexpr,
     MEAN: tl.constexpr,
     OVERLAP: tl.constexpr,
-    WATCHED: tl.constexpr,
-    DEPTH: tl.constexpr,
+    SUM_VEC: tl.constexpr,
+    LANES: tl.constexpr,
+    SLOTS: tl.constexpr,
+    UNROLL: tl.constexpr,
     WITH_IDS: tl.constexpr,
 ) -> None:
-    """Each program watches a few pieces, and finishes the long rows that begin with one."""
+    """Each slot watches one piece, and finishes the long row that begins with it."""
     # The first kernel lets this one start only once the csr is final, so it may be read early.
-    _audit(csr, num_rows, num_cols, num_edges, WITH_IDS, _AUDIT_BLOCK)
+    _audit(csr, num_rows, num_cols, num_edges, WITH_IDS, _AUDIT_STEP * SLOTS * LANES)
     rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
     num_pieces = tl.cdiv(num_edges, piece_edges)
-    groups, tiles = tl.maximum(tl.cdiv(num_pieces, WATCHED), 1), tl.cdiv(vectors * VEC, COLS)
+    vectors *= VEC // SUM_VEC  # fewer partial sums than 16-bit features fill an access
+    groups, tiles = tl.maximum(tl.cdiv(num_pieces, SLOTS), 1), tl.cdiv(vectors, LANES)
     group, slab = tl.program_id(0) % groups, tl.program_id(0) // groups
-    batch, cols = slab // tiles, slab % tiles * COLS + tl.arange(0, COLS)[None, :]
-    in_width = cols < vectors * VEC
+    batch, thread = slab // tiles, tl.arange(0, SLOTS * LANES)[:, None]
+    vector = slab % tiles * LANES + thread % LANES
+    cols = vector * SUM_VEC + tl.arange(0, SUM_VEC)[None, :]
 
-    pieces = group * WATCHED + tl.arange(0, WATCHED)[:, None]
-    rows = tl.load(marks + pieces * (piece_edges // MARK_SPACING), pieces < num_pieces, other=-1)
-    starts, degrees = _edges_of(rowptr, rows, in_range(rows, num_rows), num_edges)
-    begins_row = (degrees > piece_edges) & in_range(pieces * piece_edges - starts, piece_edges)
+    first = group * SLOTS + thread // LANES
+    row = tl.load(marks + first * (piece_edges // MARK_SPACING), first < num_pieces, other=-1)
+    start, degree = _edges_of(rowptr, row, in_range(row, num_rows), num_edges)
+    mine = (degree > piece_edges) & in_range(first * piece_edges - start, piece_edges)
+    mine &= vector < vectors
+    count = tl.where(mine, (start + degree - 1) // piece_edges + 1 - first, 0).to(tl.int32)
+    longest = tl.max(count)
+    own = None
+    if x_dst is not None:
+        own = load_rows(x_dst, batch, row, cols, mine, VEC, DOUBLE)
     if OVERLAP:
         gdc_wait()
 
-    first = tl.max(tl.where(begins_row, pieces, -1))
-    while first >= 0:
-        row = tl.sum(tl.where(pieces == first, rows, 0), 0, keep_dims=True)
-        degree = tl.sum(tl.where(pieces == first, degrees, 0), 0, keep_dims=True)
-        end = tl.cdiv(tl.sum(tl.where(pieces == first, starts + degrees, 0)), piece_edges)
-        own = None
-        if x_dst is not None:
-            own = load_rows(x_dst, batch, row, cols, in_width, VEC, DOUBLE)
-        totals = tl.zeros((DEPTH, COLS), tl.float64)
-        for step in range(first, end, DEPTH):
-            piece = step + tl.arange(0, DEPTH)[:, None]
-            totals += load_rows(partials, batch, piece, cols, (piece < end) & in_width, VEC, True)
-        sums = tl.sum(totals.to(tl.float64 if DOUBLE else tl.float32), 0, keep_dims=True)
-        result = _finish(sums, degree, own, self_eps, eps, MEAN)
-        store_rounded(addresses(out, batch, row, cols, VEC), result, in_width)
-        first = tl.max(tl.where(begins_row & (pieces < first), pieces, -1))
+    SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
+    totals = tl.zeros(cols.shape, tl.float64)
+    for step in range(0, longest, UNROLL):
+        terms = ()
+        for k in tl.static_range(UNROLL):
+            due = k < count - step
+            terms += (load_rows(partials, batch, first + step + k, cols, due, VEC, DOUBLE),)
+        totals += sum_in_pairs(terms, SUM).to(tl.float64)
+    result = _finish(totals.to(SUM), degree, own, self_eps, eps, MEAN)
+    store_rounded(addresses(out, batch, row, cols, VEC), result, mine)
 
 
 class Plan(NamedTuple):
@@ -261,8 +306,8 @@ class Plan(NamedTuple):
     warps: int
     unroll: int
     piece_edges: int
-    watched: int = 8
-    depth: int = 16
+    registers: int = 64
+    finish_unroll: int = 16
     finish_warps: int = 4
 
 
@@ -304,7 +349,6 @@ def aggregate(
     pieces = ceil_div(num_edges, plan.piece_edges)
     sums = out.new_empty(batches * pieces * width, dtype=torch.float64 if double else torch.float32)
     partials = Matrix(sums, pieces * vectors, vectors, 1)
-    finish_lanes = min(next_power_of_2(vectors), 32)
     overlap = describe(x.device).overlaps_launches
     sizes = (num_rows, num_cols, num_edges, vectors, plan.piece_edges, float(self_eps or 0.0))
     shared = {
@@ -326,15 +370,21 @@ def aggregate(
         RELU=relu,
         GATE_BY_ROW=gate_by_row,
         num_warps=plan.warps,
+        maxnreg=plan.registers,
         **shared,
     )
+    sum_vec = min(vec, 16 // sums.element_size())
+    lanes = min(next_power_of_2(width // sum_vec), 32)
+    slots = 32 * plan.finish_warps // lanes
     _sum_pieces(
-        batches * ceil_div(vectors, finish_lanes) * max(ceil_div(pieces, plan.watched), 1),
+        batches * ceil_div(width, lanes * sum_vec) * max(ceil_div(pieces, slots), 1),
         (partials, targets, results, csr, eps),
         sizes,
-        COLS=finish_lanes * vec,
-        WATCHED=plan.watched,
-        DEPTH=plan.depth,
+        SUM_VEC=sum_vec,
+        LANES=lanes,
+        SLOTS=slots,
+        UNROLL=plan.finish_unroll,
+        maxnreg=32 + 6 * plan.finish_unroll,
         WITH_IDS=weight is not None or attr is not None or gate_attr is not None,
         num_warps=plan.finish_warps,
         **shared,

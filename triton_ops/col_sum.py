@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from triton_ops.launch import Gpu, Kernel, Matrix, ceil_div, describe, next_power_of_2
-from triton_ops.tiles import store_rounded
+from triton_ops.tiles import store_rounded, sum_in_pairs
 
 # An accumulator takes this many terms before it is folded into the float64 total.
 _BLOCK_STEPS = tl.constexpr(8)
@@ -40,14 +40,11 @@ def _sum_chunks(
     With dense columns the window starts `lead` columns early, on an aligned address, and ends on
     one too; `tail` elements follow `rows`, where such a window would leave the tensor.
     """
-    if OVERLAP:
-        gdc_wait()
-        if RELEASE:
-            gdc_launch_dependents()
     data, line_stride, row_stride, col_stride = x
     integral: tl.constexpr = data.dtype.element_ty.is_int()
-    TOTAL: tl.constexpr = tl.int64 if integral else tl.float64
-    SUM: tl.constexpr = TOTAL if integral or DOUBLE else tl.float32
+    SUM: tl.constexpr = tl.int64 if integral else tl.float64 if DOUBLE else tl.float32
+    # Sums of 16-bit values have bits to spare in float32, and their threads no registers.
+    TOTAL: tl.constexpr = tl.float64 if data.dtype.element_ty == tl.float32 else SUM
 
     tiles = tl.cdiv(lead + width, COLS)
     cols = tl.program_id(0) % tiles * COLS + tl.arange(0, COLS)
@@ -67,17 +64,21 @@ def _sum_chunks(
         row_step, offsets = row_stride.to(tl.int64), cols.to(tl.int64) * col_stride
     pointers = data + (first + row) * row_step + offsets[None, :]
 
+    if OVERLAP:
+        gdc_wait()
+        if RELEASE:
+            gdc_launch_dependents()
     STEP: tl.constexpr = DEPTH * ROWS
     totals = tl.zeros((ROWS, COLS), TOTAL)
     for block in range(0, count, _BLOCK_STEPS * STEP):
         sums = tl.zeros((ROWS, COLS), SUM)
         for step in range(block, tl.minimum(block + _BLOCK_STEPS * STEP, count), STEP):
-            terms = tl.zeros((ROWS, COLS), SUM)
+            terms = ()
             for k in tl.static_range(DEPTH):
                 at = step + k * ROWS
                 mask = (row < count - at) & readable[None, :]
-                terms += tl.load(pointers + at * row_step, mask, 0, eviction_policy=EVICT).to(SUM)
-            sums += terms
+                terms += (tl.load(pointers + at * row_step, mask, 0, eviction_policy=EVICT),)
+            sums += sum_in_pairs(terms, SUM)
         totals += sums.to(TOTAL)
     total = tl.sum(totals.to(SUM), 0)
 
@@ -93,12 +94,16 @@ def _sum_chunks(
     store_rounded(results + offsets, total, wanted)
 
 
+_FOLD = 128
+
+
 class Plan(NamedTuple):
     lanes: int  # threads along the dense axis
     depth: int  # accesses that each thread has in flight
     warps: int
     chunks: int
     evict: str = ""
+    registers: int | None = None
 
 
 def choose_plan(rows: int, vectors: int, gpu: Gpu, one_chunk: bool) -> Plan:
@@ -146,7 +151,7 @@ def _sum_rows(
         dense_axis = 1
         # Contiguous rows of an awkward width are read `fold` at a time, as one aligned row.
         unit = vec // math.gcd(vec, cols)
-        if row_stride == cols and lines == 1 and rows >= 16 * unit and not last_pass:
+        if row_stride == cols and lines == 1 and rows >= _FOLD * unit and not last_pass:
             fold = unit if ks is None or ks % unit == 0 or ks >= rows else 1
         elements, width = rows * cols, cols * fold
         rows, row_stride = rows // fold, row_stride * fold
@@ -173,7 +178,7 @@ def _sum_rows(
         tile_rows, tile_cols = lanes * vec, 32 * plan.warps // lanes
     else:
         plan = choose_plan(all_rows, lines * ceil_div(lead + width, vec), gpu, last_pass)
-        tile_rows, tile_cols = 32 * plan.warps // plan.lanes, plan.lanes * vec
+        tile_rows, tile_cols = ceil_div(32 * plan.warps, plan.lanes), plan.lanes * vec
     if ks is None:
         ks = ceil_div(all_rows, plan.chunks * tile_rows * plan.depth) * tile_rows * plan.depth
     else:
@@ -204,6 +209,7 @@ def _sum_rows(
         RELEASE=two_passes,
         EVICT=plan.evict,
         num_warps=plan.warps,
+        maxnreg=plan.registers,
         launch_pdl=gpu.overlaps_launches,
     )
     if two_passes:

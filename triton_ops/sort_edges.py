@@ -18,6 +18,9 @@ from triton_ops.tiles import in_range
 
 # Every supported GPU holds this many threads of this many registers on a multiprocessor.
 _RESIDENT_THREADS, _REGISTERS = 1024, 64
+_FAN_OUT = tl.constexpr(4)
+# From here on the launches of torch's radix sort are repaid by its faster passes.
+_LIBRARY_SORT_EDGES = 700_000
 
 
 @triton.jit
@@ -116,11 +119,16 @@ def _index_rows(
         row = block * THREADS + tl.arange(0, THREADS)
         below = tl.zeros((THREADS,), num_edges.dtype)
         span = num_edges
-        while span > 1:
-            half = span // 2
-            below += tl.where(tl.load(keys + below + half - 1) < row, half, 0)
-            span -= half
-        below += (tl.load(keys + below) < row).to(below.dtype)
+        while span > 0:  # several probes at a time: the search waits on memory, not on arithmetic
+            stride = span // _FAN_OUT + 1
+            passed = tl.zeros_like(below)
+            for k in tl.static_range(1, _FAN_OUT):
+                probe = k * stride <= num_edges - below
+                passed += (probe & (tl.load(keys + below + k * stride - 1, probe) < row)).to(
+                    below.dtype
+                )
+            below += passed * stride
+            span = stride - 1
         tl.store(rowptr + row, below, row <= num_rows)
     for block in range(
         tl.program_id(0), tl.cdiv(num_edges, MARK_SPACING * THREADS), tl.num_programs(0)
@@ -137,6 +145,7 @@ def _sort(
     scratch: tl.tensor,
     state: tl.tensor,
     snapshot: tl.tensor,
+    permutation: tl.tensor,
     axis_stride: tl.tensor,
     edge_stride: tl.tensor,
     row_axis: tl.tensor,
@@ -150,7 +159,10 @@ def _sort(
     BITS: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """`state` starts as zeros: a barrier for each row_axis, then whether the edges have changed."""
+    """`state` starts as zeros: a barrier for each row_axis, then whether the edges have changed.
+
+    Given the `permutation` that sorts the edges, `scratch` is their sorted rows.
+    """
     DIGITS: tl.constexpr = 1 << BITS
     tiles = tl.cdiv(num_edges, TILE)
     arrivals, changed, arrived = state + row_axis, state + 2, tl.zeros((), tl.int32)
@@ -188,29 +200,34 @@ def _sort(
         live = edge < num_edges
         row = tl.load(rows + edge * edge_stride, live, other=0)
         node = tl.load(cols + edge * edge_stride, live, other=0)
-        previous = tl.load(
-            rows + (edge - 1) * edge_stride, live & (edge > 0) & (passes == 0), other=0
-        )
-        valid = in_range(row, num_rows) & in_range(node, num_cols) & (previous <= row)
+        valid = in_range(row, num_rows) & in_range(node, num_cols)
+        if permutation is None:
+            follows = live & (edge > 0) & (passes == 0)
+            valid &= tl.load(rows + (edge - 1) * edge_stride, follows, other=0) <= row
+            tl.store(source[0] + edge, tl.where(valid, row, 0), live)
+            origin = edge
+        else:
+            origin = tl.load(permutation + edge, live)
+            node = tl.load(cols + origin * edge_stride, live)
         first_bad = tl.where(valid, first_bad, tl.minimum(first_bad, edge))
-        tl.store(source[0] + edge, tl.where(valid, row, 0), live)
         tl.store(source[1] + edge, node, live)
         if WITH_IDS:
-            tl.store(source[2] + edge, edge, live)
+            tl.store(source[2] + edge, origin, live)
     bad = tl.min(first_bad)
     tl.debug_barrier()  # the first pass reads only this program's own tiles
 
-    for digit in range(passes):
-        shift = tl.cast(digit * BITS, tl.int32)
-        _sort_tiles(source[0], order, counts, num_edges, shift, TILE, DIGITS)
-        arrived = _barrier(arrivals, arrived)
-        _scan_counts(counts, tiles, TILE, DIGITS)
-        arrived = _barrier(arrivals, arrived)
-        _scatter(source, target, order, counts, num_edges, TILE, DIGITS, 3 if WITH_IDS else 2)
-        arrived = _barrier(arrivals, arrived)
-        source, target = target, source
-    if passes == 0:
-        _barrier(arrivals, arrived)
+    if permutation is None:
+        for digit in range(passes):
+            shift = tl.cast(digit * BITS, tl.int32)
+            _sort_tiles(source[0], order, counts, num_edges, shift, TILE, DIGITS)
+            arrived = _barrier(arrivals, arrived)
+            _scan_counts(counts, tiles, TILE, DIGITS)
+            arrived = _barrier(arrivals, arrived)
+            _scatter(source, target, order, counts, num_edges, TILE, DIGITS, 3 if WITH_IDS else 2)
+            arrived = _barrier(arrivals, arrived)
+            source, target = target, source
+        if passes == 0:
+            _barrier(arrivals, arrived)
     _index_rows(scratch, csr, num_rows, num_edges, THREADS)
 
     # Faults are raised last, so that no program is left waiting at a barrier.
@@ -236,7 +253,7 @@ class Plan(NamedTuple):
 
 
 def choose_plan(num_rows: int, num_edges: int) -> Plan:
-    return Plan(7, 2048, 8)
+    return Plan(7, 512, 4)
 
 
 def sort_edges(
@@ -266,10 +283,15 @@ def sort_edges(
         tiles, threads = ceil_div(num_edges, plan.tile), 32 * plan.warps
         resident = describe(csr.device).multiprocessors * (_RESIDENT_THREADS // threads)
         useful = max(tiles, 1 << plan.bits, ceil_div(num_rows, threads))
-        scratch = csr.new_empty(tiles * ((4 + with_ids) * plan.tile + (1 << plan.bits)))
+        if passes and not if_changed and num_edges >= _LIBRARY_SORT_EDGES:
+            scratch, permutation = edge_index[row_axis].int().contiguous().sort(stable=True)
+            passes = 0
+        else:
+            scratch = csr.new_empty(tiles * ((4 + with_ids) * plan.tile + (1 << plan.bits)))
+            permutation = None
         _sort(
             1 if INTERPRETED else min(useful, resident),  # the interpreter runs one at a time
-            (edge_index, csr, scratch, state, snapshot),
+            (edge_index, csr, scratch, state, snapshot, permutation),
             (*edge_index.stride(), row_axis, num_edges, num_rows, num_cols, passes),
             IF_CHANGED=if_changed,
             WITH_IDS=with_ids,

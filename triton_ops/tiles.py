@@ -99,5 +99,15 @@ def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
 
 
 @triton.jit
+def sum_in_pairs(terms: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    """Adds a power of two of tiles as a tree."""
+    if len(terms) == 1:
+        return terms[0].to(DTYPE)
+    else:
+        half: tl.constexpr = len(terms) // 2
+        return sum_in_pairs(terms[:half], DTYPE) + sum_in_pairs(terms[half:], DTYPE)
+
+
+@triton.jit
 def in_range(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     return (index >= 0) & (index < size)
