@@ -96,7 +96,7 @@ def register_derivatives(
     def kernel(keys: _torch.Keys, *values: Any) -> Tensor:
         if _torch.needs_derivative(keys, values):
             if type(values[0]) is not Tensor:
-                load_sharding_rules()
+                values = prepare_sharded(values)
             return _torch.apply(function, keys, *values)
         return _torch.below_autograd(op, keys, values)
 
@@ -139,10 +139,14 @@ def register_batching(op: _torch.Operator, arguments: Any, trailing_dims: dict[s
     torch.library.register_vmap(op, rule, lib=library)
 
 
-def load_sharding_rules() -> None:
-    """DTensor is too slow to import up front, so its rules wait until the program has done so."""
-    if "torch.distributed.tensor" in sys.modules:
-        importlib.import_module("fused_ops.distributed")
+def prepare_sharded(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Readies an operator and its arguments for the first of them being a DTensor.
+
+    DTensor is too slow to import up front, so its rules wait until the program has done so.
+    """
+    if "torch.distributed.tensor" not in sys.modules:
+        return values
+    return importlib.import_module("fused_ops.ops._sharding").replicate_the_rest(values)
 
 
 def accumulator(*dtypes: torch.dtype) -> torch.dtype:

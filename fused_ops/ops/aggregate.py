@@ -7,6 +7,7 @@ Absent operands drop out. Without `self_eps` there is no self term; without `x_d
 gate(e) is 0 where `gate_x[i if gate_by_row else j] + gate_attr[e] <= 0`: the ReLU's derivative.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -158,7 +159,7 @@ def _backward(a: Aggregate, wanted: set[str], grad: Tensor) -> Derivatives:
     exact = accumulator(grad.dtype, a.x.dtype)
     if "eps" in wanted and a.eps is not None:
         dots = _ops.row_dot(grad, _own(a), None, None)
-        grads["eps"] = _ops.col_sum(dots.flatten()).reshape(a.eps.shape).to(a.eps.dtype)
+        grads["eps"] = _ops.col_sum(dots.reshape(-1)).reshape(a.eps.shape).to(a.eps.dtype)
     if "x_dst" in wanted and a.x_dst is not None:
         scale = grad.new_ones((), dtype=exact) + (a.self_eps or 0.0)
         if a.eps is not None:
@@ -177,7 +178,7 @@ def _backward(a: Aggregate, wanted: set[str], grad: Tensor) -> Derivatives:
     if "weight" in wanted and a.weight is not None:
         dots = _ops.row_dot(shared, a.x, rows, cols)
         if dots.dim() > len(a.weight.shape):
-            dots = _ops.col_sum(dots.flatten(0, -2))
+            dots = _ops.col_sum(dots.reshape(math.prod(dots.shape[:-1]), dots.shape[-1]))
         grads["weight"] = dots.to(a.weight.dtype)
     if "attr" in wanted and a.attr is not None:
         gate_x, gate_attr, by_row = _gate(a).values()

@@ -14,7 +14,7 @@ from fused_ops._checks import (
     check_operand,
 )
 from fused_ops.graph import Edges, Graph
-from fused_ops.ops._register import library, load_sharding_rules
+from fused_ops.ops._register import library, prepare_sharded
 from fused_ops.ops.aggregate import Aggregate
 
 Features = Tensor | tuple[Tensor, Tensor | None]
@@ -186,7 +186,7 @@ def sorted_edges(graph: Tensor | Graph, nodes: Nodes, with_ids: bool) -> Edges:
     if isinstance(graph, Graph):
         return graph._edges(False, nodes.needs_transpose())
     if type(graph) is not Tensor and not torch.compiler.is_compiling():
-        load_sharding_rules()
+        prepare_sharded((graph,))
     return Edges.sort(graph, nodes.size, with_ids=with_ids)
 
 

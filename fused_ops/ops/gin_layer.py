@@ -116,6 +116,8 @@ def why_not_one_pass(a: Aggregate, first: Linear, second: Linear) -> str | None:
         return "it is for the CPU"
     if _records_gradient(a, first, second) or _torch.transforms_active():
         return "a derivative is needed"
+    if not all(map(_torch.is_ordinary, _tensors(a, first, second))):
+        return "an operand is of a tensor subclass"
     if _mixes_float64(a, first, second):
         return "float64 is mixed with other dtypes"
     if _torch_multiplies_faster(a, first, second):

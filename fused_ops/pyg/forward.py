@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import MessagePassing, aggr
+from torch_geometric.nn import GINConv, GINEConv, MessagePassing, aggr
 
 from fused_ops import _torch
 from fused_ops._checks import check_operand
@@ -21,7 +21,13 @@ _HOOKS = [
     for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
     for when in ("pre_hooks", "hooks")
 ]
-OVERRIDABLE = ("message", "aggregate", "message_and_aggregate", "update")
+_STOCK_METHODS = {
+    gine: {
+        name: getattr(kind, name)
+        for name in ("message", "aggregate", "message_and_aggregate", "update")
+    }
+    for gine, kind in ((False, GINConv), (True, GINEConv))
+}
 
 
 def fused_forward(
@@ -29,7 +35,7 @@ def fused_forward(
 ) -> Tensor | None:
     """The layer's output, or None if the stock code must run."""
     try:
-        _check_layer(layer)
+        _check_layer(layer, gine)
         adjacency = read_adjacency(layer, edge_index, size)
         nodes = _read_nodes(layer, x, adjacency)
         if gine and not isinstance(edge_attr, Tensor):
@@ -47,7 +53,7 @@ def fused_forward(
     if autocast_dtype(nodes.x, dtype) != dtype and begins_with_linear(layer.nn):
         dtype = autocast_dtype(nodes.x, dtype)
     edges = adjacency.edges(layer, nodes, with_ids=gine or adjacency.weight is not None)
-    mean = type(layer.aggr_module) is aggr.MeanAggregation
+    mean = _torch.class_of(layer.aggr_module) is aggr.MeanAggregation
     aggregation = nodes.aggregation(
         edges, dtype, mean, weight=adjacency.weight, attr=edge_attr, relu=gine
     )
@@ -59,12 +65,12 @@ def fused_forward(
     return layer.nn(aggregation.run())
 
 
-def _check_layer(layer: MessagePassing) -> None:
+def _check_layer(layer: MessagePassing, gine: bool) -> None:
     if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
         raise ValueError("it is being traced for TorchScript or ONNX")
     reduction = layer.aggr_module
-    if type(reduction) not in (aggr.SumAggregation, aggr.MeanAggregation):
-        raise ValueError(f"the aggregation is {type(reduction).__name__}")
+    if _torch.class_of(reduction) not in (aggr.SumAggregation, aggr.MeanAggregation):
+        raise ValueError(f"the aggregation is {_torch.class_of(reduction).__name__}")
     if layer.explain:
         raise ValueError("an Explainer's masks are set")
     if layer.decomposed_layers != 1:
@@ -75,8 +81,8 @@ def _check_layer(layer: MessagePassing) -> None:
             raise ValueError("it has a propagate, message or aggregate hook")
     if _torch.has_own_hooks(reduction):
         raise ValueError("its aggregation module has a hook")
-    for method in OVERRIDABLE:
-        if method in state or getattr(type(layer), method) is not layer.STOCK_METHODS[method]:
+    for method, stock in _STOCK_METHODS[gine].items():
+        if method in state or getattr(type(layer), method) is not stock:
             raise ValueError(f"its {method} is overridden")
     # An Explainer leaves PyG's own propagate bound on the instance.
     if (
@@ -94,6 +100,8 @@ def _read_nodes(layer: MessagePassing, x: Any, adjacency: Adjacency) -> Nodes:
             raise ValueError("flow is target_to_source on a bipartite graph")
         x = x[1]
     nodes = check_nodes(x, graph, layer.eps, adjacency.size)
+    if not _torch.is_ordinary(nodes.x):
+        raise ValueError(f"x is a {type(nodes.x).__name__}")
     if layer.node_dim not in (-2, nodes.x.dim() - 2):
         raise ValueError(f"node_dim is {layer.node_dim}")
     if nodes.eps is not None and nodes.eps.dim() > 2:
@@ -132,12 +140,8 @@ def _whole_layer(layer: MessagePassing, aggregation: Aggregate) -> Tensor | str:
     except (TypeError, ValueError):
         return "nn does not fit the features"
     for parameter in (first.weight, first.bias, second.weight, second.bias):
-        if parameter is None:
-            continue
-        if autocast_dtype(x, parameter.dtype) != aggregation.out_dtype:
+        if parameter is not None and autocast_dtype(x, parameter.dtype) != aggregation.out_dtype:
             return "nn has another dtype than the features"
-        if not _torch.is_ordinary(parameter):
-            return "nn has a parameter of a tensor subclass"
     return why_not_one_pass(aggregation, first, second) or one_pass(aggregation, *mlp)
 
 

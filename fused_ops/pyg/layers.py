@@ -4,14 +4,15 @@ Pickled models refer to them by module and name, so neither may change. They add
 keep the names of PyG's classes for the sake of `repr`.
 """
 
-from typing import Any, ClassVar
+import types
+from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
-from fused_ops.pyg.forward import OVERRIDABLE, fused_forward, stock_edges
+from fused_ops.pyg.forward import fused_forward, stock_edges
 from fused_ops.pyg.recent import forget
 from fused_ops.pyg.report import Row
 
@@ -25,10 +26,16 @@ def _use_stock_templates(layer: Any, raise_on_error: bool = False) -> None:
     stock._set_jittable_templates(raise_on_error)
 
 
+def _renamed(forward: Any) -> Any:
+    """TorchScript knows no `super()`, and files a method under its function's own name."""
+    copy = types.FunctionType(forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__)
+    copy.__annotations__ = forward.__annotations__
+    return copy
+
+
 class GINConv(pyg.GINConv):
-    STOCK_METHODS: ClassVar = {name: getattr(pyg.GINConv, name) for name in OVERRIDABLE}
     _set_jittable_templates = _use_stock_templates
-    _stock_forward = pyg.GINConv.forward
+    _stock_forward = _renamed(pyg.GINConv.forward)
 
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         if not torch.jit.is_scripting():
@@ -40,9 +47,8 @@ class GINConv(pyg.GINConv):
 
 
 class GINEConv(pyg.GINEConv):
-    STOCK_METHODS: ClassVar = {name: getattr(pyg.GINEConv, name) for name in OVERRIDABLE}
     _set_jittable_templates = _use_stock_templates
-    _stock_forward = pyg.GINEConv.forward
+    _stock_forward = _renamed(pyg.GINEConv.forward)
 
     def forward(
         self,

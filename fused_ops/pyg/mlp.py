@@ -15,9 +15,9 @@ _LINEARS = (nn.Linear, pyg.Linear)
 
 def begins_with_linear(module: Any) -> bool:
     """If so, autocast casts its input at once, and the aggregation may as well."""
-    while type(module) in (nn.Sequential, pyg.MLP) and not _torch.has_hooks(module):
-        module = next(iter(module if type(module) is nn.Sequential else module.lins), None)
-    return type(module) in _LINEARS and not _torch.has_hooks(module)
+    while _torch.class_of(module) in (nn.Sequential, pyg.MLP) and not _torch.has_hooks(module):
+        module = next(iter(module if _torch.class_of(module) is nn.Sequential else module.lins), None)
+    return _torch.class_of(module) in _LINEARS and not _torch.has_hooks(module)
 
 
 def read_mlp(module: Any, x: Tensor) -> tuple[Linear, Linear, bool] | None:
@@ -25,7 +25,7 @@ def read_mlp(module: Any, x: Tensor) -> tuple[Linear, Linear, bool] | None:
     linears: list[Linear] = []
     rectified = False
     for step in _steps(module):
-        kind = type(step)
+        kind = _torch.class_of(step)
         if kind in _LINEARS and (rectified or not linears):
             linears.append(Linear(step.weight, step.bias))
             rectified = False
@@ -45,7 +45,7 @@ def read_mlp(module: Any, x: Tensor) -> tuple[Linear, Linear, bool] | None:
 
 def _steps(module: Any) -> list[Any]:
     """What `module` applies, in order, less what does nothing. None stands for the unknown."""
-    kind = type(module)
+    kind = _torch.class_of(module)
     if not isinstance(module, nn.Module) or _torch.has_hooks(module):
         return [None]
     if kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p > 0)):

@@ -112,6 +112,12 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 
 
+def class_of(module: object) -> type:
+    """`type(module)`, seen through the stand-ins that non-strict export makes for submodules."""
+    kind = type(module)
+    return kind.__bases__[1] if hasattr(kind, "reset_proxy_mapping") else kind
+
+
 def has_own_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks

@@ -1,0 +1,131 @@
+"""Replacing what patterns.py finds, where that is faster.
+
+The graph is functional, so the replaced nodes may have other users: they then stay, for those.
+"""
+
+import functools
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from fused_ops._torch.inductor import KeywordArg, call, insert_call, match, size_hint
+from fused_ops.compiler.nodes import CAST, Identities, aten, is_tensor, len_of, origin, value
+from fused_ops.compiler.patterns import Index, NeighbourSum, find_neighbour_sum
+from fused_ops.ops.aggregate import Aggregate
+
+_log = logging.getLogger("fused_ops.compiler")
+_ops = torch.ops.fused_ops
+_SUM = call(aten.sum.dim_IntList, KeywordArg("x"), KeywordArg("dims"))
+# Below these a sort costs more than Inductor's scatter: (columns, edges times columns).
+_WORTH_SORTING = {"cpu": (16, 1 << 16), "cuda": (32, 1 << 27)}
+
+
+def rewrite(graph: fx.Graph) -> None:
+    nodes = list(graph.nodes)
+    sums = [found for node in nodes if (found := find_neighbour_sum(node))]
+    if sums:
+        _fuse_neighbour_sums(sums, nodes)
+    if sum(map(_fuse_column_sum, nodes)) or sums:
+        graph.eliminate_dead_code()
+
+
+def _fuse_column_sum(node: Node) -> bool:
+    """Inductor fuses other sums with their producers, and tunes static ones for their shape."""
+    parts = match(_SUM, node)
+    if parts is None or node.kwargs.get("keepdim") or origin(parts["x"]).op != "placeholder":
+        return False
+    x = value(parts["x"])
+    if (
+        x.dim() >= 2
+        and list(parts["dims"] or ()) in ([0], [-x.dim()])
+        and x.device.type in _WORTH_SORTING
+        and is_tensor(parts["x"], x.shape)
+        and is_tensor(node, x.shape[1:])
+        and not all(isinstance(size, int) for size in x.shape)
+    ):
+        fused = insert_call(node, _ops.col_sum.default, parts["x"], None, value(node).dtype)
+        node.replace_all_uses_with(fused)
+        _log.info("fused %s as col_sum", node.name)
+        return True
+    return False
+
+
+def _why_not(found: NeighbourSum, identities: Identities) -> str | None:
+    x, gate = value(found.message.x), found.message.gate
+    if gate and not (
+        identities[gate.src.vector] == identities[found.dst.vector]
+        and is_tensor(gate.x, value(found.result).shape)
+    ):
+        return "its mask is not that of a ReLU's gradient"
+    if x.device.type not in _WORTH_SORTING:
+        return f"it is on {x.device.type}"
+    least_width, least_work = _WORTH_SORTING[x.device.type]
+    width, edges = size_hint(x.shape[1]), size_hint(value(found.dst.vector).shape[0])
+    if edges is None:  # they were filtered, which leaves about one for each node or more
+        edges = size_hint(x.shape[0])
+    if width is None or edges is None or width < least_width or width * edges < least_work:
+        return "it is too small to repay a sort"
+    return None
+
+
+def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> None:
+    identities, place = Identities(nodes), {node: place for place, node in enumerate(nodes)}
+    by_graph: dict[Hashable, list[NeighbourSum]] = {}
+    for found in sorted(sums, key=lambda found: place[found.result]):
+        if reason := _why_not(found, identities):
+            _log.info("left %s alone: %s", found.result.name, reason)
+            continue
+        sides = (found.message.src, found.message.x), (found.dst, found.result)
+        key = tuple((identities[it.vector], it.wraps, str(len_of(rows))) for it, rows in sides)
+        by_graph.setdefault(key, []).append(found)
+
+    replacements = {}
+    for group in by_graph.values():
+        edges = _sort(group[0], any(found.message.needs_ids() for found in group))
+        replacements |= {found.result: _aggregate(found, edges) for found in group}
+    for old, new in replacements.items():  # last, as one sum's result is the next one's operand
+        old.replace_all_uses_with(new)
+
+
+def _sort(found: NeighbourSum, with_ids: bool) -> tuple[Node, Node]:
+    """edge_index and csr."""
+    insert = functools.partial(insert_call, found.result)
+    num_rows, num_cols = found.num_rows, len_of(found.message.x)
+    if not isinstance(num_cols, int):
+        num_cols = insert(aten.sym_size.int, found.message.x, 0)
+    rows = [_row(found.message.src, num_cols, insert), _row(found.dst, num_rows, insert)]
+    edges = insert(aten.cat.default, rows)
+    return edges, insert(_ops.sort_edges.default, edges, num_rows, num_cols, False, with_ids, False)
+
+
+def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> Node:
+    message, insert = found.message, functools.partial(insert_call, found.result)
+    x = insert(CAST, message.x, message.cast) if message.cast else message.x
+    operands: dict[str, Any] = {"attr": message.attr, "relu": message.relu}
+    if message.weight:
+        operands["weight"] = insert(aten.select.int, message.weight, 1, 0)
+    if message.gate:
+        operands |= {"gate_x": message.gate.x, "gate_attr": message.gate.attr, "gate_by_row": True}
+    if found.own:
+        operands["x_dst"] = None if found.own is x else found.own
+        if isinstance(found.scale, Node):
+            operands |= {"self_eps": -1.0, "eps": found.scale}
+        else:
+            operands["self_eps"] = found.scale - 1.0
+    given = [name for name, it in operands.items() if it is not None and it is not False]
+    _log.info("fused %s as aggregate(%s)", found.result.name, ", ".join(["x", *given]))
+    leading: Any = x, *edges, None, found.num_rows, False, value(found.result).dtype
+    return insert(_ops.aggregate.default, *Aggregate(*leading, **operands))
+
+
+def _row(index: Index, size: int | Node, insert: Any) -> Node:
+    """The index as an int64 row of an edge_index."""
+    vector = insert(CAST, index.vector, torch.int64)
+    if index.wraps:
+        negative = insert(aten.lt.Scalar, vector, 0)
+        vector = insert(aten.where.self, negative, insert(aten.add.Tensor, vector, size), vector)
+    return insert(aten.unsqueeze.default, vector, 0)

@@ -1,0 +1,271 @@
+"""Schemas, fake kernels, torch.compile and torch.export."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from samples import dyadic, laid_out, operator_calls, random_edges, run_python
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.export import Dim
+from torch_geometric.nn import GINEConv
+from torch_geometric.nn.models import GIN
+
+import fused_ops
+from fused_ops import Graph, reference
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+ops = torch.ops.fused_ops
+
+
+def test_schemas():
+    """Exported programs store these: they may only gain trailing arguments with defaults."""
+    names = torch._C._dispatch_get_all_op_names()
+    ours = [name.removeprefix("fused_ops::") for name in names if name.startswith("fused_ops::")]
+    schemas = [torch._C._get_schema(*f"fused_ops::{name}.".split(".")[:2]) for name in sorted(ours)]
+    assert_expected_inline(
+        "\n".join(map(str, schemas)),
+        """\
+fused_ops::aggregate(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, ScalarType out_dtype, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor? weight, Tensor? attr, bool relu, Tensor? gate_x, Tensor? gate_attr, bool gate_by_row) -> Tensor
+fused_ops::col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor
+fused_ops::cpu_capability() -> str
+fused_ops::edge_gate(Tensor x, Tensor index, Tensor? gate_x, Tensor? gate_index, Tensor? gate_attr, int summed_dims, ScalarType out_dtype) -> Tensor
+fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
+fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarType? out_dtype=None) -> Tensor
+fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, ScalarType out_dtype, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu) -> Tensor
+fused_ops::row_dot(Tensor a, Tensor b, Tensor? a_index, Tensor? b_index) -> Tensor
+fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
+fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor""",
+    )
+
+
+def operator_samples(device, layout):
+    def floats(*shape):
+        return laid_out(dyadic(*shape, device=device), layout).requires_grad_()
+
+    edges = laid_out(random_edges(6, 6, 20, device), layout)
+    csr = ops.sort_edges(edges, 6, 6, False, True, False)
+    x, attr, eps = floats(6, 4), floats(20, 4), floats(1)
+    graph = edges, csr, None, 6, False, torch.float32
+    linears = floats(5, 4), floats(5), None, None, floats(3, 5), None, floats(3), floats(3)
+    layer = x, edges, csr, 6, False, torch.float32, 0.0, eps, None, False, *linears, True
+    return {
+        "col_sum": (ops.col_sum.default, floats(9, 2, 3), 4, torch.float64),
+        "gin_aggregate": (ops.gin_aggregate.default, x, edges, eps),
+        "gin_aggregate.float": (ops.gin_aggregate.float, x, edges, 0.5, torch.float64),
+        "sort_edges": (ops.sort_edges.default, edges, 6, 7, True, True, False),
+        "weighted": (
+            ops.aggregate.default,
+            x,
+            *graph,
+            0.0,
+            eps,
+            floats(6, 4),
+            True,
+            floats(20),
+            None,
+            False,
+            None,
+            None,
+            False,
+        ),
+        "gine": (
+            ops.aggregate.default,
+            x,
+            *graph,
+            None,
+            None,
+            None,
+            False,
+            None,
+            attr,
+            True,
+            None,
+            None,
+            False,
+        ),
+        "row_dot": (ops.row_dot.default, x, floats(6, 4), *edges),
+        "edge_gate": (
+            ops.edge_gate.default,
+            x,
+            edges[0],
+            x.detach(),
+            edges[1],
+            attr.detach(),
+            0,
+            x.dtype,
+        ),
+        "gin_layer": (ops.gin_layer.default, *layer),
+        "gin_layer in inference": (
+            ops.gin_layer.default,
+            *(it.detach() if torch.is_tensor(it) else it for it in layer),
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", operator_samples("cpu", "dense"))
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+def test_opcheck_and_meta(device, layout, name):
+    op, *args = operator_samples(device, layout)[name]
+    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+    real, meta = op(*args), op(*(it.to("meta") if torch.is_tensor(it) else it for it in args))
+    assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
+
+
+def every_operator(m, x, graph, eps, weight, attr):
+    x = m.gin_aggregate(x, graph, eps) + m.gin_aggregate(
+        x, graph, 0.5, edge_weight=weight, reduce="mean"
+    )
+    return m.col_sum(m.gine_aggregate(x, graph, attr, eps).sin())
+
+
+def batch(nodes, edges, device, width=4):
+    return torch.randn(nodes, width, device=device), random_edges(nodes, nodes, edges, device)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_fifty_sizes_compile_once_forward_and_backward(device, prepared):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(every_operator, backend=counter, fullgraph=True, dynamic=True)
+    for size in range(50):
+        x, edges = batch(10 + size, 101 + 7 * size, device)
+        rest = [
+            torch.randn(shape, device=device) for shape in (1, edges.shape[1], (edges.shape[1], 4))
+        ]
+        leaves = [it.double().requires_grad_() for it in (x, *rest)]
+        out = compiled(
+            fused_ops, leaves[0], Graph(edges, len(x)) if prepared else edges, *leaves[1:]
+        )
+        expected = every_operator(reference, leaves[0], edges, *leaves[1:])
+        grads = [torch.autograd.grad(result.sum(), leaves) for result in (out, expected)]
+        torch.testing.assert_close((out, grads[0]), (expected, grads[1]))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("mode", ["training", "inference", "frozen", "autocast"])
+def test_a_compiled_model_sorts_once(device, mode):
+    model = GIN(4, 8, 3, train_eps=True).to(device).train(mode == "training")
+    inputs = [batch(10 + size, 101 + 7 * size, device) for size in range(50)]
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+
+    def results(function, inputs):
+        outs = [function(*it) for it in inputs]
+        if mode == "training":
+            outs += torch.autograd.grad(sum(out.mean() for out in outs), list(model.parameters()))
+        return outs
+
+    with (
+        torch.set_grad_enabled(mode == "training"),
+        torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"),
+        torch._inductor.config.patch(freezing=mode == "frozen"),
+    ):
+        fused_ops.patch(model) if mode == "autocast" else None
+        expected = results(model, inputs)
+        fused_ops.patch(model)
+        tolerance = 2e-2 if mode == "autocast" else 1e-3
+        torch.testing.assert_close(
+            results(compiled, inputs), expected, rtol=tolerance, atol=tolerance
+        )
+        with operator_calls() as calls:
+            results(compiled, inputs[:1])
+    assert counter.frame_count == 1
+    assert calls["sort_edges"] == (2 if mode == "training" else 1)
+    assert calls["aggregate"] + calls["gin_layer"] == (6 - 1 if mode == "training" else 3)
+
+
+@pytest.mark.parametrize("through", ["itself", "a view"])
+def test_edges_written_between_compiled_calls_are_sorted_again(device, through):
+    def run(m, x, edges):
+        x = m.gin_aggregate(x, edges)
+        (edges if through == "itself" else edges[0]).floor_divide_(2)
+        return m.gin_aggregate(x, edges)
+
+    x, edges = batch(9, 30, device)
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(fused_ops, x, edges.clone()), run(reference, x, edges))
+
+
+def test_a_graph_made_in_compiled_code_and_a_compiled_jvp(device):
+    def run(m, x, edges):
+        graph = Graph(edges, len(x))
+        return torch.func.jvp(lambda x: m.col_sum(m.gin_aggregate(x, graph).sin()), (x,), (x,))
+
+    inputs = batch(9, 30, device)
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(fused_ops, *inputs), run(reference, *inputs))
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gin, self.gine = GIN(4, 4, 2), GINEConv(torch.nn.Linear(4, 3), edge_dim=2)
+
+    def forward(self, x, edges, attr):
+        return ops.col_sum(self.gine(self.gin(x, edges), edges, attr))
+
+
+def network_inputs(nodes, edges, device):
+    return *batch(nodes, edges, device), torch.randn(edges, 2, device=device)
+
+
+def export(device, strict=False, grad=True):
+    """The program, and inputs of another size with the stock model's result."""
+    model, other = Network().to(device).eval(), network_inputs(33, 200, device)
+    expected = model(*other).detach()
+    nodes, edges = Dim("nodes"), Dim("edges")
+    with torch.set_grad_enabled(grad):
+        program = torch.export.export(
+            fused_ops.patch(model),
+            network_inputs(9, 30, device),
+            dynamic_shapes=({0: nodes}, {1: edges}, {0: edges}),
+            strict=strict,
+        )
+    return program, other, expected
+
+
+def our_operators(program):
+    targets = (str(node.target) for node in program.graph.nodes)
+    return " ".join(target.split(".")[1] for target in targets if target.startswith("fused_ops"))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(device, strict):
+    program, inputs, expected = export(device, strict)
+    torch.testing.assert_close(program.module()(*inputs), expected)
+    assert_expected_inline(our_operators(program.run_decompositions()), """col_sum""")
+
+
+def test_export_with_a_graph_argument(device):
+    model, (x, edges) = GIN(4, 4, 2).to(device), batch(33, 200, device)
+    expected, example = model(x, edges), batch(9, 30, device)
+    shapes = torch.export.AdditionalInputs()
+    for features, edge_index in (example, batch(12, 100, device)):
+        shapes.add((features, Graph(edge_index, len(features))))
+    arguments = example[0], Graph(example[1], 9)
+    program = torch.export.export(fused_ops.patch(model), arguments, dynamic_shapes=shapes)
+    assert our_operators(program) == "aggregate aggregate"
+    torch.testing.assert_close(program.module()(x, Graph(edges, 33)), expected)
+
+
+def test_a_saved_program_runs_in_a_new_process(device, tmp_path):
+    program, inputs, expected = export(device, grad=False)
+    torch.export.save(program, tmp_path / "model.pt2")
+    torch.save((inputs, expected), tmp_path / "data.pt")
+    run_python(
+        """
+        import sys, torch, fused_ops
+        inputs, expected = torch.load("data.pt")
+        torch.testing.assert_close(torch.export.load("model.pt2").module()(*inputs), expected)
+        assert "torch_geometric" not in sys.modules
+        """,
+        cwd=tmp_path,
+    )
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_aotinductor(device, grad, tmp_path):
+    program, inputs, expected = export(device, grad=grad)
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    loaded = torch._inductor.aoti_load_package(path)
+    with operator_calls() as calls:
+        torch.testing.assert_close(loaded(*inputs), expected, rtol=1e-4, atol=1e-4)
+    assert calls["aggregate"] + calls["gin_layer"] == 3
