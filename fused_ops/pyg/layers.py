@@ -28,7 +28,9 @@ def _use_stock_templates(layer: Any, raise_on_error: bool = False) -> None:
 
 def _renamed(forward: Any) -> Any:
     """TorchScript knows no `super()`, and files a method under its function's own name."""
-    copy = types.FunctionType(forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__)
+    copy = types.FunctionType(
+        forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__
+    )
     copy.__annotations__ = forward.__annotations__
     return copy
 

@@ -16,7 +16,9 @@ _LINEARS = (nn.Linear, pyg.Linear)
 def begins_with_linear(module: Any) -> bool:
     """If so, autocast casts its input at once, and the aggregation may as well."""
     while _torch.class_of(module) in (nn.Sequential, pyg.MLP) and not _torch.has_hooks(module):
-        module = next(iter(module if _torch.class_of(module) is nn.Sequential else module.lins), None)
+        module = next(
+            iter(module if _torch.class_of(module) is nn.Sequential else module.lins), None
+        )
     return _torch.class_of(module) in _LINEARS and not _torch.has_hooks(module)
 
 

@@ -1,0 +1,83 @@
+"""The graph classifier of Xu et al. (2019), "How Powerful are Graph Neural Networks?", and its data."""
+
+from pathlib import Path
+
+import torch
+import workloads
+from torch import Tensor, nn
+from torch.nn import functional
+from torch_geometric.data import Batch, Data
+from torch_geometric.datasets import TUDataset
+from torch_geometric.nn import GINConv, global_add_pool, global_mean_pool
+from torch_geometric.utils import degree
+
+
+class Classifier(nn.Module):
+    """GIN-0: four layers, and a linear read-out of the input and of each of them."""
+
+    def __init__(
+        self, features: int, hidden: int, classes: int, dropout: float, mean: bool
+    ) -> None:
+        super().__init__()
+        widths = [features, hidden, hidden, hidden, hidden]
+        self.layers = nn.ModuleList(
+            GINConv(
+                nn.Sequential(
+                    *(nn.Linear(width, hidden), nn.BatchNorm1d(hidden), nn.ReLU()),
+                    *(nn.Linear(hidden, hidden), nn.BatchNorm1d(hidden), nn.ReLU()),
+                )
+            )
+            for width in widths[:-1]
+        )
+        self.readouts = nn.ModuleList(nn.Linear(width, classes) for width in widths)
+        self.dropout, self.pool = nn.Dropout(dropout), global_mean_pool if mean else global_add_pool
+
+    def forward(self, batch: Batch) -> Tensor:
+        states = [batch.x]
+        for layer in self.layers:
+            states.append(layer(states[-1], batch.edge_index))
+        scores = [
+            self.dropout(readout(self.pool(state, batch.batch, batch.num_graphs)))
+            for state, readout in zip(states, self.readouts, strict=True)
+        ]
+        return sum(scores[1:], scores[0])
+
+
+def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, batch: Batch) -> Tensor:
+    optimiser.zero_grad()
+    loss = functional.cross_entropy(model(batch), batch.y)
+    loss.backward()
+    optimiser.step()
+    return loss
+
+
+def load_graphs(source: str) -> tuple[list[Data], bool]:
+    """The graphs of an .npz file or a TUDataset, and whether their nodes have labels.
+
+    Features are one-hot labels, or else one-hot degrees, or a constant where those would be huge.
+    """
+    if source.endswith(".npz"):
+        arrays = workloads.read_arrays(Path(source), "batch", "y")
+        edge_index, batch, y = arrays["edge_index"], arrays["batch"].long(), arrays["y"]
+        labels = arrays.get("node_label")
+    else:
+        whole = Batch.from_data_list(list(TUDataset("data", source)))
+        edge_index, batch, y = whole.edge_index, whole.batch, whole.y
+        labels = None if whole.x is None else whole.x.argmax(1)
+    kinds, codes = (degree(edge_index[1], len(batch)) if labels is None else labels).unique(
+        return_inverse=True
+    )
+    x = (
+        functional.one_hot(codes).float()
+        if labels is not None or len(kinds) < 200
+        else torch.ones(len(batch), 1)
+    )
+
+    owners, sizes = batch[edge_index[0]], batch.bincount()
+    local = (edge_index - (sizes.cumsum(0) - sizes)[owners])[:, owners.argsort(stable=True)]
+    parts = (
+        x.split(sizes.tolist()),
+        local.split(owners.bincount(minlength=len(sizes)).tolist(), 1),
+        y.unique(return_inverse=True)[1].split(1),
+    )
+    return [Data(x, edges, y=y) for x, edges, y in zip(*parts, strict=True)], labels is not None

@@ -1,0 +1,76 @@
+"""A patched GIN and col_sum beside stock PyTorch, on every device at hand."""
+
+import argparse
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import workloads
+from harness import DTYPES, hardware, measure
+from model import TOLERANCE, contenders, exact_step
+from tables import figure
+from tabulate import tabulate
+from torch_geometric.nn import GIN
+from tqdm import tqdm
+
+import fused_ops
+
+_NAMES = {"ours": "fused_ops", "eager": "stock eager", "compiled": "stock torch.compile"}
+
+
+def load(path: Path | None) -> workloads.Workload:
+    if path is None:
+        return workloads.load("torchbench", "cpu")
+    arrays = workloads.read_arrays(path)
+    try:
+        graph = fused_ops.Graph(arrays["edge_index"], int(arrays["num_nodes"]))
+        x = arrays["x"].float() if "x" in arrays else torch.randn(graph.size[0], 64)
+        fused_ops.gin_aggregate(x, graph)
+    except (ValueError, IndexError) as error:
+        raise SystemExit(f"{path}: {error}") from error
+    return workloads.Workload(x, graph.edge_index)
+
+
+def jobs(device: str, graph: workloads.Workload) -> Iterator[tuple[str, dict[str, Any]]]:
+    x, edges = (tensor.to(device) for tensor in graph)
+    model = GIN(x.shape[1], 64, num_layers=3).to(device).eval()
+    exact = exact_step(model, x, edges, training=False)
+    for precision, dtype in DTYPES.items():
+        steps = contenders(model, x, edges, dtype, training=False)
+        job = f"GIN, {precision}" + (" autocast" if precision == "bf16" else "")
+        yield job, measure(steps, exact, TOLERANCE[dtype], device, 2)
+    for shape in ((65536, 1024), (2**24, 3)):
+        x = torch.randn(shape, device=device)
+        steps = {"ours": partial(fused_ops.col_sum, x), "eager": partial(x.sum, 0)}
+        yield f"col_sum, {list(shape)}", measure(steps, x.double().sum(0), 1e-5, device, 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("graph", nargs="?", type=Path, help="an .npz with edge_index and num_nodes")
+    torch.manual_seed(0)
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    graph = load(parser.parse_args().graph)
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    runs = ((device, *job) for device in devices for job in jobs(device, graph))
+    rows = []
+    for device, job, results in tqdm(runs, "compiling and timing", total=4 * len(devices)):
+        for name, result in reversed(results.items()):
+            speedup = results["eager"]["seconds"] / result["seconds"]
+            cells = figure(result["seconds"] * 1e3), f"{speedup:.1f}", f"{result['error']:.1e}"
+            rows.append((device, job, _NAMES[name], *cells))
+    print(f"\n{len(graph.x):,} nodes, {graph.edge_index.shape[1]:,} edges; the sort is included.")
+    print(
+        *(hardware(device)[1] for device in devices),
+        f"{torch.get_num_threads()} threads\n",
+        sep="; ",
+    )
+    headers = "device", "job", "code", "ms", "speed-up", "error against float64"
+    print(tabulate(rows, headers, disable_numparse=True, colalign=["left"] * 3 + ["right"] * 3))
+
+
+if __name__ == "__main__":
+    main()

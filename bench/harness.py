@@ -1,0 +1,239 @@
+"""Times contenders against each other: interleaved, with outputs checked, to a table and JSON."""
+
+import argparse
+import ctypes
+import json
+import math
+import re
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tables import RESULTS, as_markdown
+from torch import Tensor
+from tqdm import tqdm
+
+import fused_ops
+
+Contender = Callable[[], Any]  # returns a tensor, or several
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_SAMPLE_SECONDS = 0.01  # shorter calls are repeated to fill this
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 31
+_WRONG = 0.2  # peers that add in bfloat16 are this far off; more is another function
+
+
+class Options(NamedTuple):
+    device: str
+    threads: list[int]
+    graphs: Path | None
+    only: str
+    seconds: float
+    out: Path
+
+
+def parse_options(description: str | None) -> Options:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--threads", type=int, nargs="+", help="default: 1 and all")
+    parser.add_argument("--graphs", type=Path, help="a folder of real graphs as .npz files")
+    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
+    parser.add_argument("--seconds", type=float, default=1.0, help="to spend on timing each case")
+    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the JSON")
+    options = Options(**vars(parser.parse_args()))
+    if options.graphs and not options.graphs.is_dir():
+        parser.error(f"--graphs: {options.graphs} is not a folder")
+    every = [torch.get_num_threads()]
+    return options._replace(
+        threads=options.threads or sorted({1, *every} if options.device == "cpu" else every)
+    )
+
+
+def hardware(device: str) -> tuple[str, str]:
+    """A name for files, and a description."""
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+        return re.sub(r"\W+", "-", name.removeprefix("NVIDIA ").lower()).split("-")[0], name
+    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    model = re.search(r"model name\s*: (.*)", info)
+    instructions = "amx" if "amx_bf16" in info else fused_ops.cpu_capability()
+    return instructions, f"{model[1] if model else 'CPU'} with {instructions.upper()}"
+
+
+def relative_error(result: Any, exact: Any) -> float:
+    if not isinstance(result, Tensor):
+        return max(map(relative_error, result, exact), key=lambda error: (math.isnan(error), error))
+    return ((result.detach().double() - exact).norm() / exact.norm()).item()
+
+
+def rotating(function: Callable[..., Any], inputs: Sequence[Any]) -> Contender:
+    """Calls `function` on each of `inputs` in turn. They must all give the same result."""
+    turns = iter(range(sys.maxsize))
+    return lambda: function(inputs[next(turns) % len(inputs)])
+
+
+def _wall_timer(contender: Contender, device: str) -> Callable[[], float]:
+    def timed(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            contender()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    calls = math.ceil(_SAMPLE_SECONDS / timed(1))
+    return lambda: timed(calls)
+
+
+def _replay_timer(contender: Contender, calls: int) -> Callable[[], float]:
+    """Device time: a CUDA graph of several calls leaves the host's share out."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for _ in range(calls):
+        contender()
+    graph.capture_end()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def timed() -> float:
+        graph.replay()  # keeps the GPU busy while the timed one is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / calls
+
+    return timed
+
+
+def _with_peak_memory(contender: Contender, device: str) -> tuple[Any, int | None]:
+    """The result, and the most bytes that were held at once beyond the inputs."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return contender(), torch.cuda.max_memory_allocated() - before
+
+    def resident(field: str) -> int:
+        return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024
+
+    try:  # the resident set, since torch's own count misses what C++ code allocates
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmHWM:")
+    except (OSError, AttributeError, IndexError):
+        return contender(), None
+    return contender(), max(resident("VmHWM:") - before, 0)
+
+
+def measure(
+    contenders: Mapping[str, Contender],
+    exact: Any,
+    tolerance: float,
+    device: str,
+    seconds: float,
+    replays: int = 0,
+) -> dict[str, dict[str, Any]]:
+    """Median seconds, spread, error against `exact`, and peak memory, for each contender.
+
+    Those whose names begin with "ours" must be within `tolerance`. "limit" computes nothing.
+    With `replays`, the time is the device's, over that many calls.
+    """
+    results: dict[str, dict[str, Any]] = {}
+    timers = {}
+    for name, contender in contenders.items():
+        contender()  # compiles
+        output, memory = _with_peak_memory(contender, device)
+        error = None if name == "limit" else relative_error(output, exact)
+        if error is not None and not error <= (tolerance if name.startswith("ours") else _WRONG):
+            raise AssertionError(f"{name} is off by {error:.3g}")
+        del output
+        results[name] = {"error": error, "memory": memory}
+        timers[name] = (
+            _replay_timer(contender, replays) if replays else _wall_timer(contender, device)
+        )
+
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    deadline = time.perf_counter() + seconds
+    for finished in range(_MAX_ROUNDS):
+        if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
+            break
+        for name, timer in timers.items():
+            samples[name].append(timer())
+    for name, times in samples.items():
+        low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+        results[name] |= {"seconds": median, "spread": (high - low) / median}
+    return results
+
+
+class Benchmark:
+    """The tables of one script. Leaving its `with` block prints and saves them."""
+
+    def __init__(self, description: str | None) -> None:
+        self.options = parse_options(description)
+        self.device = self.options.device
+        self._tables: dict[str, Any] = {}
+        self._progress = tqdm(unit=" cases", disable=None)
+        warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
+        torch.manual_seed(0)
+        if self.device == "cuda":
+            torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+
+    def __enter__(self) -> "Benchmark":
+        return self
+
+    def cases(self, names: Iterable[str]) -> Iterator[str]:
+        return (name for name in names if re.search(self.options.only, name))
+
+    def settings(
+        self, dtypes: Iterable[str] = DTYPES
+    ) -> Iterator[tuple[dict[str, Any], torch.dtype]]:
+        """Sets each thread count in turn, with each dtype, and gives their labels."""
+        for threads in self.options.threads:
+            torch.set_num_threads(threads)
+            for name in dtypes:
+                torch.compiler.reset()
+                yield (
+                    {"dtype": name} | ({"threads": threads} if self.device == "cpu" else {}),
+                    DTYPES[name],
+                )
+
+    def compare(
+        self,
+        title: str,
+        case: dict[str, Any],
+        contenders: Mapping[str, Contender],
+        exact: Any,
+        tolerance: float,
+        replays: int = 0,
+    ) -> dict[str, Any]:
+        """Adds a row to the table `title`, and returns it. `replays` applies on a GPU."""
+        self._progress.set_postfix(case)
+        replays = replays if self.device == "cuda" else 0
+        results = measure(contenders, exact, tolerance, self.device, self.options.seconds, replays)
+        return self.add(title, case, results, "device" if replays else "wall")
+
+    def add(
+        self, title: str, case: dict[str, Any], results: Any, clock: str = "wall"
+    ) -> dict[str, Any]:
+        row = {"case": case, "results": results, "notes": {}}
+        self._tables.setdefault(title, {"clock": clock, "rows": []})["rows"].append(row)
+        self._progress.update()
+        return row
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._progress.close()
+        for title, table in self._tables.items():
+            print(f"\n{title}\n\n{as_markdown(table)}")
+        if failure or not self._tables or (self.options.only and self.options.out == RESULTS):
+            return  # a part must not replace the published whole
+        name, description = hardware(self.device)
+        path = self.options.out / name / f"{Path(sys.argv[0]).stem}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        record = {"hardware": description, "torch": torch.__version__, "tables": self._tables}
+        rounded = json.loads(
+            json.dumps(record), parse_float=lambda text: float(f"{float(text):.4g}")
+        )
+        path.write_text(json.dumps(rounded).replace('{"case"', '\n{"case"') + "\n")

@@ -1,0 +1,91 @@
+"""PyG's three-layer GIN, patched and run eagerly from a raw edge_index, beside the stock model."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import workloads
+from harness import Benchmark, Contender, rotating
+from torch import Tensor, nn
+from torch_geometric.nn import GIN, GINConv
+
+import fused_ops
+
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+
+
+def stepper(model: Any, x: Tensor, dtype: torch.dtype, training: bool) -> Callable[[Tensor], Any]:
+    """Inference gives the output; training, the gradients of the parameters."""
+    parameters = list(model.parameters())
+
+    def step(edge_index: Tensor) -> Any:
+        autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+        with torch.set_grad_enabled(training), autocast:
+            out = model(x, edge_index)
+        return torch.autograd.grad(out, parameters, out.detach()) if training else out
+
+    return step
+
+
+def timed(model: Any, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool) -> Contender:
+    # A patched model keeps its last sort. Two tensors in turn make it sort at every call.
+    return rotating(stepper(model, x, dtype, training), [edges, edges.clone()])
+
+
+def exact_step(model: nn.Module, x: Tensor, edges: Tensor, training: bool) -> Any:
+    return stepper(copy.deepcopy(model).double(), x.double(), torch.float64, training)(edges)
+
+
+def contenders(
+    model: nn.Module, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool
+) -> dict[str, Contender]:
+    models = {
+        "ours": fused_ops.patch(copy.deepcopy(model)),
+        "eager": model,
+        "compiled": torch.compile(copy.deepcopy(model), dynamic=False),
+    }
+    steps = {name: timed(each, x, edges, dtype, training) for name, each in models.items()}
+    with torch._inductor.config.patch(freezing=not training):
+        steps["compiled"]()
+    return steps
+
+
+def main(bench: Benchmark) -> None:
+    graphs = ["torchbench", "molecules", *(["mid"] if bench.device == "cuda" else [])]
+    for name in bench.cases(
+        f"{graph} {mode}" for mode in ("inference", "training") for graph in graphs
+    ):
+        graph, mode = name.split()
+        training = mode == "training"
+        x, edges = workloads.load(graph, bench.device, bench.options.graphs)
+        x = x[:, :64].contiguous() if graph == "molecules" else x
+        model = GIN(x.shape[1], x.shape[1], num_layers=3).to(bench.device).train(training)
+        exact = exact_step(model, x, edges, training)
+        for labels, dtype in bench.settings(
+            ["fp32"] if training and x.is_cpu else ["fp32", "bf16"]
+        ):
+            steps = contenders(model, x, edges, dtype, training)
+            tolerance = TOLERANCE[dtype] * (5 if training else 1)
+            row = bench.compare(f"GIN {mode}", {"graph": graph} | labels, steps, exact, tolerance)
+            errors = [row["results"][name]["error"] for name in ("ours", "eager")]
+            row["notes"]["error, ours / eager"] = " / ".join(f"{error:.1e}" for error in errors)
+
+    for name in bench.cases(["tiny inference", "tiny training"]):
+        training = name.endswith("training")
+        x, edges = workloads.uniform(10, 30, 64, bench.device)
+        layer = GINConv(nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))).to(
+            bench.device
+        )
+        exact = exact_step(layer, x, edges, training)
+        layers = {"ours": fused_ops.patch(copy.deepcopy(layer)), "eager": layer}
+        for labels, dtype in bench.settings(["fp32"]):
+            steps = {name: timed(it, x, edges, dtype, training) for name, it in layers.items()}
+            bench.compare(
+                "One layer on ten nodes", {"mode": name.split()[1]} | labels, steps, exact, 1e-5
+            )
+
+
+if __name__ == "__main__":
+    with Benchmark(__doc__) as benchmark:
+        main(benchmark)

@@ -1,0 +1,45 @@
+"""Reading and laying out the tables that the harness records."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def speedup(row: dict[str, Any]) -> float | None:
+    """The fastest peer's time over that of "ours"."""
+    times = {name: result["seconds"] for name, result in row["results"].items()}
+    peers = [it for name, it in times.items() if name != "limit" and not name.startswith("ours")]
+    return min(peers) / times["ours"] if peers else None
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def as_markdown(table: dict[str, Any]) -> str:
+    rows = table["rows"]
+    fastest = min(result["seconds"] for row in rows for result in row["results"].values())
+    unit, scale = ("µs", 1e6) if fastest < 1e-4 or table["clock"] == "device" else ("ms", 1e3)
+    lines = []
+    for row in rows:
+        results, ratio = row["results"], speedup(row)
+        line = row["case"] | {name: figure(it["seconds"] * scale) for name, it in results.items()}
+        if ratio is not None:
+            line["speed-up"] = f"{ratio:.2f}" if ratio >= 0.995 else f"**{ratio:.2f}**"
+        line["spread"] = f"{results['ours']['spread']:.0%}"
+        lines.append(line | row["notes"])
+    columns = list(dict.fromkeys(name for line in lines for name in line))
+    cells = [[line.get(name, "") for name in columns] for line in lines]
+    text = tabulate(cells, columns, "github", disable_numparse=True)
+
+    summary = f"{table['clock'].capitalize()} time in {unit}."
+    if ratios := [ratio for row in rows if (ratio := speedup(row)) is not None]:
+        mean = statistics.geometric_mean(ratios)
+        summary += (
+            f" Speed-up over the fastest peer: geometric mean {mean:.2f}, lowest {min(ratios):.2f}."
+        )
+    return f"{text}\n\n{summary}"
