@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import json
 import math
+import platform
 import re
 import statistics
 import sys
@@ -128,6 +129,14 @@ def _with_peak_memory(contender: Contender, device: str) -> tuple[Any, int | Non
     return contender(), max(resident("VmHWM:") - before, 0)
 
 
+def _steady_allocator() -> None:
+    """glibc adapts two thresholds as it goes, so that page faults fall on a contender by luck."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # the most that it adapts to
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+
+
 def measure(
     contenders: Mapping[str, Contender],
     exact: Any,
@@ -141,6 +150,7 @@ def measure(
     Those whose names begin with "ours" must be within `tolerance`. "limit" computes nothing.
     With `replays`, the time is the device's, over that many calls.
     """
+    _steady_allocator()
     results: dict[str, dict[str, Any]] = {}
     timers = {}
     for name, contender in contenders.items():

@@ -1,5 +1,5 @@
-// Neighbour sums. Each row has one owner, which adds its edges in order in registers; a tile of
-// such sums waits in L1 for the self term and the cast, and is then written once.
+// Neighbour sums. Each row has one owner, which adds its edges in order in registers, adds the
+// self term, casts, and writes once.
 #pragma once
 
 #include "rows.h"
@@ -11,11 +11,15 @@ namespace {
 constexpr int64_t kBlockEdges = 256;
 // Enough edges in flight to cover a miss to memory.
 constexpr int64_t kPrefetchEdges = 16;
-constexpr int64_t kTileBytes = 8192;
+// Features smaller than this stay in L2, where prefetching only costs instructions.
+constexpr int64_t kCachedBytes = 384 << 10;
+// Wide rows take several passes over a tile of rows, whose edges should stay in L1 meanwhile.
+constexpr int64_t kTileBytes = 16384, kTileRows = 64;
 
 // x[j] or weight[e] * x[j], with the element type fixed at compile time.
 template <class A, class T, bool Weighted>
 struct PlainMessage {
+  using Element = T;
   static constexpr int kPanelVectors = 8;
 
   template <class P>
@@ -27,19 +31,24 @@ struct PlainMessage {
   template <class P>
   FUSED_OPS_INLINE static auto read(const Aggregation& job, P panel, int64_t, int64_t col,
                                     [[maybe_unused]] int64_t edge) {
-    auto message = panel.read(job.x.row<T>(col));
+    auto message = panel.read_split(job.x.row<T>(col));
     if constexpr (Weighted) {
-      const int64_t id = job.csr.ids[edge];
-      if (!in_range(id, job.csr.num_edges)) throw_damaged_csr();
-      for (auto& v : message.v) v *= *job.weight.row<A>(id);
+      for (auto& v : message.v) v *= *job.weight.row<A>(job.csr.ids[edge]);
     }
     return message;
+  }
+
+  template <class P>
+  FUSED_OPS_INLINE static auto read_self(const Aggregation& job, P panel, int64_t row) {
+    const bool alike = job.self.dtype == job.x.dtype;
+    return alike ? panel.read(job.self.row<T>(row)) : panel.read_slowly(job.self, row);
   }
 };
 
 // Messages with edge features. They wait on memory, so run-time types and options are free.
 template <class A>
 struct FeatureMessage {
+  using Element = A;
   static constexpr int kPanelVectors = kMixedPanelVectors;
 
   template <class P>
@@ -53,7 +62,6 @@ struct FeatureMessage {
   FUSED_OPS_INLINE static auto read(const Aggregation& job, P panel, int64_t row, int64_t col,
                                     int64_t edge) {
     const int64_t id = job.csr.ids[edge];
-    if (!in_range(id, job.csr.num_edges)) throw_damaged_csr();
     auto message = panel.read(job.x, col);
     if (job.attr) {
       const auto attr = panel.read(job.attr, id);
@@ -69,42 +77,75 @@ struct FeatureMessage {
     }
     return message;
   }
+
+  template <class P>
+  FUSED_OPS_INLINE static auto read_self(const Aggregation& job, P panel, int64_t row) {
+    return panel.read(job.self, row);
+  }
 };
 
-// Runs of edges [bounds[s], bounds[s + 1]) that belong to the rows first_row + s * row_step.
+// Runs of edges [bounds[s], bounds[s + 1]) of the rows first_row + s, whose results go to out[s].
 struct Segments {
   const int32_t* bounds;
-  int64_t count, first_row, row_step;
+  int64_t count, first_row;
+  Matrix out;
 };
 
 // The hot loop. Segments longer than a block are left to the caller.
 template <class Message, class A, class P>
-[[gnu::noinline]] void sum_panel(const Aggregation& shared_job, P panel, Segments segments,
-                                 A* sums) {
-  const Aggregation job = shared_job;  // a private copy cannot alias `sums`, so stays in registers
-  const int64_t last_edge = job.csr.num_edges - 1;
+[[gnu::noinline]] void sum_panel(const Aggregation& shared_job, P panel, Segments segments) {
+  const Aggregation job = shared_job;  // a private copy cannot alias `out`, so stays in registers
+  const A scale = A(job.self_scale);
+  const bool cached = job.csr.num_cols * job.width * size_of(job.x.dtype) <= kCachedBytes;
+  const int64_t prefetch_end = cached && !job.uses_ids() ? 0 : job.csr.num_edges - kPrefetchEdges;
   for (int64_t s = 0; s < segments.count; ++s) {
-    const int64_t begin = segments.bounds[s], end = segments.bounds[s + 1];
-    if (end - begin > kBlockEdges) continue;
-    const int64_t row = segments.first_row + s * segments.row_step;
-    typename P::Values sum{};
-    for (int64_t edge = begin; edge < end; ++edge) {
-      Message::prefetch(job, panel, std::min(edge + kPrefetchEdges, last_edge));
-      const int64_t col = job.csr.col[edge];
-      if (!in_range(col, job.csr.num_cols)) throw_damaged_csr();
-      const auto message = Message::read(job, panel, row, col, edge);
+    int64_t edge = segments.bounds[s];
+    const int64_t end = segments.bounds[s + 1], row = segments.first_row + s;
+    const int64_t degree = end - edge;
+    if (degree > kBlockEdges) continue;
+    auto sum = P::zeros();
+    const auto add = [&]() FUSED_OPS_INLINE_LAMBDA {
+      const auto message = Message::read(job, panel, row, job.csr.col[edge], edge);
       for (int v = 0; v < P::kCount; ++v) sum.v[v] += message.v[v];
+    };
+    if (end <= prefetch_end) {
+      for (; edge < end; ++edge) {
+        Message::prefetch(job, panel, edge + kPrefetchEdges);
+        add();
+      }
+    } else {
+      for (; edge < end; ++edge) add();
     }
-    panel.write(sums + s * job.width, sum);
+    P::template unsplit<typename Message::Element>(sum);
+    if (job.mean && degree > 1) {
+      for (auto& v : sum.v) v /= A(degree);
+    }
+    if (job.self) {
+      const auto own = Message::read_self(job, panel, row);
+      for (int v = 0; v < P::kCount; ++v) sum.v[v] += scale * own.v[v];
+    }
+    panel.write(segments.out, s, sum);
   }
 }
 
+// Checking a run of indices in vectors costs far less than a branch on each in the hot loop.
+void check_indices(const int32_t* indices, int64_t begin, int64_t end, int64_t size) {
+  uint32_t highest = 0;
+  for (int64_t at = begin; at < end; ++at) highest = std::max(highest, uint32_t(indices[at]));
+  if (begin < end && highest >= size) throw_damaged_csr();
+}
+
+void check_edges(const Aggregation& job, int64_t begin, int64_t end) {
+  check_indices(job.csr.col, begin, end, job.csr.num_cols);
+  if (job.uses_ids()) check_indices(job.csr.ids, begin, end, job.csr.num_edges);
+}
+
 template <class A>
-void sum_segments(const Aggregation& job, Segments segments, A* sums) {
+void sum_segments(const Aggregation& job, Segments segments) {
   const auto sum_with = [&](auto message) {
     using Message = decltype(message);
     for_each_panel<A, Message::kPanelVectors>(
-        job.width, [&](auto panel) { sum_panel<Message>(job, panel, segments, sums); });
+        job.width, [&](auto panel) { sum_panel<Message, A>(job, panel, segments); });
   };
   const auto sum_plain = [&](auto element) {
     using T = decltype(element);
@@ -120,53 +161,40 @@ void sum_segments(const Aggregation& job, Segments segments, A* sums) {
 }
 
 template <class A>
-void sum_blocks(const Aggregation& job, int64_t row, int64_t begin, int64_t end, A* block,
-                double* total) {
+void sum_blocks(Aggregation job, int64_t row, int64_t begin, int64_t end, A* block, double* total) {
+  job.self = {};
+  job.mean = false;
   std::fill_n(total, job.width, 0.0);
   for (; begin < end; begin += kBlockEdges) {
     const int32_t bounds[] = {int32_t(begin), int32_t(std::min(begin + kBlockEdges, end))};
-    sum_segments(job, {bounds, 1, row, 0}, block);
+    sum_segments<A>(job, {bounds, 1, row, {block, kDtype<A>}});
     for (int64_t c = 0; c < job.width; ++c) total[c] += block[c];
   }
 }
 
 template <class A>
-void sum_long_row(const Aggregation& job, int64_t row, A* sum) {
-  if (job.csr.degree(row) > Aggregation::kPiece) {
+void aggregate_long_row(const Aggregation& job, int64_t row, Matrix out) {
+  const int64_t degree = job.csr.degree(row);
+  const auto total = make_buffer<double>(job.width);
+  const auto values = make_buffer<A>(job.width);
+  if (degree > Aggregation::kPiece) {
     const int64_t hub = std::lower_bound(job.hubs, job.hubs + job.num_hubs, row) - job.hubs;
     if (hub == job.num_hubs || job.hubs[hub] != row) throw_damaged_csr();
-    std::copy_n(job.hub_sums + hub * job.width, job.width, sum);
+    std::copy_n(job.hub_sums + hub * job.width, job.width, total.get());
   } else {
-    const auto total = make_buffer<double>(job.width);
-    sum_blocks(job, row, job.csr.rowptr[row], job.csr.rowptr[row + 1], sum, total.get());
-    std::copy_n(total.get(), job.width, sum);
+    sum_blocks(job, row, job.csr.rowptr[row], job.csr.rowptr[row + 1], values.get(), total.get());
   }
+  if (job.self) read_row(job.self.from(row), job.width, values.get());
+  const A count = job.mean ? A(degree) : 1, scale = A(job.self_scale);
+  for (int64_t c = 0; c < job.width; ++c) {
+    values.get()[c] = A(total.get()[c]) / count + (job.self ? scale * values.get()[c] : 0);
+  }
+  write_row(values.get(), job.width, out);
 }
 
-// out = sums + self_scale * self, for `rows` rows. `out` has contiguous rows and may be `sums`.
+// Aggregates rows [first, first + rows) into the first rows of `out`.
 template <class A>
-void finish_rows(const Aggregation& job, const A* sums, int64_t rows, Matrix self, Matrix out) {
-  if (!self) return write_row(sums, rows * job.width, out);
-  const bool one_run = self.row_stride == job.width;  // narrow rows then fill whole vectors
-  const int64_t runs = one_run ? 1 : rows, length = one_run ? rows * job.width : job.width;
-  const A scale = A(job.self_scale);
-  with_element<A>(self.dtype, [&](auto self_element) {
-    with_element<A>(out.dtype, [&](auto out_element) {
-      for (int64_t run = 0; run < runs; ++run) {
-        const auto* own = self.row<decltype(self_element)>(run);
-        auto* to = out.row<decltype(out_element)>(run);
-        const A* sum = sums + run * length;
-        for_each_vector<A>(length, [=](auto lanes, int64_t c) {
-          store<A, lanes>(to + c, load<A, lanes>(sum + c) + scale * load<A, lanes>(own + c));
-        });
-      }
-    });
-  });
-}
-
-// Aggregates rows [first, first + rows) into `out`, through sums[rows * width].
-template <class A>
-void aggregate_tile(const Aggregation& job, int64_t first, int64_t rows, A* sums, Matrix out) {
+void aggregate_tile(const Aggregation& job, int64_t first, int64_t rows, Matrix out) {
   const int32_t* bounds = job.csr.rowptr + first;
   uint32_t unordered = bounds[0] < 0 || bounds[rows] > job.csr.num_edges, longest = 0;
   for (int64_t r = 0; r < rows; ++r) {
@@ -174,22 +202,16 @@ void aggregate_tile(const Aggregation& job, int64_t first, int64_t rows, A* sums
     longest = std::max(longest, uint32_t(bounds[r + 1]) - uint32_t(bounds[r]));
   }
   if (unordered) throw_damaged_csr();
+  check_edges(job, bounds[0], bounds[rows]);
 
-  sum_segments(job, {bounds, rows, first, 1}, sums);
-  if (longest > kBlockEdges || job.mean) {
-    for (int64_t r = 0; r < rows; ++r) {
-      const int64_t degree = job.csr.degree(first + r);
-      A* sum = sums + r * job.width;
-      if (degree > kBlockEdges) sum_long_row(job, first + r, sum);
-      if (job.mean && degree > 1) {
-        for (int64_t c = 0; c < job.width; ++c) sum[c] /= A(degree);
-      }
-    }
+  sum_segments<A>(job, {bounds, rows, first, out});
+  for (int64_t r = 0; r < rows && longest > kBlockEdges; ++r) {
+    if (job.csr.degree(first + r) > kBlockEdges) aggregate_long_row<A>(job, first + r, out.from(r));
   }
-  finish_rows(job, sums, rows, job.self.from(first), out);
 }
 
 void sum_edges(const Aggregation& job, int64_t row, int64_t begin, int64_t end, double* total) {
+  check_edges(job, begin, end);
   with_accumulator(job.x.dtype, [&](auto zero) {
     sum_blocks(job, row, begin, end, make_buffer<decltype(zero)>(job.width).get(), total);
   });
@@ -198,10 +220,9 @@ void sum_edges(const Aggregation& job, int64_t row, int64_t begin, int64_t end, 
 void aggregate(const Aggregation& job, int64_t begin, int64_t end, Matrix out) {
   with_accumulator(job.x.dtype, [&](auto zero) {
     using A = decltype(zero);
-    const int64_t tile_rows = ceil_div(kTileBytes, job.width * sizeof(A));
-    const auto sums = make_buffer<A>(tile_rows * job.width);
+    const int64_t tile_rows = std::min(ceil_div(kTileBytes, job.width * sizeof(A)), kTileRows);
     for (int64_t first = begin; first < end; first += tile_rows) {
-      aggregate_tile(job, first, std::min(tile_rows, end - first), sums.get(), out.from(first));
+      aggregate_tile<A>(job, first, std::min(tile_rows, end - first), out.from(first));
     }
   });
 }

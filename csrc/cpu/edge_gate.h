@@ -13,7 +13,7 @@ template <class A, class P>
     if (!in_range(row, job.num_rows) || (job.gate_x && !in_range(gate_row, job.num_gate_rows))) {
       throw_bad_row_index();
     }
-    typename P::Values sum{};
+    auto sum = P::zeros();
     for (int64_t b = 0; b < job.batches; ++b) {
       auto value = panel.read(job.x.batch(b), row);
       if (job.gate_x) {
@@ -23,9 +23,7 @@ template <class A, class P>
       }
       for (int v = 0; v < P::kCount; ++v) sum.v[v] += value.v[v];
     }
-    with_element<A>(job.out.dtype, [&](auto element) FUSED_OPS_INLINE_LAMBDA {
-      panel.write(job.out.row<decltype(element)>(edge), sum);
-    });
+    panel.write(job.out, edge, sum);
   }
 }
 

@@ -41,7 +41,7 @@ struct PackedView {
 template <class T, class A, int Lanes = kLanes<A>>
 FUSED_OPS_INLINE Vec<A, Lanes> round_to(Vec<A, Lanes> v) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return Vec<A, Lanes>(nearest_bfloat16<Lanes>(v));
+    return Vec<A, Lanes>(nearest_bfloat16<Lanes>(v) & 0xffff0000);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return widen<Lanes>(narrow<Lanes>(v, T{}), T{});
   } else {
@@ -109,9 +109,9 @@ template <class T, int Vectors, class A>
   }
   const PackedView<A> local = view;  // cannot alias `out`
   const bool normed = bool(view.linear.scale), rectified = view.linear.relu;
-#pragma GCC unroll 8
+  FUSED_OPS_UNROLL
   for (int r = 0; r < kProductRows; ++r) {
-#pragma GCC unroll 8
+    FUSED_OPS_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const int64_t c = col + v * kLanes<A>;
       Vec<A> y = round_to<T, A>(sums[r][v] + load<A>(local.bias + c));
@@ -147,7 +147,7 @@ void gin_layer(const Aggregation& job, const PackedLinear& first_linear,
 
     for (int64_t row = begin; row < end; row += kLayerTileRows) {
       const int64_t rows = std::min(kLayerTileRows, end - row);
-      aggregate_tile(job, row, rows, sums.get(), {sums.get(), kDtype<A>, job.width});
+      if (job.width > 0) aggregate_tile<A>(job, row, rows, {sums.get(), kDtype<A>, job.width});
       round_all<T>(sums.get(), rows * job.width);
       // The product works on whole blocks of rows.
       std::fill(sums.get() + rows * job.width,

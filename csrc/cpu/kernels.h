@@ -9,6 +9,7 @@
 #include <memory>
 #include <new>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "views.h"
@@ -32,6 +33,8 @@ struct Aggregation {
   const int32_t* hubs = nullptr;
   int64_t num_hubs = 0;
   const double* hub_sums = nullptr;
+
+  bool uses_ids() const { return weight || attr || gate_attr; }
 
   Aggregation batch(int64_t index) const {
     Aggregation job = *this;

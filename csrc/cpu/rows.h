@@ -93,52 +93,108 @@ template <class A>
 }
 
 // As many columns as fit in registers. Where the width is no multiple of the vector, the last
-// vector steps back to end on the last column, so a few columns are computed twice, identically.
+// vectors step back to end on the last column, so a few columns are computed twice, identically.
 template <class A, int Lanes, int Count>
 struct Panel {
   static constexpr int kCount = Count;
+  // GCC keeps a vector of one element in an integer register.
+  using Value = std::conditional_t<Lanes == 1, A, Vec<A, Lanes>>;
   struct Values {
-    Vec<A, Lanes> v[Count];
+    Value v[Count];
   };
 
   int64_t first, last;
 
-  FUSED_OPS_INLINE int64_t column(int v) const { return v == Count - 1 ? last : first + v * Lanes; }
+  FUSED_OPS_INLINE static Values zeros() {
+    Values values;  // GCC would clear a whole struct in memory, with `rep stos`
+    for (int v = 0; v < Count; ++v) values.v[v] = Value{};
+    return values;
+  }
+
+  template <class T>
+  FUSED_OPS_INLINE static Value load_value(const T* from) {
+    if constexpr (Lanes == 1) {
+      return load<A, 1>(from)[0];
+    } else {
+      return load<A, Lanes>(from);
+    }
+  }
+
+  // Vectors 2k and 2k + 1 are neighbours in memory, for k below this.
+  static constexpr int kPairs = Count > 2 ? Count / 2 : 0;
+
+  FUSED_OPS_INLINE int64_t column(int v) const {
+    const int stepping = 2 * kPairs == Count ? 2 : 1;
+    return v < Count - stepping ? first + v * Lanes : last - (Count - 1 - v) * Lanes;
+  }
 
   template <class T>
   FUSED_OPS_INLINE Values read(const T* row) const {
     Values values;
-    for (int v = 0; v < Count; ++v) values.v[v] = load<A, Lanes>(row + column(v));
+    for (int v = 0; v < Count; ++v) values.v[v] = load_value(row + column(v));
     return values;
   }
 
   // For operands whose type is known only at run time: one predictable branch for a panel.
   FUSED_OPS_INLINE Values read(const Matrix& from, int64_t row) const {
+    if (__builtin_expect(from.col_stride != 1, 0)) return read_slowly(from, row);
     Values values;
-    if (__builtin_expect(from.col_stride != 1, 0)) {
-      A staged[Count][Lanes];
-      for (int v = 0; v < Count; ++v) read_row(from.from(row, column(v)), Lanes, staged[v]);
-      for (int v = 0; v < Count; ++v) values.v[v] = load<A, Lanes>(staged[v]);
-      return values;
-    }
     with_element<A>(from.dtype, [&](auto element) FUSED_OPS_INLINE_LAMBDA {
       values = read(from.row<decltype(element)>(row));
     });
     return values;
   }
 
-  template <class T>
-  FUSED_OPS_INLINE void write(T* row, const Values& values) const {
-    for (int v = 0; v < Count; ++v) store<A, Lanes>(row + column(v), values.v[v]);
+  FUSED_OPS_INLINE Values read_slowly(const Matrix& from, int64_t row) const {
+    A staged[Count * Lanes];
+    const int64_t start = column(0);
+    read_row(from.from(row, start), last + Lanes - start, staged);
+    return Panel{first - start, last - start}.read(staged);
   }
 
-  // The row has not been checked yet, so its address is never formed as a pointer.
+  FUSED_OPS_INLINE void write(const Matrix& to, int64_t row, const Values& values) const {
+    with_element<A>(to.dtype, [&](auto element) FUSED_OPS_INLINE_LAMBDA {
+      auto* data = to.row<decltype(element)>(row);
+      FUSED_OPS_UNROLL
+      for (int v = 0; v < Count; ++v) store<A, Lanes>(data + column(v), Vec<A, Lanes>{values.v[v]});
+    });
+  }
+
+  // bfloat16 widens in half the instructions if a pair's even and odd columns go to a vector each.
+  // Sums may stay in that order until `unsplit` undoes it.
+  template <class T>
+  static constexpr bool kSplits = std::is_same_v<T, BFloat16> && std::is_same_v<A, float> && kPairs;
+
+  template <class T>
+  FUSED_OPS_INLINE Values read_split(const T* row) const {
+    Values values = read(row);
+    if constexpr (kSplits<T>) {
+      for (int v = 0; v < 2 * kPairs; v += 2) {
+        load_even_and_odd(row + column(v), values.v[v], values.v[v + 1]);
+      }
+    }
+    return values;
+  }
+
+  template <class T>
+  FUSED_OPS_INLINE static void unsplit([[maybe_unused]] Values& values) {
+    if constexpr (kSplits<T>) {
+      FUSED_OPS_UNROLL
+      for (int v = 0; v < 2 * kPairs; v += 2) {
+        interleave(values.v[v], values.v[v + 1], std::make_index_sequence<Lanes>{});
+      }
+    }
+  }
+
+  // Asks for each cache line once. The address of an unchecked row is never formed as a pointer.
   FUSED_OPS_INLINE void prefetch(const Matrix& from, int64_t row, uint64_t element_size) const {
-    const uintptr_t start = uintptr_t(from.data) + uint64_t(row) * from.row_stride * element_size;
-    const auto touch = [](uintptr_t at) { __builtin_prefetch(reinterpret_cast<void*>(at)); };
-    const uint64_t bytes = Count * Lanes * element_size;
-    for (uint64_t at = 0; at < bytes; at += 64) touch(start + first * element_size + at);
-    if (Count * Lanes > 1) touch(start + (last + Lanes) * element_size - 1);
+    const uintptr_t base = uintptr_t(from.data) + first * element_size;
+    const uint64_t stride = from.row_stride * element_size, bytes = Count * Lanes * element_size;
+    const auto touch = [&](uint64_t at) FUSED_OPS_INLINE_LAMBDA {
+      __builtin_prefetch(reinterpret_cast<void*>(base + row * stride + at));
+    };
+    for (uint64_t at = 0; at < bytes; at += 64) touch(at);
+    if (Count * Lanes > 1 && (base | stride) % 64) touch(bytes - 1);
   }
 };
 

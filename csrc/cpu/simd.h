@@ -7,6 +7,8 @@ namespace {
 
 #define FUSED_OPS_INLINE [[gnu::always_inline]] inline
 #define FUSED_OPS_INLINE_LAMBDA __attribute__((always_inline))
+// A loop over vectors that is not unrolled would move them all from registers to memory.
+#define FUSED_OPS_UNROLL _Pragma("GCC unroll 16")
 
 constexpr int kVectorBytes = FUSED_OPS_VECTOR_BYTES;
 
@@ -79,17 +81,26 @@ FUSED_OPS_INLINE Vec<float, N> widen(Vec<uint16_t, N> v, Float16) {
 #endif
 }
 
-// The nearest bfloat16, ties to even, as a float.
+// The nearest bfloat16, ties to even, in the upper half of each lane.
 template <int N>
 FUSED_OPS_INLINE Vec<uint32_t, N> nearest_bfloat16(Vec<float, N> v) {
-  const auto bits = Vec<uint32_t, N>(v);
-  const auto rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return (v == v ? rounded : bits | 0x00400000) & 0xffff0000;  // rounding could make a NaN infinite
+  using Bits = Vec<uint32_t, N>;
+  const Bits bits = Bits(v);
+  return (bits + 0x7fff + (bits >> 16 & 1)) | Bits(v != v);  // rounding could make a NaN infinite
 }
 
 template <int N>
 FUSED_OPS_INLINE Vec<uint16_t, N> narrow(Vec<float, N> v, BFloat16) {
-  return __builtin_convertvector(nearest_bfloat16<N>(v) >> 16, Vec<uint16_t, N>);
+  using Halves = Vec<uint16_t, N>;
+  const auto bits = nearest_bfloat16<N>(v);
+#if FUSED_OPS_VECTOR_BYTES >= 32
+  if constexpr (N == 8) {
+    const __m256i upper =
+        _mm256_shuffle_epi8(__m256i(bits), _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    return Halves(_mm256_castsi256_si128(_mm256_permute4x64_epi64(upper, 0b1000)));
+  }
+#endif
+  return __builtin_convertvector(bits >> 16, Halves);
 }
 
 template <int N>
@@ -148,6 +159,20 @@ FUSED_OPS_INLINE void store(T* to, Vec<A, N> v) {
     const auto bits = narrow<N>(v, T{});
     std::memcpy(to, &bits, sizeof(bits));
   }
+}
+
+FUSED_OPS_INLINE void load_even_and_odd(const BFloat16* from, Vec<float>& even, Vec<float>& odd) {
+  Vec<uint32_t> pairs;
+  std::memcpy(&pairs, from, sizeof(pairs));
+  even = Vec<float>(pairs << 16);
+  odd = Vec<float>(pairs & 0xffff0000);
+}
+
+template <size_t... I>
+FUSED_OPS_INLINE void interleave(Vec<float>& low, Vec<float>& high, std::index_sequence<I...>) {
+  const Vec<float> even = low, odd = high;
+  low = Vec<float>{(I % 2 ? odd : even)[I / 2]...};
+  high = Vec<float>{(I % 2 ? odd : even)[(sizeof...(I) + I) / 2]...};
 }
 
 // a * b + c. The build forbids contraction, so only callers of this differ between sets.
