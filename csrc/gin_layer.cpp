@@ -9,15 +9,18 @@ cpu::Linear view_linear(Operands& operands, const Tensor& weight, const Optional
   require(weight.dim() == 2, "a weight must have shape [out, in]");
   require(bool(scale) == bool(shift), "scale and shift go together");
   const int64_t out_width = weight.size(0);
-  const auto view = [&](const Tensor& tensor, const char* name, int64_t rows, int64_t cols) {
+  const auto check_dtype = [&](const Tensor& tensor, const char* name) {
     require(in_float64 || tensor.scalar_type() != ScalarType::Double, name,
             " can be float64 only in a float64 layer");
-    return operands.view(tensor, name, rows, cols);
+    return float_dtype(tensor.scalar_type(), name);
   };
-  const auto view_vector = [&](const OptionalTensor& vector, const char* name) {
-    return vector ? view(torch::stable::unsqueeze(*vector, 0), name, 1, out_width) : cpu::Matrix{};
+  const auto view_vector = [&](const OptionalTensor& vector, const char* name) -> cpu::Matrix {
+    if (!vector) return {};
+    require(vector->dim() == 1 && vector->size(0) == out_width, name, " does not fit its weight");
+    return {vector->data_ptr(), check_dtype(*vector, name), 0, vector->stride(0)};
   };
-  return {view(weight, "weight", out_width, in_width),
+  check_dtype(weight, "weight");
+  return {operands.view(weight, "weight", out_width, in_width),
           view_vector(bias, "bias"),
           view_vector(scale, "scale"),
           view_vector(shift, "shift"),

@@ -14,7 +14,7 @@ _LIMIT = 2**31 - 1
 def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided:
+    if value.layout is not torch.strided:
         raise ValueError(f"{name} must be a dense tensor, got layout {value.layout}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but x is on {device}")

@@ -1,5 +1,6 @@
 """Graphs whose edges have been checked and sorted."""
 
+import contextlib
 import operator
 from typing import Any, NamedTuple
 
@@ -59,25 +60,25 @@ class Graph:
     def __init__(self, edge_index: Tensor, size: int | tuple[int, int]) -> None:
         check_edge_index(edge_index)
         pair = _size_pair(size)
-        if not _torch.runs_plainly():
-            self._take(edge_index, pair, transposed=False)
-            return
-        if edge_index.is_cuda and not torch.cuda.is_current_stream_capturing():
+        if edge_index.is_cuda and can_keep(edge_index):
             _check_indices_now(edge_index, pair)
-        with torch.inference_mode(False):  # or it could never be trained on
+        with _outside_inference_mode():
             self._take(edge_index, pair, transposed=False)
+            self._extent = self._edge_index.new_empty((*pair, 0))
 
     def _take(self, edge_index: Tensor, size: tuple[int, int], transposed: bool) -> None:
         # Sorting checks the indices, so it comes before they are narrowed.
         csr = Edges.sort(edge_index, size, transposed, self._with_ids, self._sorted_axis).csr
         self._by_target, self._by_source = (None, csr) if transposed else (csr, None)
-        self._edge_index = csr.new_empty(edge_index.shape).copy_(edge_index)
-        self._extent = csr.new_empty((*size, 0))
+        self._edge_index = edge_index.to(
+            torch.int32, copy=True, memory_format=torch.contiguous_format
+        )
 
     @property
     def size(self) -> tuple[int, int]:
         """`(N_src, N_dst)`."""
-        return self._extent.shape[0], self._extent.shape[1]
+        num_src, num_dst, _ = self._extent.shape
+        return num_src, num_dst
 
     @property
     def num_edges(self) -> int:
@@ -119,27 +120,20 @@ class Graph:
         csr = self._by_source if transposed else self._by_target
         if csr is not None:
             return csr
-        arguments = self._edge_index, self.size, transposed, self._with_ids, self._sorted_axis
-        if not self._can_store():
-            return Edges.sort(*arguments).csr
-        with torch.inference_mode(False):
-            csr = Edges.sort(*arguments).csr
-        setattr(self, "_by_source" if transposed else "_by_target", csr)
+        how = transposed, self._with_ids, self._sorted_axis
+        with _outside_inference_mode():
+            csr = Edges.sort(self._edge_index, self.size, *how).csr
+        if can_keep(self._edge_index):
+            setattr(self, "_by_source" if transposed else "_by_target", csr)
         return csr
-
-    def _can_store(self) -> bool:
-        """Under CUDA graph capture nothing is computed until the first replay."""
-        return _torch.runs_plainly() and not (
-            self._edge_index.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
 
     def _edges(self, transposed: bool, for_backward: bool) -> Edges:
         csr_t = None
         if for_backward:
             csr_t = self._by_target if transposed else self._by_source
-            if csr_t is None and self._can_store():
+            if csr_t is None and can_keep(self._edge_index):
                 csr_t = self._csr(not transposed)
-        num_rows = self._extent.shape[0 if transposed else 1]
+        num_rows = self.size[0 if transposed else 1]
         return Edges(self._edge_index, self._csr(transposed), csr_t, num_rows, transposed)
 
     def __repr__(self) -> str:
@@ -176,8 +170,12 @@ class FollowingGraph(Graph):
         with_ids: bool,
         sorted_axis: int | None,
     ) -> None:
-        self._with_ids, self._sorted_axis = with_ids, sorted_axis
+        self._size, self._with_ids, self._sorted_axis = size, with_ids, sorted_axis
         self._take(edge_index, size, transposed)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._size
 
     def follow(self, edge_index: Tensor) -> bool:
         """Compares the contents, and returns whether this graph now holds those edges."""
@@ -194,6 +192,22 @@ class FollowingGraph(Graph):
                 snapshot=self._edge_index,
             )
         return True
+
+
+def can_keep(edge_index: Tensor) -> bool:
+    """Whether what is computed from it now is fit for later calls.
+
+    Under CUDA graph capture nothing is computed yet, and the graph would go on using what was freed.
+    """
+    return _torch.runs_plainly() and not (
+        edge_index.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _outside_inference_mode() -> Any:
+    """Tensors made in inference mode could never be trained on."""
+    inside = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if inside else contextlib.nullcontext()
 
 
 def _size_pair(size: Any) -> tuple[int, int]:

@@ -15,9 +15,18 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from triton_ops.csr import MARK_SPACING, unpack
-from triton_ops.launch import Kernel, Matrix, ceil_div, describe, next_power_of_2
+from triton_ops.launch import (
+    Kernel,
+    Launch,
+    Matrix,
+    ceil_div,
+    describe,
+    next_power_of_2,
+    once_per_layout,
+)
 from triton_ops.tiles import (
     addresses,
+    as_batches,
     in_range,
     load_rows,
     needs_float64,
@@ -334,20 +343,52 @@ def aggregate(
     gate_by_row: bool,
 ) -> None:
     """Fills `out` [..., rows, F], which is not empty; see `fused_ops::aggregate`."""
+    operands = [with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr]
+    weight = None if weight is None else weight.unsqueeze(-1)
+    if x.dim() > 3:
+        *operands, weight = (it if it is None else as_batches(it) for it in (*operands, weight))
+    x, x_dst, out, attr, gate_x, gate_attr = operands
+    size, dtype, sum_runs, sum_pieces = _prepare(
+        *operands, weight, csr, eps, num_edges, self_eps, mean, relu, gate_by_row
+    )
+    own = x if self_eps is not None and x_dst is None else x_dst
+    partials = out.new_empty(size, dtype=dtype)
+    sum_runs(x, own, out, partials, csr, eps, weight, attr, gate_x, gate_attr)
+    sum_pieces(partials, own, out, csr, eps)
+
+
+@once_per_layout
+def _prepare(
+    x: Tensor,
+    x_dst: Tensor | None,
+    out: Tensor,
+    attr: Tensor | None,
+    gate_x: Tensor | None,
+    gate_attr: Tensor | None,
+    weight: Tensor | None,
+    csr: Tensor,
+    eps: Tensor | None,
+    num_edges: int,
+    self_eps: float | None,
+    mean: bool,
+    relu: bool,
+    gate_by_row: bool,
+) -> tuple[int, torch.dtype, Launch, Launch]:
+    """The size and dtype of the partial sums, and the two launches."""
     num_rows, width = out.shape[-2:]
     num_cols, batches = x.shape[-2], out.numel() // (num_rows * width)
     double = needs_float64(x, out, x_dst, weight, attr, gate_x, gate_attr)
     vec, (sources, targets, results, attrs, gate_nodes, gate_attrs) = view_matrices(
-        with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr
+        x, x_dst, out, attr, gate_x, gate_attr
     )
     if self_eps is not None and x_dst is None:
         targets = sources
-    weights = None if weight is None else view_matrices(weight.unsqueeze(-1))[1][0]
+    weights = None if weight is None else view_matrices(weight)[1][0]
 
     vectors = width // vec
     plan = choose_plan(num_rows, num_cols, num_edges, vectors)
     pieces = ceil_div(num_edges, plan.piece_edges)
-    sums = out.new_empty(batches * pieces * width, dtype=torch.float64 if double else torch.float32)
+    sums = out.new_empty(0, dtype=torch.float64 if double else torch.float32)
     partials = Matrix(sums, pieces * vectors, vectors, 1)
     overlap = describe(x.device).overlaps_launches
     sizes = (num_rows, num_cols, num_edges, vectors, plan.piece_edges, float(self_eps or 0.0))
@@ -359,7 +400,7 @@ def aggregate(
         "launch_pdl": overlap,
     }
     groups = ceil_div(pieces, plan.slots) + ceil_div(num_rows, plan.slots)
-    _sum_runs(
+    sum_runs = _sum_runs.prepare(
         batches * ceil_div(vectors, plan.lanes * plan.spans) * groups,
         (sources, targets, results, partials, csr, eps, weights, attrs, gate_nodes, gate_attrs),
         sizes,
@@ -376,7 +417,7 @@ def aggregate(
     sum_vec = min(vec, 16 // sums.element_size())
     lanes = min(next_power_of_2(width // sum_vec), 32)
     slots = 32 * plan.finish_warps // lanes
-    _sum_pieces(
+    sum_pieces = _sum_pieces.prepare(
         batches * ceil_div(width, lanes * sum_vec) * max(ceil_div(pieces, slots), 1),
         (partials, targets, results, csr, eps),
         sizes,
@@ -389,3 +430,4 @@ def aggregate(
         num_warps=plan.finish_warps,
         **shared,
     )
+    return batches * pieces * width, sums.dtype, sum_runs, sum_pieces

@@ -8,7 +8,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from triton_ops.launch import Gpu, Kernel, Matrix, ceil_div, describe, next_power_of_2
+from triton_ops.launch import (
+    Gpu,
+    Kernel,
+    Launch,
+    Matrix,
+    ceil_div,
+    describe,
+    next_power_of_2,
+    once_per_layout,
+)
 from triton_ops.tiles import store_rounded, sum_in_pairs
 
 # An accumulator takes this many terms before it is folded into the float64 total.
@@ -137,9 +146,16 @@ def _column_axes(x: Tensor, out: Tensor) -> list[Axis]:
     return axes or [Axis(1, 1, 1)]
 
 
-def _sum_rows(
-    x: Tensor, out: Tensor, axes: list[Axis], ks: int | None, double: bool, last_pass: bool
-) -> None:
+class Pass(NamedTuple):
+    launch: Launch
+    lead: int
+    partials: tuple[tuple[int, int], torch.dtype] | None  # what it writes, if not the result
+
+
+def _prepare_passes(
+    x: Tensor, out: Tensor, axes: list[Axis], ks: int | None, may_lead: bool, last_pass: bool
+) -> list[Pass]:
+    double = out.dtype is torch.float64
     rows, row_stride = x.shape[0], x.stride(0)
     lines, line_stride, out_line_stride = axes[0] if len(axes) == 2 else (1, 0, 0)
     cols, col_stride, out_col_stride = axes[-1]
@@ -156,7 +172,7 @@ def _sum_rows(
         elements, width = rows * cols, cols * fold
         rows, row_stride = rows // fold, row_stride * fold
         ragged = (lead + width) % vec != 0
-        if (row_stride | line_stride) % vec or lead > x.storage_offset() or ragged > row_stride:
+        if (row_stride | line_stride) % vec or (lead and not may_lead) or ragged > row_stride:
             vec, lead = 1, 0
         else:
             rows -= ragged
@@ -167,8 +183,6 @@ def _sum_rows(
         if dense_axis < 0 or lead or (col_stride | line_stride | rows | (ks or 0)) % vec:
             vec = 1
         col_stride, lead = col_stride // vec, 0
-    if lead:
-        x = x.as_strided((1,), (1,), x.storage_offset() - lead)
 
     gpu = describe(x.device)
     all_rows = rows + ceil_div(tail, width)
@@ -195,9 +209,9 @@ def _sum_rows(
         target = Matrix(partials, width, lines * width, 1)
     else:
         target = Matrix(out, out_line_stride, 0, out_col_stride)
-    _sum_chunks(
+    launch = _sum_chunks.prepare(
         chunks * lines * ceil_div(lead + width, tile_cols),
-        (Matrix(x, line_stride // vec, row_stride, col_stride), target),
+        (Matrix(_earlier(x, lead), line_stride // vec, row_stride, col_stride), target),
         (rows, ks, width, lines, lead, tail),
         DENSE_AXIS=dense_axis,
         VEC=vec,
@@ -212,17 +226,34 @@ def _sum_rows(
         maxnreg=plan.registers,
         launch_pdl=gpu.overlaps_launches,
     )
-    if two_passes:
-        axes = [Axis(lines, cols, out_line_stride), Axis(cols, 1, out_col_stride)]
-        _sum_rows(partials, out, axes if lines > 1 else axes[1:], None, double, True)
+    if not two_passes:
+        return [Pass(launch, lead, None)]
+    axes = [Axis(lines, cols, out_line_stride), Axis(cols, 1, out_col_stride)]
+    second = _prepare_passes(partials, out, axes if lines > 1 else axes[1:], None, False, True)
+    return [Pass(launch, lead, ((chunks * fold, lines * cols), kept)), *second]
+
+
+def _earlier(x: Tensor, elements: int) -> Tensor:
+    return x.as_strided((1,), (1,), x.storage_offset() - elements) if elements else x
+
+
+@once_per_layout
+def _prepare(x: Tensor, out: Tensor, ks: int | None, may_lead: bool) -> list[Pass] | None:
+    axes = _column_axes(x, out)
+    return _prepare_passes(x, out, axes, ks, may_lead, False) if len(axes) <= 2 else None
 
 
 def col_sum(x: Tensor, ks: int | None, out: Tensor) -> None:
     """Fills `out`, which is floating or int64, with the sum of a non-empty `x` over its rows."""
-    axes = _column_axes(x, out)
-    if len(axes) > 2:  # more strides than the kernel takes: peel off the shortest dimension
+    # Whether the aligned address before x is still in its storage.
+    may_lead = x.data_ptr() % 16 <= x.storage_offset() * x.element_size()
+    passes = _prepare(x, out, ks, may_lead)
+    if passes is None:  # more strides than the kernel takes: peel off the shortest dimension
         _, dim = min((size, dim) for dim, size in enumerate(out.shape) if size > 1)
         for part, result in zip(x.unbind(dim + 1), out.unbind(dim), strict=True):
             col_sum(part, ks, result)
         return
-    _sum_rows(x, out, axes, ks, out.dtype is torch.float64, False)
+    for launch, lead, partials in passes:
+        sums = out if partials is None else out.new_empty(partials[0], dtype=partials[1])
+        launch(_earlier(x, lead), sums)
+        x = sums

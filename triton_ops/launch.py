@@ -7,7 +7,7 @@ This is the one module that uses Triton's interfaces below `triton.jit`.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -19,6 +19,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Half of int32's range, so that a kernel may add two of its integers without widening them.
 _INT32_BOUND = 1 << 30
 _MAX_PROGRAMS = (1 << 31) - 1
+_CACHED_LAYOUTS = 1024
 _POINTER_TYPES = {
     torch.float64: "*fp64",
     torch.float32: "*fp32",
@@ -39,6 +40,11 @@ class Matrix(NamedTuple):
     batch_stride: int
     row_stride: int
     col_stride: int
+
+
+Operands = tuple[Tensor | Matrix | None, ...]
+Key = tuple[Any, ...]  # what a kernel is specialised on
+Prepared = TypeVar("Prepared")
 
 
 class Gpu(NamedTuple):
@@ -63,71 +69,110 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def once_per_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
+    """Caches a function that looks at no more of its tensors than their layouts, and keeps none."""
+    cache: dict[tuple[Any, ...], Prepared] = {}
+
+    @functools.wraps(prepare)
+    def lookup(*args: Any) -> Prepared:
+        layouts = [
+            (it.shape, it.stride(), it.dtype, it.data_ptr() % 16)
+            if it is not None and isinstance(it, Tensor)
+            else it
+            for it in args
+        ]
+        key = (args[0].get_device(), *layouts)
+        prepared = cache.get(key)
+        if prepared is None:
+            if len(cache) >= _CACHED_LAYOUTS:
+                cache.clear()
+            prepared = cache[key] = prepare(*args)
+        return prepared
+
+    return lookup
+
+
+class Launch:
+    """A kernel with all of its arguments but the addresses of its tensors."""
+
+    def __init__(
+        self,
+        kernel: "Kernel",
+        key: Key,
+        programs: int,
+        strides: list[Any],
+        scalars: tuple[Any, ...],
+    ) -> None:
+        self.kernel, self.key, self.programs = kernel, key, programs
+        self.strides, self.scalars = strides, scalars
+        self._constants = [None] * (len(kernel.jit.params) - len(strides) - len(scalars))
+        self._binary: Any = None
+
+    def __call__(self, *tensors: Any) -> None:
+        """Runs on the current stream of the first tensor's device."""
+        operands = zip(tensors, self.strides, strict=True)
+        if INTERPRETED:
+            plain = [(it, *strides) if strides else it for it, strides in operands]
+            constants = {name: value for name, value in self.key[3:] if name.isupper()}
+            self.kernel.jit[(self.programs,)](*plain, *self.scalars, **constants)
+            return
+        device = tensors[0].get_device()
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(*tensors)
+        binary = self._binary = self._binary or self.kernel.binary(device, self.key)
+        addresses = [
+            None if it is None else (it.data_ptr(), *strides) if strides else it.data_ptr()
+            for it, strides in operands
+        ]
+        where = self.programs, 1, 1, driver.active.get_current_stream(device)
+        what = binary.function, binary.packed_metadata, None, None, None  # and no hooks
+        binary.run(*where, *what, *addresses, *self.scalars, *self._constants)
+
+
 class Kernel:
     """Decorates a Triton kernel whose parameters are operands, then scalars, then constants."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.jit = triton.jit(function)
-        self.compiled: dict[tuple[Any, ...], Any] = {}
+        self.binaries: dict[tuple[int, Key], Any] = {}
 
     def __call__(
-        self,
-        programs: int,
-        operands: tuple[Tensor | Matrix | None, ...],
-        scalars: tuple[int | float, ...],
-        **settings: Any,
+        self, programs: int, operands: Operands, scalars: tuple[int | float, ...], **settings: Any
     ) -> None:
-        """Runs on the current stream of the first operand's device.
+        tensors = [it.data if isinstance(it, Matrix) else it for it in operands]
+        self.prepare(programs, operands, scalars, **settings)(*tensors)
 
-        `settings` holds the kernel's CONSTANTS and, in lower case, Triton's compiler options.
-        """
+    def prepare(
+        self, programs: int, operands: Operands, scalars: tuple[int | float, ...], **settings: Any
+    ) -> Launch:
+        """`settings` holds the kernel's CONSTANTS and, in lower case, Triton's compiler options."""
         if programs > _MAX_PROGRAMS:
             raise ValueError(f"the input needs {programs} GPU programs, more than one launch has")
-        arguments: list[Any] = []
         types: list[Any] = []
+        all_strides = []
         largest = max(scalars)
         for operand in operands:
-            if operand is None:
-                arguments.append(None)
-                types.append(None)
-                continue
-            if isinstance(operand, Matrix):
-                tensor, batch_stride, row_stride, col_stride = operand
-                address = tensor.data_ptr()
-                arguments.append((address, batch_stride, row_stride, col_stride))
-                largest = max(largest, batch_stride, row_stride, col_stride)
-            else:
-                tensor, address = operand, operand.data_ptr()
-                arguments.append(address)
-            types.append((tensor.dtype, address % 16 == 0, tensor is operand))
-        arguments += scalars
+            tensor, strides = (
+                (operand[0], operand[1:]) if type(operand) is Matrix else (operand, ())
+            )
+            largest = max((largest, *strides))
+            all_strides.append(strides)
+            types.append(
+                None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0, not strides)
+            )
         key = (tuple(types), tuple(map(type, scalars)), largest >= _INT32_BOUND, *settings.items())
-        self._run(key, programs, operands, arguments)
+        return Launch(self, key, programs, all_strides, scalars)
 
-    def _run(
-        self, key: tuple[Any, ...], programs: int, operands: tuple[Any, ...], arguments: list[Any]
-    ) -> None:
-        if INTERPRETED:
-            plain = [tuple(each) if isinstance(each, Matrix) else each for each in operands]
-            constants = {name: value for name, value in key[3:] if name.isupper()}
-            self.jit[(programs,)](*plain, *arguments[len(operands) :], **constants)
-            return
-        first = operands[0]
-        device = (first.data if isinstance(first, Matrix) else first).get_device()
-        if device != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self._run(key, programs, operands, arguments)
-        kernel = self.compiled.get((device, key))
-        if kernel is None:
-            kernel = self.compiled[device, key] = self.compile(key)
-        arguments += [None] * (len(self.jit.params) - len(arguments))  # the constants' places
-        stream = driver.active.get_current_stream(device)
-        no_hooks = None, None, None
-        kernel.run(
-            programs, 1, 1, stream, kernel.function, kernel.packed_metadata, *no_hooks, *arguments
-        )
+    def binary(self, device: int, key: Key) -> Any:
+        binary = self.binaries.get((device, key))
+        if binary is None:
+            binary = self.compile(key)
+            _ = binary.run  # loads it, which sets `binary.function`
+            self.binaries[device, key] = binary
+        return binary
 
-    def compile(self, key: tuple[Any, ...], target: Any = None) -> Any:
+    def compile(self, key: Key, target: Any = None) -> Any:
         """Compiles one specialisation, for the current GPU unless a `GPUTarget` is given."""
         operand_types, scalar_types, wide, *settings = key
         integer = "i64" if wide else "i32"
@@ -148,9 +193,6 @@ class Kernel:
             signature[name] = "fp64" if kind is float else integer
         # `debug` keeps device assertions. Without contraction the bits match the CPU's.
         options |= {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": False}
-        kernel = triton.compile(
+        return triton.compile(
             ASTSource(self.jit, signature, constants, attributes), target, options
         )
-        if target is None:
-            _ = kernel.run  # loads the binary, which sets `kernel.function`
-        return kernel

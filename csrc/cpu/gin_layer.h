@@ -71,20 +71,32 @@ PackedLinear pack_linear(const Linear& linear, Dtype dtype) {
     using T = decltype(element);
     using A = decltype(zero);
     using View = PackedView<A>;
-    auto values = make_buffer<A>(View::length(linear));
-    std::fill_n(values.get(), View::length(linear), zero);
-    packed.values = std::move(values);
-
+    packed.values = make_buffer<A>(View::length(linear));
     const View view(packed);
+    std::fill(view.bias, view.panel(0), zero);
     if (linear.bias) read_row(linear.bias, linear.out_width, view.bias);
     if (linear.scale) read_row(linear.scale, linear.out_width, view.scale);
     if (linear.shift) read_row(linear.shift, linear.out_width, view.shift);
-    const auto row = make_buffer<A>(linear.in_width);
-    for (int64_t out = 0; out < linear.out_width; ++out) {
+    // A few rows at a time, so that the transposition stores vectors.
+    constexpr int kRows = 16 / sizeof(A);
+    const int64_t depth = linear.in_width;
+    const auto rows = make_buffer<A>(kRows * depth);
+    for (int64_t out = 0; out < view.stride; out += kRows) {
+      for (int r = 0; r < kRows; ++r) {
+        A* row = rows.get() + r * depth;
+        if (out + r < linear.out_width) {
+          read_row(linear.weight.from(out + r), depth, row);
+        } else {
+          std::fill_n(row, depth, zero);
+        }
+      }
       const int64_t col = out - out % View::kPanelColumns, columns = view.panel_columns(col);
       A* to = view.panel(col) + (out - col);
-      read_row(linear.weight.from(out), linear.in_width, row.get());
-      for (int64_t in = 0; in < linear.in_width; ++in) to[in * columns] = row.get()[in];
+      for (int64_t in = 0; in < depth; ++in) {
+        Vec<A, kRows> column{};
+        for (int r = 0; r < kRows; ++r) column[r] = rows.get()[r * depth + in];
+        store<A, kRows>(to + in * columns, column);
+      }
     }
     round_all<T>(view.bias, view.stride);
     round_all<T>(view.panel(0), view.stride * linear.in_width);

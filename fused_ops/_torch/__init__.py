@@ -21,10 +21,19 @@ Keys = torch._C.DispatchKeySet
 Function: Any = torch.autograd.function._SingleLevelFunction
 
 transforms_active = torch._C._are_functorch_transforms_active
+_PYTHON = torch._C.DispatchKey.Python
 
 
-def carries_tangent(args: Sequence[Any]) -> bool:
-    """Exact, but slower than `needs_derivative`."""
+def may_carry_tangent(keys: Keys | None) -> bool:
+    """A traced graph opens dual levels without telling Python."""
+    return (
+        forward_ad._current_level >= 0
+        or transforms_active()
+        or (keys is not None and keys.has(_PYTHON))
+    )
+
+
+def has_tangent(args: Sequence[Any]) -> bool:
     return transforms_active() or any(
         isinstance(arg, Tensor)
         and (forward_ad._current_level >= 0 or type(arg) is FunctionalTensor)
@@ -33,19 +42,15 @@ def carries_tangent(args: Sequence[Any]) -> bool:
     )
 
 
-def needs_derivative(keys: Keys, args: Sequence[Any]) -> bool:
-    """False only if the call is sure to record no gradient and carry no tangent."""
-    return (
-        (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
-        or forward_ad._current_level >= 0
-        or transforms_active()
-        # A traced graph opens dual levels without telling Python.
-        or keys.has(torch._C.DispatchKey.Python)
-    )
+def records_gradient(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
-def below_autograd(op: Operator, keys: Keys, args: Sequence[Any]) -> Tensor:
+def below_autograd(op: Operator, keys: Keys | None, args: Sequence[Any]) -> Tensor:
+    """Goes on from an Autograd kernel that was given `keys`, or starts a call that skips it."""
     with torch._C._AutoDispatchBelowAutograd():
+        if keys is None:
+            return op(*args)
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
 
@@ -68,6 +73,12 @@ def primal(tensor: Tensor) -> Tensor:
 def version(tensor: Tensor) -> int | None:
     """Changes with every write that autograd knows of. Inference tensors have none."""
     return None if tensor.is_inference() else tensor._version
+
+
+def current_stream(tensor: Tensor) -> tuple[int, int] | None:
+    """Identifies the stream that work on `tensor` goes to, in a tenth of the public call's time."""
+    device = tensor.get_device()
+    return (device, torch._C._cuda_getCurrentRawStream(device)) if tensor.is_cuda else None
 
 
 def runs_plainly() -> bool:
@@ -115,7 +126,12 @@ def is_ordinary(tensor: Tensor) -> bool:
 def class_of(module: object) -> type:
     """`type(module)`, seen through the stand-ins that non-strict export makes for submodules."""
     kind = type(module)
-    return kind.__bases__[1] if hasattr(kind, "reset_proxy_mapping") else kind
+    return kind.__bases__[1] if "fx.experimental" in kind.__module__ else kind
+
+
+def children(module: nn.Module) -> list[Any]:
+    """In order and with repeats, unlike `module.children()`, and several times faster."""
+    return list(module._modules.values())
 
 
 def has_own_hooks(module: nn.Module) -> bool:

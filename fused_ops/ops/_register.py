@@ -4,8 +4,9 @@ An operator's arguments are a NamedTuple that mirrors its schema, and each rule 
 """
 
 import importlib
+import itertools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,57 +51,78 @@ def register_derivatives(
     arguments: Any,
     saved: Callable[[Any, set[str]], Collection[str]],
     backward: Callable[[Any, set[str], Tensor], Derivatives],
-    jvp: Callable[[Any, Derivatives], Tensor],
-) -> None:
+    jvp: Callable[[Any, Derivatives], Tensor | None],
+) -> Callable[..., Tensor]:
     """Reverse and forward derivatives of any order, in plain autograd and under torch.func.
 
     `saved(args, wanted)` names the tensors that `backward` reads to give the wanted gradients.
     """
     names = arguments._fields
 
-    def forward(ctx: Any, keys: _torch.Keys, *values: Any) -> Tensor:
+    def forward(ctx: Any, keys: _torch.Keys | None, *values: Any) -> Tensor:
         args = arguments(*values)
-        tensors = {n: v for n, v in zip(names, args, strict=True) if isinstance(v, Tensor)}
-        ctx.wanted = {
-            n for n, needed in zip(names, ctx.needs_input_grad[1:], strict=False) if needed
-        }
-        ctx.args = args._replace(**{n: Unsaved(t.shape, t.dtype) for n, t in tensors.items()})
-        ctx.tensor_names = list(tensors)
-        ctx.saved_names = [name for name in saved(args, ctx.wanted) if name in tensors]
-        ctx.save_for_backward(*(tensors[name] for name in ctx.saved_names))
-        ctx.save_for_forward(*tensors.values())
+        ctx.wanted = set(itertools.compress(names, ctx.needs_input_grad[1:]))
+        needed = saved(args, ctx.wanted)
+        ctx.rest, ctx.saved_places, ctx.tensor_places = list(args), [], []
+        for place, value in enumerate(args):
+            if value is not None and isinstance(value, Tensor):
+                ctx.rest[place] = Unsaved(value.shape, value.dtype)
+                ctx.tensor_places.append(place)
+                if names[place] in needed:
+                    ctx.saved_places.append(place)
+        ctx.save_for_backward(*[args[place] for place in ctx.saved_places])
+        if _torch.may_carry_tangent(keys):
+            ctx.save_for_forward(*[args[place] for place in ctx.tensor_places])
         ctx.set_materialize_grads(False)
         if not _torch.transforms_active():
             return _torch.below_autograd(op, keys, values)
         with torch.enable_grad(), _torch.tangents_enabled():  # for the levels further out
             return _torch.below_autograd(op, keys, values)
 
+    def restored(ctx: Any, places: list[int], tensors: Sequence[Tensor]) -> Any:
+        values = ctx.rest.copy()
+        for place, tensor in zip(places, tensors, strict=True):
+            values[place] = tensor
+        return arguments(*values)
+
     def run_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        args = ctx.args._replace(**dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)))
+        args = restored(ctx, ctx.saved_places, ctx.saved_tensors)
         grads = {} if grad is None else backward(args, ctx.wanted, grad)
         return None, *map(grads.get, names)
 
-    def run_jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+    def run_jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor | None:
         given = {n: t for n, t in zip(names, tangents, strict=False) if t is not None}
         with _torch.tangents_enabled():
             primals = [_torch.primal(t) if t.is_floating_point() else t for t in ctx.saved_tensors]
-            return jvp(
-                ctx.args._replace(**dict(zip(ctx.tensor_names, primals, strict=True))), given
-            )
+            return jvp(restored(ctx, ctx.tensor_places, primals), given)
 
     methods = {"forward": forward, "backward": run_backward, "jvp": run_jvp}
     function = type(
         arguments.__name__, (_torch.Function,), {n: staticmethod(f) for n, f in methods.items()}
     )
 
-    def kernel(keys: _torch.Keys, *values: Any) -> Tensor:
-        if _torch.needs_derivative(keys, values):
+    def kernel(keys: _torch.Keys | None, *values: Any) -> Tensor:
+        if _torch.records_gradient(values) or _torch.may_carry_tangent(keys):
             if type(values[0]) is not Tensor:
                 values = prepare_sharded(values)
             return _torch.apply(function, keys, *values)
         return _torch.below_autograd(op, keys, values)
 
+    return register_autograd_kernel(op, kernel)
+
+
+def register_autograd_kernel(
+    op: _torch.Operator, kernel: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """Returns a quicker way to call `op`: plain eager code enters `kernel` without a first trip
+    through the dispatcher, which would convert every argument to C++ and back."""
+
+    def call(*values: Any) -> Tensor:
+        plain = _torch.runs_plainly() and type(values[0]) is Tensor
+        return kernel(None, *values) if plain else op(*values)
+
     library.impl(op, kernel, "Autograd", with_keyset=True)
+    return call
 
 
 def register_batching(op: _torch.Operator, arguments: Any, trailing_dims: dict[str, int]) -> None:

@@ -57,7 +57,7 @@ class Aggregate(NamedTuple):
     gate_by_row: bool = False
 
     def run(self) -> Tensor:
-        return _op(*self)
+        return _call(*self)
 
 
 def _needs_ids(a: Aggregate) -> bool:
@@ -71,7 +71,8 @@ def check_aggregate(a: Aggregate) -> None:
     check_edge_index(a.edge_index, x.device)
     check_tensor("csr", a.csr, x.device)
     (num_cols, width), num_edges = x.shape[-2:], a.edge_index.shape[1]
-    check_limit(max(a.num_rows, num_cols) if isinstance(a.num_rows + num_cols, int) else 0, "nodes")
+    check_limit(a.num_rows, "nodes")
+    check_limit(num_cols, "nodes")
     check_limit(num_edges, "edges")
     _check_csr(a, num_edges)
     if a.self_eps is None:
@@ -88,6 +89,8 @@ def check_aggregate(a: Aggregate) -> None:
     if (a.gate_x is None) != (a.gate_attr is None):
         raise ValueError("gate_x and gate_attr go together")
     check_operand("x_dst", a.x_dst, x, (a.num_rows, width))
+    if not _needs_ids(a):
+        return
     check_operand("weight", a.weight, x, (num_edges,))
     check_operand("attr", a.attr, x, (num_edges, width))
     check_operand("gate_attr", a.gate_attr, x, (num_edges, width))
@@ -116,8 +119,8 @@ def _allocate(a: Aggregate) -> Tensor:
 
 
 def _launch(a: Aggregate, out: Tensor) -> None:
-    options = a[Aggregate._fields.index("self_eps") :]
-    triton_module("aggregate").aggregate(a.x, a.csr, out, a.edge_index.shape[1], *options)
+    x, edge_index, csr, _, _, _, _, *options = a
+    triton_module("aggregate").aggregate(x, csr, out, edge_index.shape[1], *options)
 
 
 def _gate(a: Aggregate) -> dict[str, Any]:
@@ -151,7 +154,7 @@ def _saved(a: Aggregate, wanted: set[str]) -> list[str]:
         names.append("x")
     if "eps" in wanted:
         names.append("x_dst")
-    return list(dict.fromkeys(names))
+    return names
 
 
 def _backward(a: Aggregate, wanted: set[str], grad: Tensor) -> Derivatives:
@@ -198,12 +201,12 @@ def _transposed(a: Aggregate, shared: Tensor, grad: Tensor) -> Aggregate:
     else:
         size = (a.num_rows, num_cols) if a.transposed else (num_cols, a.num_rows)
         edges = Edges.sort(a.edge_index, size, not a.transposed, _needs_ids(a))
-    gate = _gate(a)
-    gate["gate_by_row"] = gate["gate_x"] is not None and not gate["gate_by_row"]
-    reverse = Aggregate(shared, *edges, a.x.dtype, weight=a.weight, **gate)
-    if a.self_eps is None or a.x_dst is not None:
-        return reverse
-    return reverse._replace(self_eps=a.self_eps, eps=a.eps, x_dst=grad if a.mean else None)
+    gate_x, gate_attr, by_row = _gate(a).values()
+    gate = gate_x, gate_attr, gate_x is not None and not by_row
+    own: Any = None, None, None
+    if a.self_eps is not None and a.x_dst is None:
+        own = a.self_eps, a.eps, grad if a.mean else None
+    return Aggregate(shared, *edges, a.x.dtype, *own, False, a.weight, None, False, *gate)
 
 
 def _jvp(a: Aggregate, tangents: Derivatives) -> Tensor:
@@ -227,7 +230,7 @@ def _jvp(a: Aggregate, tangents: Derivatives) -> Tensor:
 
 
 register_kernels(_op, Aggregate, _allocate, _launch)
-register_derivatives(_op, Aggregate, _saved, _backward, _jvp)
+_call = register_derivatives(_op, Aggregate, _saved, _backward, _jvp)
 register_batching(
     _op, Aggregate, {"x": 2, "x_dst": 2, "weight": 1, "attr": 2, "gate_x": 2, "gate_attr": 2}
 )

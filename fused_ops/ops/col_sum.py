@@ -28,7 +28,7 @@ def col_sum(x: Tensor, ks: int | None = None, dtype: torch.dtype | None = None) 
         dtype: what the elements are cast to and the result is; by default that of `x`, or int64.
     """
     check_tensor("x", x)
-    return _op(x, ks, dtype)
+    return _call(x, ks, dtype)
 
 
 class ColSum(NamedTuple):
@@ -96,6 +96,6 @@ def _autocast(x: Tensor, ks: int | None = None, dtype: torch.dtype | None = None
 
 
 register_kernels(_op, ColSum, _allocate, _launch)
-register_derivatives(_op, ColSum, lambda *_: (), _backward, _jvp)
+_call = register_derivatives(_op, ColSum, lambda *_: (), _backward, _jvp)
 torch.library.register_vmap(_op, _batch, lib=library)
 library.impl(_op, _autocast, "AutocastCUDA")

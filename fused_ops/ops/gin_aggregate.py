@@ -101,7 +101,7 @@ def check_nodes(x: Any, graph: Any, eps: Any, size: Any) -> Nodes:
     else:
         raise TypeError(f"x must be a tensor or a pair (x_src, x_dst), got {len(x)} items")
     check_features("x", x_src)
-    if x_src.device.type not in ("cpu", "cuda", "meta"):
+    if not (x_src.is_cpu or x_src.is_cuda or x_src.is_meta):
         raise ValueError(f"x is on {x_src.device}; only the CPU and CUDA are supported")
     num_src, num_dst = x_src.shape[-2], None
     if x_dst is not None:
@@ -168,9 +168,10 @@ def is_mean(reduce: str) -> bool:
 
 def autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
     """What autocast would make of `dtype` on the device of `x`."""
-    if dtype == torch.float64 or x.is_meta or not torch.is_autocast_enabled(x.device.type):
+    device = "cpu" if x.is_cpu else "cuda"
+    if not torch.is_autocast_enabled(device) or dtype == torch.float64 or x.is_meta:
         return dtype
-    return torch.get_autocast_dtype(x.device.type)
+    return torch.get_autocast_dtype(device)
 
 
 def result_dtype(out_dtype: torch.dtype | None, x: Tensor, x_dst: Tensor | None) -> torch.dtype:

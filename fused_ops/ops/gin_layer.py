@@ -13,7 +13,7 @@ from fused_ops import _torch
 from fused_ops._checks import check_floats
 from fused_ops._library import cpu_capability
 from fused_ops.graph import Graph
-from fused_ops.ops._register import accumulator, library
+from fused_ops.ops._register import accumulator, library, register_autograd_kernel
 from fused_ops.ops.aggregate import Aggregate, check_aggregate
 from fused_ops.ops.gin_aggregate import (
     Features,
@@ -98,34 +98,28 @@ def _tensors(a: Aggregate, first: Linear, second: Linear) -> list[Tensor]:
     return [tensor for tensor in (a.x, a.x_dst, *first, *second) if tensor is not None]
 
 
-def _mixes_float64(a: Aggregate, first: Linear, second: Linear) -> bool:
+def _mixes_float64(a: Aggregate, tensors: list[Tensor]) -> bool:
     if a.out_dtype == torch.float64:
         return a.x.dtype != torch.float64
-    return any(tensor.dtype == torch.float64 for tensor in _tensors(a, first, second))
-
-
-def _records_gradient(a: Aggregate, first: Linear, second: Linear) -> bool:
-    return torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad
-        for tensor in (a.eps, *_tensors(a, first, second))
-    )
+    return torch.float64 in [tensor.dtype for tensor in tensors]
 
 
 def why_not_one_pass(a: Aggregate, first: Linear, second: Linear) -> str | None:
+    tensors = _tensors(a, first, second)
     if not a.x.is_cpu:
-        return "it is for the CPU"
-    if _records_gradient(a, first, second) or _torch.transforms_active():
+        return "the whole layer fuses only on the CPU"
+    if _torch.transforms_active() or (
+        torch.is_grad_enabled()
+        and any(it is not None and it.requires_grad for it in (a.eps, *tensors))
+    ):
         return "a derivative is needed"
-    if not all(map(_torch.is_ordinary, _tensors(a, first, second))):
+    if not all(map(_torch.is_ordinary, tensors)):
         return "an operand is of a tensor subclass"
-    if _mixes_float64(a, first, second):
+    if _mixes_float64(a, tensors):
         return "float64 is mixed with other dtypes"
     if _torch_multiplies_faster(a, first, second):
         return "torch's matrix product is faster at this size"
     return None
-
-
-_WIDE_VECTORS = cpu_capability() != "baseline"
 
 
 def _torch_multiplies_faster(a: Aggregate, first: Linear, second: Linear) -> bool:
@@ -135,7 +129,7 @@ def _torch_multiplies_faster(a: Aggregate, first: Linear, second: Linear) -> boo
 def one_pass(a: Aggregate, first: Linear, second: Linear, final_relu: bool) -> Tensor:
     graph = a.edge_index, a.csr, a.num_rows, a.transposed
     own = a.self_eps, a.eps, a.x_dst
-    return _op(a.x, *graph, a.out_dtype, *own, a.mean, *first, *second, final_relu)
+    return _call(a.x, *graph, a.out_dtype, *own, a.mean, *first, *second, final_relu)
 
 
 def _unpack(
@@ -163,18 +157,19 @@ def _allocate(*values: Any) -> Tensor:
     a, first, second, _ = _unpack(*values)
     check_aggregate(a)
     check_linears(a.x, first, second)
-    if _mixes_float64(a, first, second):
+    if _mixes_float64(a, _tensors(a, first, second)):
         raise ValueError("x, the parameters and out_dtype must all be float64, or none")
     return a.x.new_empty((*a.x.shape[:-2], a.num_rows, second.weight.shape[0]), dtype=a.out_dtype)
 
 
-def _differentiable(keys: _torch.Keys, *values: Any) -> Tensor:
-    layer = _unpack(*values)
-    if _records_gradient(*layer[:3]) or _torch.carries_tangent(values):
-        return _compose(*layer)
+def _differentiable(keys: _torch.Keys | None, *values: Any) -> Tensor:
+    if _torch.records_gradient(values) or (
+        _torch.may_carry_tangent(keys) and _torch.has_tangent(values)
+    ):
+        return _compose(*_unpack(*values))
     return _torch.below_autograd(_op, keys, values)
 
 
 library.impl(_op, _allocate, "Meta")
 library.impl(_op, lambda *values: _compose(*_unpack(*values)), "CUDA")
-library.impl(_op, _differentiable, "Autograd", with_keyset=True)
+_call = register_autograd_kernel(_op, _differentiable)

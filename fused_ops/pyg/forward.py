@@ -13,7 +13,7 @@ from fused_ops.ops.aggregate import Aggregate
 from fused_ops.ops.gin_aggregate import Nodes, autocast_dtype, check_edge_attr, check_nodes
 from fused_ops.ops.gin_layer import check_linears, one_pass, why_not_one_pass
 from fused_ops.pyg.adjacency import Adjacency, read_adjacency
-from fused_ops.pyg.mlp import begins_with_linear, read_mlp
+from fused_ops.pyg.mlp import first_linear, read_mlp
 from fused_ops.pyg.report import record
 
 _HOOKS = [
@@ -35,7 +35,7 @@ def fused_forward(
 ) -> Tensor | None:
     """The layer's output, or None if the stock code must run."""
     try:
-        _check_layer(layer, gine)
+        mean = _check_layer(layer, gine)
         adjacency = read_adjacency(layer, edge_index, size)
         nodes = _read_nodes(layer, x, adjacency)
         if gine and not isinstance(edge_attr, Tensor):
@@ -50,27 +50,29 @@ def fused_forward(
         return None
 
     dtype = _stock_dtype(nodes, edge_attr)
-    if autocast_dtype(nodes.x, dtype) != dtype and begins_with_linear(layer.nn):
-        dtype = autocast_dtype(nodes.x, dtype)
+    network, lowered = layer.nn, autocast_dtype(nodes.x, dtype)
+    if lowered != dtype and first_linear(network) is not None:  # which would cast it at once
+        dtype = lowered
     edges = adjacency.edges(layer, nodes, with_ids=gine or adjacency.weight is not None)
-    mean = _torch.class_of(layer.aggr_module) is aggr.MeanAggregation
     aggregation = nodes.aggregation(
         edges, dtype, mean, weight=adjacency.weight, attr=edge_attr, relu=gine
     )
-    whole = _whole_layer(layer, aggregation)
+    whole = _whole_layer(network, aggregation)
     if isinstance(whole, Tensor):
         record(layer, "fused layer")
         return whole
     record(layer, "fused aggregation", whole)
-    return layer.nn(aggregation.run())
+    return network(aggregation.run())
 
 
-def _check_layer(layer: MessagePassing, gine: bool) -> None:
+def _check_layer(layer: MessagePassing, gine: bool) -> bool:
+    """Returns whether it takes the mean."""
     if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
         raise ValueError("it is being traced for TorchScript or ONNX")
     reduction = layer.aggr_module
-    if _torch.class_of(reduction) not in (aggr.SumAggregation, aggr.MeanAggregation):
-        raise ValueError(f"the aggregation is {_torch.class_of(reduction).__name__}")
+    kind = _torch.class_of(reduction)
+    if kind not in (aggr.SumAggregation, aggr.MeanAggregation):
+        raise ValueError(f"the aggregation is {kind.__name__}")
     if layer.explain:
         raise ValueError("an Explainer's masks are set")
     if layer.decomposed_layers != 1:
@@ -90,6 +92,7 @@ def _check_layer(layer: MessagePassing, gine: bool) -> None:
         and getattr(state["propagate"], "__func__", None) is not type(layer).propagate
     ):
         raise ValueError("its propagate is overridden")
+    return kind is aggr.MeanAggregation
 
 
 def _read_nodes(layer: MessagePassing, x: Any, adjacency: Adjacency) -> Nodes:
@@ -122,16 +125,18 @@ def _stock_dtype(nodes: Nodes, edge_attr: Tensor | None) -> torch.dtype:
     return dtype
 
 
-def _whole_layer(layer: MessagePassing, aggregation: Aggregate) -> Tensor | str:
+def _whole_layer(network: Any, aggregation: Aggregate) -> Tensor | str:
     """The result of `gin_layer`, or why it does not apply."""
     x = aggregation.x
     if not x.is_cpu:
         return "the whole layer fuses only on the CPU"
     if aggregation.attr is not None or aggregation.weight is not None:
         return "the messages have edge features or weights"
-    if torch.is_grad_enabled() and x.requires_grad:
-        return "a derivative is needed"
-    mlp = read_mlp(layer.nn, x)
+    if torch.is_grad_enabled():  # the usual cases, before the slower look at everything
+        linear = None if x.requires_grad else first_linear(network)
+        if x.requires_grad or (linear is not None and linear.weight.requires_grad):
+            return "a derivative is needed"
+    mlp = read_mlp(network, x)
     if mlp is None:
         return "nn is not a plain two-layer MLP with ReLU in inference"
     first, second, final_relu = mlp
@@ -139,8 +144,9 @@ def _whole_layer(layer: MessagePassing, aggregation: Aggregate) -> Tensor | str:
         check_linears(x, first, second)
     except (TypeError, ValueError):
         return "nn does not fit the features"
-    for parameter in (first.weight, first.bias, second.weight, second.bias):
-        if parameter is not None and autocast_dtype(x, parameter.dtype) != aggregation.out_dtype:
+    parameters = first.weight, first.bias, second.weight, second.bias
+    for dtype in {parameter.dtype for parameter in parameters if parameter is not None}:
+        if autocast_dtype(x, dtype) != aggregation.out_dtype:
             return "nn has another dtype than the features"
     return why_not_one_pass(aggregation, first, second) or one_pass(aggregation, *mlp)
 

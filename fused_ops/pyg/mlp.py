@@ -13,13 +13,15 @@ from fused_ops.ops.gin_layer import Linear
 _LINEARS = (nn.Linear, pyg.Linear)
 
 
-def begins_with_linear(module: Any) -> bool:
-    """If so, autocast casts its input at once, and the aggregation may as well."""
-    while _torch.class_of(module) in (nn.Sequential, pyg.MLP) and not _torch.has_hooks(module):
-        module = next(
-            iter(module if _torch.class_of(module) is nn.Sequential else module.lins), None
-        )
-    return _torch.class_of(module) in _LINEARS and not _torch.has_hooks(module)
+def first_linear(module: Any) -> Any:
+    """The Linear that the input goes straight into, or None."""
+    kind = _torch.class_of(module)
+    if kind not in (nn.Sequential, pyg.MLP, *_LINEARS) or _torch.has_hooks(module):
+        return None
+    if kind in _LINEARS:
+        return module
+    parts = _torch.children(module if kind is nn.Sequential else module.lins)
+    return first_linear(parts[0]) if parts else None
 
 
 def read_mlp(module: Any, x: Tensor) -> tuple[Linear, Linear, bool] | None:
@@ -53,15 +55,16 @@ def _steps(module: Any) -> list[Any]:
     if kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p > 0)):
         return []
     if kind is nn.Sequential:
-        parts = list(module)
+        parts = _torch.children(module)
     elif kind is pyg.BatchNorm:
         parts = [module.module]
     elif kind is pyg.MLP and not module.act_first and not (module.training and any(module.dropout)):
         parts = []
-        for linear, norm in zip(module.lins, module.norms, strict=False):
-            parts += [linear, norm, module.act]
+        linears, act = _torch.children(module.lins), module.act
+        for linear, norm in zip(linears, _torch.children(module.norms), strict=False):
+            parts += [linear, norm, act]
         if module.plain_last:
-            parts.append(module.lins[-1])
+            parts.append(linears[-1])
     else:
         return [module]
     return [step for part in parts for step in _steps(part)]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_ops import _torch
-from fused_ops.graph import FollowingGraph
+from fused_ops.graph import FollowingGraph, can_keep
 
 
 class _Entry:
@@ -26,15 +26,7 @@ _by_layer: weakref.WeakKeyDictionary[nn.Module, _Entry] = weakref.WeakKeyDiction
 
 
 def can_remember(edge_index: Tensor) -> bool:
-    """A CUDA graph would go on using a remembered sort after it was freed."""
-    return (
-        _torch.runs_plainly()
-        and type(edge_index) is Tensor
-        and (
-            edge_index.is_cpu
-            or (edge_index.is_cuda and not torch.cuda.is_current_stream_capturing())
-        )
-    )
+    return can_keep(edge_index) and type(edge_index) is Tensor and not edge_index.is_meta
 
 
 def recall(layer: nn.Module, edge_index: Tensor, owner: Tensor, *how: Any) -> FollowingGraph:
@@ -49,7 +41,7 @@ def recall(layer: nn.Module, edge_index: Tensor, owner: Tensor, *how: Any) -> Fo
         how,
         # A GPU redoes a graph in place: so not one that another stream, or the backward pass from
         # before a visible write, may still read.
-        torch.cuda.current_stream(owner.device) if owner.is_cuda else None,
+        _torch.current_stream(owner),
         _torch.version(owner),
         torch.is_inference_mode_enabled(),
     )
