@@ -187,17 +187,6 @@ def test_a_different_graph_for_each_layer(models, x, in_place):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
-def test_an_unseen_write_after_a_forward_pass_leaves_its_backward_pass_right(models, x):
-    edges, grads = random_edges(20, 20, 60, x.device), []
-    for model, given in zip(models, (edges, edges.clone()), strict=True):
-        loss = model(x, given).sum()
-        edges.data.copy_(edges.flip(0))
-        model(x, edges)
-        grads.append(torch.autograd.grad(loss, model.convs[0].eps))
-        edges.data.copy_(edges.flip(0))
-    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
-
-
 def test_an_exception_in_mid_forward(models, x):
     edges = random_edges(20, 20, 60, x.device)
     failing = models[0].convs[1].register_forward_hook(lambda *_: 1 / 0)

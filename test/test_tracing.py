@@ -165,11 +165,11 @@ def test_a_compiled_model_sorts_once(device, mode):
         torch.testing.assert_close(
             results(compiled, inputs), expected, rtol=tolerance, atol=tolerance
         )
+        assert counter.frame_count == 1
         with operator_calls() as calls:
             results(compiled, inputs[:1])
-    assert counter.frame_count == 1
     assert calls["sort_edges"] == (2 if mode == "training" else 1)
-    assert calls["aggregate"] + calls["gin_layer"] == (6 - 1 if mode == "training" else 3)
+    assert calls["aggregate"] + calls["gin_layer"] == (5 if mode == "training" else 3)
 
 
 @pytest.mark.parametrize("through", ["itself", "a view"])
@@ -231,7 +231,10 @@ def our_operators(program):
 def test_export(device, strict):
     program, inputs, expected = export(device, strict)
     torch.testing.assert_close(program.module()(*inputs), expected)
-    assert_expected_inline(our_operators(program.run_decompositions()), """col_sum""")
+    assert_expected_inline(
+        our_operators(program.run_decompositions()),
+        """sort_edges aggregate aggregate sort_edges aggregate col_sum""",
+    )
 
 
 def test_export_with_a_graph_argument(device):

@@ -31,18 +31,24 @@ FUSED_OPS_INLINE Vec<A, Lanes> sum_tree(const T* first, int64_t stride) {
 template <class A, int Group = kGroupRows, class T>
 void add_rows(const T* x, int64_t rows, int64_t cols, int64_t row_stride, int64_t col_stride,
               A* sums) {
-  for (; rows >= Group; rows -= Group, x += Group * row_stride) {
-    const auto add = [=](auto lanes, int64_t c, const T* top) FUSED_OPS_INLINE_LAMBDA {
+  // The rows of a group lie far apart, so that each is a stream that the next group continues.
+  const int64_t groups = rows / Group, spacing = groups * row_stride;
+  for (int64_t group = 0; group < groups; ++group) {
+    const T* top = x + group * row_stride;
+    const auto add = [=](auto lanes, int64_t c, const T* first) FUSED_OPS_INLINE_LAMBDA {
       store<A, lanes>(sums + c,
-                      load<A, lanes>(sums + c) + sum_tree<Group, A, lanes>(top, row_stride));
+                      load<A, lanes>(sums + c) + sum_tree<Group, A, lanes>(first, spacing));
     };
     if (col_stride == 1) {
-      for_each_vector<A>(cols, [=](auto lanes, int64_t c) { add(lanes, c, x + c); });
+      for_each_vector<A>(cols, [=](auto lanes, int64_t c) { add(lanes, c, top + c); });
     } else {
-      for (int64_t c = 0; c < cols; ++c) add(Constant<1>{}, c, x + c * col_stride);
+      for (int64_t c = 0; c < cols; ++c) add(Constant<1>{}, c, top + c * col_stride);
     }
   }
-  if constexpr (Group > 1) add_rows<A, Group / 2>(x, rows, cols, row_stride, col_stride, sums);
+  if constexpr (Group > 1) {
+    if (rows % Group == 0) return;
+    add_rows<A, Group / 2>(x + Group * spacing, rows % Group, cols, row_stride, col_stride, sums);
+  }
 }
 
 // The sum of `count` consecutive elements: a column of a transposed matrix.

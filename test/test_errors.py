@@ -1,0 +1,197 @@
+"""Bad input: the error names its cause, and nothing outside the tensors is touched."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import random_edges, threads
+
+import fused_ops
+from fused_ops import Graph, col_sum, gin_aggregate, gin_layer, gine_aggregate
+
+ops = torch.ops.fused_ops
+
+
+def messages(calls):
+    lines = []
+    for call in calls:
+        with pytest.raises((TypeError, ValueError, IndexError)) as caught:
+            call()
+        lines.append(f"{caught.type.__name__}: {caught.value}")
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("meta", [False, True])
+def test_wrong_arguments(device, meta):
+    x, edges = torch.ones(5, 3, device="meta" if meta else device), random_edges(5, 5, 4)
+    edges, weight = edges.to(x.device), x.new_ones(2, 3)
+    huge = edges[:, :1].expand(2, 2**31)
+    calls = [
+        lambda: ops.col_sum(x, 0),
+        lambda: ops.col_sum(x[0, 0]),
+        lambda: ops.col_sum(x.cfloat()),
+        lambda: ops.col_sum(x, None, torch.complex64),
+        lambda: col_sum([1, 2]),
+        lambda: ops.gin_aggregate(x, edges.t()),
+        lambda: ops.gin_aggregate(x, edges[0]),
+        lambda: ops.gin_aggregate(x, edges.float()),
+        lambda: ops.gin_aggregate(x[0], edges),
+        lambda: ops.gin_aggregate(x.long(), edges),
+        lambda: ops.gin_aggregate(x, edges, x[0]),
+        lambda: ops.gin_aggregate(x, edges, 0.0, torch.int32),
+        lambda: ops.gin_aggregate(x, huge),
+        lambda: ops.gin_aggregate(x[:1].expand(2**31, 3), edges),
+        lambda: gin_aggregate(x, edges.tolist() if not meta else []),
+        lambda: gin_aggregate(x, edges, "0"),
+        lambda: gin_aggregate(x, edges, reduce="max"),
+        lambda: gin_aggregate(x, edges, edge_weight=x[:4, :1]),
+        lambda: gin_aggregate(x, edges, size=(5, 6)),
+        lambda: gin_aggregate(x, edges, size="5"),
+        lambda: gin_aggregate((x, x[:, :2]), edges),
+        lambda: gin_aggregate((x, x, x), edges),
+        lambda: gin_aggregate(x, Graph(edges, 6)),
+        lambda: gine_aggregate(x, edges, x),
+        lambda: gine_aggregate(x, edges, None),
+        lambda: gin_layer(x, edges, weight, None, weight, None),
+        lambda: gin_layer(x, edges, weight, x[0], weight.t(), None),
+        lambda: Graph(edges, -1),
+        lambda: Graph(edges, 2**31),
+        lambda: Graph(edges, 5.0),
+        lambda: fused_ops.patch(len),
+    ]
+    assert_expected_inline(messages(calls), """\
+ValueError: ks must be at least 1, got 0
+ValueError: x must have at least one dimension
+ValueError: x must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool
+ValueError: dtype must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool
+TypeError: x must be a tensor, got list
+ValueError: edge_index must have shape [2, E], got [4, 2]; pass `edge_index.t()`
+ValueError: edge_index must have shape [2, E], got [4]
+ValueError: edge_index must be int64 or int32, got torch.float32
+ValueError: x must have shape [N, F] or [..., N, F], got [3]
+ValueError: x must be float64, float32, bfloat16 or float16, got torch.int64
+ValueError: eps must have one element, got shape [3]
+ValueError: out_dtype must be float64, float32, bfloat16 or float16, got torch.int32
+ValueError: the number of edges must be in [0, 2^31 - 1], got 2147483648
+ValueError: the number of nodes must be in [0, 2^31 - 1], got 2147483648
+TypeError: edge_index must be a tensor, got list
+TypeError: eps must be a number or a one-element tensor, got str
+ValueError: reduce must be 'sum' or 'mean', got 'max'
+ValueError: edge_weight must have shape [4], got [4, 1]
+ValueError: size has 6 target nodes, but x has 5
+TypeError: size must be an integer or a pair (N_src, N_dst), got '5'
+ValueError: x_dst has shape [5, 2] and x_src [5, 3]; they may differ only in the number of nodes
+TypeError: x must be a tensor or a pair (x_src, x_dst), got 3 items
+ValueError: graph has 6 source nodes, but x has 5
+ValueError: edge_attr must have shape [4, 3], got [5, 3]
+TypeError: edge_attr must be a tensor, got NoneType
+ValueError: weight2 must have shape [out, 2], got [2, 3]
+ValueError: bias1 must have shape [2], got [3]
+ValueError: the number of nodes must be in [0, 2^31 - 1], got -1
+ValueError: the number of nodes must be in [0, 2^31 - 1], got 2147483648
+TypeError: size must be an integer or a pair of integers, got 5.0
+TypeError: model must be a torch.nn.Module, got builtin_function_or_method""")
+
+
+def test_mixed_devices_and_layouts():
+    x, edges = torch.ones(5, 3), random_edges(5, 5, 4)
+    calls = [
+        lambda: ops.gin_aggregate(x, edges.to("meta")),
+        lambda: ops.gin_aggregate(x, edges, torch.zeros(1, device="meta")),
+        lambda: gin_aggregate(x, Graph(edges, 5).to("meta")),
+        lambda: gine_aggregate(x, edges, x[:4].to("meta")),
+        lambda: gin_aggregate(x.to_sparse(), edges),
+        lambda: col_sum(x.to_sparse()),
+    ]
+    assert_expected_inline(messages(calls), """\
+ValueError: edge_index is on meta, but x is on cpu
+ValueError: eps is on meta, but x is on cpu
+ValueError: graph is on meta, but x is on cpu; use graph.to()
+ValueError: edge_attr is on meta, but x is on cpu
+ValueError: x must be a dense tensor, got layout torch.sparse_coo
+ValueError: x must be a dense tensor, got layout torch.sparse_coo""")
+
+
+@pytest.mark.kernel
+@pytest.mark.big
+@pytest.mark.parametrize("value", [-1, 5000, 2**32 + 1])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("num_edges", [10, 600_000])
+def test_a_bad_index_is_named(device, value, axis, num_edges):
+    edges = random_edges(5000, 5000, num_edges, device)
+    edges[axis, -3], edges[1 - axis, -1] = value, -7
+    calls = [lambda: Graph(edges, 5000)]
+    if device == "cpu":
+        calls.append(lambda: ops.gin_aggregate(torch.ones(5000, 2), edges))
+    expected = f"edge_index[{axis}, {num_edges - 3}] is {value}, outside the valid range [0, 5000)"
+    with threads(4):
+        assert messages(calls).splitlines() == [f"IndexError: {expected}"] * len(calls)
+
+
+def test_a_bad_index_raises_in_compiled_code():
+    compiled = torch.compile(gin_aggregate, backend="aot_eager", fullgraph=True)
+    with pytest.raises(IndexError, match=r"edge_index\[0, 0\] is -1"):
+        compiled(torch.ones(5, 2), torch.tensor([[-1], [0]]))
+
+
+@pytest.mark.kernel
+@pytest.mark.big
+def test_edges_that_only_claim_to_be_sorted():
+    with pytest.raises(ValueError, match="marked as sorted, but is out of order at edge 2"):
+        ops.sort_edges(torch.tensor([[0, 0, 0], [0, 2, 1]]), 3, 3, False, False, True)
+
+
+def with_csr(x, edges, csr, attr):
+    rest = 0.0, None, None, False, None, attr, False, None, None, False
+    return ops.aggregate(x, edges, csr, None, len(x), False, x.dtype, *rest)
+
+
+@pytest.mark.kernel
+@pytest.mark.big
+@given(st.sampled_from([200, 20_000]), st.data(), st.sampled_from([-1, -(2**31), 2**31 - 1, 10**6]))
+def test_any_damaged_entry_of_a_csr_is_an_error_or_unused(num_edges, data, value):
+    x, attr, edges = torch.ones(30, 5), torch.ones(num_edges, 5), random_edges(30, 30, num_edges)
+    edges[1, num_edges // 3 :] = 7
+    csr = ops.sort_edges(edges, 30, 30, False, True, False)
+    expected = with_csr(x, edges, csr, attr)
+    place = data.draw(st.integers(0, 40) | st.integers(0, len(csr) - 1))
+    csr[place] = value
+    is_mark = 31 <= place < len(csr) - 2 * num_edges
+    if is_mark and (place - 31) % 128:  # the CPU reads only some marks
+        assert torch.equal(with_csr(x, edges, csr, attr), expected)
+    else:
+        with pytest.raises(ValueError, match="csr is damaged"):
+            with_csr(x, edges, csr, attr)
+
+
+@pytest.mark.kernel
+@pytest.mark.big
+def test_hand_made_arguments_to_the_inner_operators():
+    x, edges = torch.ones(5, 3), random_edges(5, 5, 4)
+    csr, bad = ops.sort_edges(edges, 5, 5, False, False, False), torch.tensor([0, 5])
+    calls = [
+        lambda: with_csr(x[:4], edges, csr, None),
+        lambda: with_csr(x, edges, csr.long(), None),
+        lambda: with_csr(x, edges, csr[:0], None),
+        lambda: with_csr(x, edges, csr, x[:4]),
+        lambda: ops.row_dot(x, x, bad, bad),
+        lambda: ops.row_dot(x, x[:4], None, None),
+        lambda: ops.row_dot(x, x, bad, bad[:1]),
+        lambda: ops.edge_gate(x, bad, None, None, None, 0, x.dtype),
+        lambda: ops.edge_gate(x, bad // 2, x, -bad, x[:2], 0, x.dtype),
+        lambda: ops.edge_gate(x, bad // 2, x, bad // 2, x[:1], 0, x.dtype),
+        lambda: ops.edge_gate(x, bad // 2, None, None, None, 1, x.dtype),
+    ]
+    assert_expected_inline(messages(calls), """\
+ValueError: csr is damaged, or was sorted for a graph of another size
+ValueError: csr is damaged, or was sorted for a graph of another size
+ValueError: csr is damaged, or was sorted for a graph of another size
+ValueError: edge weights and features need a csr that was sorted with ids
+IndexError: an edge names a node that is not a row of the features
+ValueError: b has a shape that does not fit the graph and the features
+ValueError: b_index must have one entry per edge
+IndexError: an edge names a node that is not a row of the features
+IndexError: an edge names a node that is not a row of the features
+ValueError: gate_attr has a shape that does not fit the graph and the features
+ValueError: summed_dims must count leading dimensions of x""")

@@ -1,0 +1,73 @@
+import io
+import pickle
+
+import pytest
+import torch
+from samples import dyadic, operator_calls, random_edges
+from torch.utils._pytree import tree_map
+
+from fused_ops import Graph, gin_aggregate
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+def test_is_a_snapshot(device, dtype):
+    x, edges = dyadic(9, 4, device=device).requires_grad_(), random_edges(9, 9, 30, device)
+    given = edges.to(dtype, copy=True)
+    graph = Graph(given, 9)
+    given.zero_()
+    graph.edge_index.zero_()
+    results = [
+        (out := gin_aggregate(x, it), torch.autograd.grad(out, x, x)) for it in (graph, edges)
+    ]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert torch.equal(graph.edge_index, edges)
+
+
+def saved_and_loaded(graph):
+    torch.save(graph, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+COPIES = {
+    "pickle": lambda graph: pickle.loads(pickle.dumps(graph)),
+    "torch.save": saved_and_loaded,
+    "pytree": lambda graph: tree_map(torch.clone, graph),
+    "to": lambda graph: graph.to("cpu").to(graph.device),
+}
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_needs_no_sort(device, how):
+    x, edges = dyadic(9, 4, device=device), random_edges(9, 5, 30, device)
+    graph = Graph(edges, (9, 5))
+    with operator_calls() as calls:
+        copy = COPIES[how](graph)
+        out = gin_aggregate((x, None), copy)
+    assert calls == {"aggregate": 1}
+    assert torch.equal(out, gin_aggregate((x, None), edges, size=(9, 5)))
+    assert repr(copy) == f"Graph(size=(9, 5), num_edges=30, device='{x.device}')"
+
+
+def test_one_made_in_inference_mode_can_be_trained_on(device):
+    edges = random_edges(9, 9, 30, device)
+    with torch.inference_mode():
+        graph = Graph(edges, 9).prepare_backward()
+    x = torch.ones(9, 1, device=device, requires_grad=True)
+    gin_aggregate(x, graph).sum().backward()
+    assert torch.equal(x.grad.flatten().long(), 1 + edges[0].bincount(minlength=9))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_code_uses_a_prepared_reverse(device):
+    graph = Graph(random_edges(9, 9, 30, device), 9).prepare_backward()
+    x = torch.ones(9, 2, device=device, requires_grad=True)
+    compiled = torch.compile(gin_aggregate, backend="aot_eager", fullgraph=True)
+    compiled(x, graph).sum().backward()
+    with operator_calls() as calls:
+        compiled(x, graph).sum().backward()
+    assert calls == {"aggregate": 2}
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(ValueError, match="saved in format 2, and this release reads format 1"):
+        Graph.__new__(Graph).__setstate__({"format": 2})
