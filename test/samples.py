@@ -81,7 +81,7 @@ def edge_lists(draw, num_src, num_dst, device):
         edges = edges[:, edges[1].argsort()]
     elif form != "uniform" and count:
         axis = int(form == "hub")
-        edges[axis, count // 4 :] = edges[axis, 0]
+        edges[axis, count // 4 :] = edges[axis, 0].item()
     edges = edges.to(draw(st.sampled_from([torch.int64, torch.int32])))
     return laid_out(edges, draw(st.sampled_from(["dense", "transposed", "sliced"])))
 

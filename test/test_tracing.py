@@ -4,7 +4,6 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from samples import dyadic, laid_out, operator_calls, random_edges, run_python
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
 from torch_geometric.nn import GINEConv
 from torch_geometric.nn.models import GIN
@@ -121,10 +120,14 @@ def batch(nodes, edges, device, width=4):
     return torch.randn(nodes, width, device=device), random_edges(nodes, nodes, edges, device)
 
 
+def compiled_once(function):
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    return torch._dynamo.config.patch(error_on_recompile=True)(lambda *args: compiled(*args))
+
+
 @pytest.mark.parametrize("prepared", [False, True])
 def test_fifty_sizes_compile_once_forward_and_backward(device, prepared):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(every_operator, backend=counter, fullgraph=True, dynamic=True)
+    compiled = compiled_once(every_operator)
     for size in range(50):
         x, edges = batch(10 + size, 101 + 7 * size, device)
         rest = [
@@ -137,15 +140,13 @@ def test_fifty_sizes_compile_once_forward_and_backward(device, prepared):
         expected = every_operator(reference, leaves[0], edges, *leaves[1:])
         grads = [torch.autograd.grad(result.sum(), leaves) for result in (out, expected)]
         torch.testing.assert_close((out, grads[0]), (expected, grads[1]))
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("mode", ["training", "inference", "frozen", "autocast"])
 def test_a_compiled_model_sorts_once(device, mode):
     model = GIN(4, 8, 3, train_eps=True).to(device).train(mode == "training")
     inputs = [batch(10 + size, 101 + 7 * size, device) for size in range(50)]
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    compiled = compiled_once(model)
 
     def results(function, inputs):
         outs = [function(*it) for it in inputs]
@@ -158,14 +159,12 @@ def test_a_compiled_model_sorts_once(device, mode):
         torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"),
         torch._inductor.config.patch(freezing=mode == "frozen"),
     ):
-        fused_ops.patch(model) if mode == "autocast" else None
         expected = results(model, inputs)
         fused_ops.patch(model)
         tolerance = 2e-2 if mode == "autocast" else 1e-3
         torch.testing.assert_close(
             results(compiled, inputs), expected, rtol=tolerance, atol=tolerance
         )
-        assert counter.frame_count == 1
         with operator_calls() as calls:
             results(compiled, inputs[:1])
     assert calls["sort_edges"] == (2 if mode == "training" else 1)

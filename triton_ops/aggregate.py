@@ -14,11 +14,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from triton_ops.csr import MARK_SPACING, unpack
+from triton_ops.csr import MARK_SPACING, audit, clamp, edges_of, unpack
 from triton_ops.launch import (
+    Gpu,
     Kernel,
     Launch,
     Matrix,
+    between,
     ceil_div,
     describe,
     next_power_of_2,
@@ -37,47 +39,7 @@ from triton_ops.tiles import (
 )
 
 _AUDIT_STEP = tl.constexpr(4)  # entries that a thread checks at once
-
-
-@triton.jit
-def _edges_of(rowptr: tl.tensor, row: tl.tensor, live: tl.tensor, num_edges: tl.tensor) -> tl.tuple:
-    """The first edge and the degree of each live row, kept inside the arrays whatever they hold."""
-    end = _clamp(tl.load(rowptr + row + 1, live, other=0), num_edges).to(tl.int32)
-    start = _clamp(tl.load(rowptr + row, live, other=0), end).to(tl.int32)
-    return start, end - start
-
-
-@triton.jit
-def _clamp(index: tl.tensor, highest: tl.tensor) -> tl.tensor:
-    return tl.minimum(index.to(tl.uint32), highest.to(tl.uint32))
-
-
-@triton.jit
-def _audit(
-    csr: tl.tensor,
-    num_rows: tl.tensor,
-    num_cols: tl.tensor,
-    num_edges: tl.tensor,
-    WITH_IDS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Asserts that this program's share of the csr is sound; the sums only clamp what they read."""
-    rowptr, marks, col, ids = unpack(csr, num_rows, num_edges)
-    sound = tl.full((BLOCK,), True, tl.int1)
-    for block in range(tl.program_id(0), tl.cdiv(num_rows + num_edges, BLOCK), tl.num_programs(0)):
-        at = block * BLOCK + tl.arange(0, BLOCK)
-        start = tl.load(rowptr + at, at < num_rows, other=0)
-        end = tl.load(rowptr + at + 1, at < num_rows, other=0)
-        sound &= (start <= end) & ((at > 0) | (start == 0))
-        sound &= (at != num_rows - 1) | (end == num_edges)
-        sound &= (at >= num_edges) | in_range(tl.load(col + at, at < num_edges), num_cols)
-        if WITH_IDS:
-            sound &= (at >= num_edges) | in_range(tl.load(ids + at, at < num_edges), num_edges)
-        marked = at < tl.cdiv(num_edges, MARK_SPACING)
-        row = tl.load(marks + at, marked, other=-1)
-        start, degree = _edges_of(rowptr, row, in_range(row, num_rows), num_edges)
-        sound &= ~marked | in_range(at * MARK_SPACING - start, degree)
-    tl.device_assert(sound, "csr is damaged, or was sorted for a graph of another size")
+_PIECES_AT_ONCE, _FINISH_WARPS = 8, 4
 
 
 @triton.jit
@@ -102,7 +64,7 @@ def _gather(
     tiles = ()
     for k in tl.static_range(len(rows)):
         for span in tl.static_range(len(spans)):
-            pointers = addresses(matrix, batch, _clamp(rows[k], num_rows - 1), spans[span][0], VEC)
+            pointers = addresses(matrix, batch, clamp(rows[k], num_rows - 1), spans[span][0], VEC)
             tiles += (tl.load(pointers, spans[span][1] & (k < remaining), other=0.0),)
     return tiles
 
@@ -184,8 +146,8 @@ def _sum_runs(
     slot = tl.where(has_pieces, group, group - piece_groups) * SLOTS + thread // LANES
     live = slot < tl.where(has_pieces, num_pieces, num_rows)
     mark = tl.load(marks + slot * (piece_edges // MARK_SPACING), live & has_pieces, other=0)
-    row = _clamp(tl.where(has_pieces, mark, slot), num_rows - 1)
-    start, degree = _edges_of(rowptr, row, live, num_edges)
+    row = clamp(tl.where(has_pieces, mark, slot), num_rows - 1)
+    start, degree = edges_of(rowptr, row, live, num_edges)
     mine = live & ((degree > piece_edges) == has_pieces)
     # A row's first piece also takes the edges before it, so a piece never spans two rows.
     cut = tl.where(has_pieces, slot * piece_edges - start, 0)
@@ -273,7 +235,7 @@ def _sum_pieces(
 ) -> None:
     """Each slot watches one piece, and finishes the long row that begins with it."""
     # The first kernel lets this one start only once the csr is final, so it may be read early.
-    _audit(csr, num_rows, num_cols, num_edges, WITH_IDS, _AUDIT_STEP * SLOTS * LANES)
+    audit(csr, num_rows, num_cols, num_edges, WITH_IDS, _AUDIT_STEP * SLOTS * LANES)
     rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
     num_pieces = tl.cdiv(num_edges, piece_edges)
     vectors *= VEC // SUM_VEC  # fewer partial sums than 16-bit features fill an access
@@ -285,7 +247,7 @@ def _sum_pieces(
 
     first = group * SLOTS + thread // LANES
     row = tl.load(marks + first * (piece_edges // MARK_SPACING), first < num_pieces, other=-1)
-    start, degree = _edges_of(rowptr, row, in_range(row, num_rows), num_edges)
+    start, degree = edges_of(rowptr, row, in_range(row, num_rows), num_edges)
     mine = (degree > piece_edges) & in_range(first * piece_edges - start, piece_edges)
     mine &= vector < vectors
     count = tl.where(mine, (start + degree - 1) // piece_edges + 1 - first, 0).to(tl.int32)
@@ -311,19 +273,33 @@ def _sum_pieces(
 class Plan(NamedTuple):
     lanes: int  # threads across a row
     spans: int  # accesses of a thread in a row
-    slots: int
+    unroll: int  # edges in flight
     warps: int
-    unroll: int
+    registers: int  # with fewer, ptxas waits for each load before it issues the next
     piece_edges: int
-    registers: int = 64
-    finish_unroll: int = 16
-    finish_warps: int = 4
 
 
-def choose_plan(num_rows: int, num_cols: int, num_edges: int, vectors: int) -> Plan:
-    lanes = min(next_power_of_2(vectors), 8)
-    piece_edges = min(max(next_power_of_2(num_edges >> 14), 64), 512)
-    return Plan(lanes, 2 if vectors > 8 else 1, 64 // lanes, 2, 4, piece_edges)
+def choose_plan(
+    x: Tensor, num_rows: int, num_edges: int, vec: int, edge_features: bool, gpu: Gpu
+) -> Plan:
+    (num_cols, width), access = x.shape[-2:], vec * x.element_size()
+    vectors, degree, line = width // vec, num_edges / num_rows, min(128 // access, 32)
+    lanes, spans, unroll, warps = 32, 1, 8 if degree >= 16 else 4, 2
+    if degree < 4:  # an index buys two accesses, or there would be too little in flight
+        lanes, spans, unroll = line, 2, 2
+    elif num_cols * 128 < 0.6 * gpu.l2_bytes < num_cols * vectors * access:
+        lanes = line  # x does not fit in L2, but one cache line of each row does
+    elif access <= 4 and vectors > 128:
+        spans, unroll = 4, 4
+    lanes = min(lanes, next_power_of_2(vectors))
+    spans = spans if vectors > lanes else 1
+    if edge_features:
+        unroll, registers = min(unroll, 4, 8 // spans), 112
+    else:
+        registers = 64 if unroll * spans <= 4 and spans == 1 else 72
+    # Longer pieces mean fewer partial sums, and a longer wait for the last of them.
+    piece_edges = between(128, next_power_of_2(num_edges >> 14), 2048) if num_edges >> 16 else 64
+    return Plan(lanes, spans, unroll, warps, registers, piece_edges)
 
 
 def aggregate(
@@ -386,11 +362,12 @@ def _prepare(
     weights = None if weight is None else view_matrices(weight)[1][0]
 
     vectors = width // vec
-    plan = choose_plan(num_rows, num_cols, num_edges, vectors)
+    gpu, edge_features = describe(x.device), attr is not None or gate_attr is not None
+    plan = choose_plan(x, num_rows, num_edges, vec, edge_features, gpu)
     pieces = ceil_div(num_edges, plan.piece_edges)
     sums = out.new_empty(0, dtype=torch.float64 if double else torch.float32)
     partials = Matrix(sums, pieces * vectors, vectors, 1)
-    overlap = describe(x.device).overlaps_launches
+    overlap = gpu.overlaps_launches
     sizes = (num_rows, num_cols, num_edges, vectors, plan.piece_edges, float(self_eps or 0.0))
     shared = {
         "VEC": vec,
@@ -399,13 +376,14 @@ def _prepare(
         "OVERLAP": overlap,
         "launch_pdl": overlap,
     }
-    groups = ceil_div(pieces, plan.slots) + ceil_div(num_rows, plan.slots)
+    slots = 32 * plan.warps // plan.lanes
+    groups = ceil_div(pieces, slots) + ceil_div(num_rows, slots)
     sum_runs = _sum_runs.prepare(
         batches * ceil_div(vectors, plan.lanes * plan.spans) * groups,
         (sources, targets, results, partials, csr, eps, weights, attrs, gate_nodes, gate_attrs),
         sizes,
         LANES=plan.lanes,
-        SLOTS=plan.slots,
+        SLOTS=slots,
         SPANS=plan.spans,
         UNROLL=plan.unroll,
         RELU=relu,
@@ -416,7 +394,7 @@ def _prepare(
     )
     sum_vec = min(vec, 16 // sums.element_size())
     lanes = min(next_power_of_2(width // sum_vec), 32)
-    slots = 32 * plan.finish_warps // lanes
+    slots = 32 * _FINISH_WARPS // lanes
     sum_pieces = _sum_pieces.prepare(
         batches * ceil_div(width, lanes * sum_vec) * max(ceil_div(pieces, slots), 1),
         (partials, targets, results, csr, eps),
@@ -424,10 +402,10 @@ def _prepare(
         SUM_VEC=sum_vec,
         LANES=lanes,
         SLOTS=slots,
-        UNROLL=plan.finish_unroll,
-        maxnreg=32 + 6 * plan.finish_unroll,
-        WITH_IDS=weight is not None or attr is not None or gate_attr is not None,
-        num_warps=plan.finish_warps,
+        UNROLL=_PIECES_AT_ONCE,
+        maxnreg=80,
+        WITH_IDS=weight is not None or edge_features,
+        num_warps=_FINISH_WARPS,
         **shared,
     )
     return batches * pieces * width, sums.dtype, sum_runs, sum_pieces

@@ -13,6 +13,7 @@ from triton_ops.launch import (
     Kernel,
     Launch,
     Matrix,
+    between,
     ceil_div,
     describe,
     next_power_of_2,
@@ -22,6 +23,9 @@ from triton_ops.tiles import store_rounded, sum_in_pairs
 
 # An accumulator takes this many terms before it is folded into the float64 total.
 _BLOCK_STEPS = tl.constexpr(8)
+_DEPTH = tl.constexpr(8)  # loads that a thread has in flight
+_WARPS_PER_MULTIPROCESSOR = 16  # with _DEPTH loads each, enough to saturate the memory
+_FOLDED_ROWS = 128  # with fewer, folding adds more partial sums than its wide loads save
 
 
 @Kernel
@@ -38,11 +42,9 @@ def _sum_chunks(
     VEC: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    DEPTH: tl.constexpr,
     DOUBLE: tl.constexpr,
     OVERLAP: tl.constexpr,
     RELEASE: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> None:
     """out[line, chunk] = the sum of `ks` rows of x[line].
 
@@ -77,16 +79,16 @@ def _sum_chunks(
         gdc_wait()
         if RELEASE:
             gdc_launch_dependents()
-    STEP: tl.constexpr = DEPTH * ROWS
+    STEP: tl.constexpr = _DEPTH * ROWS
     totals = tl.zeros((ROWS, COLS), TOTAL)
     for block in range(0, count, _BLOCK_STEPS * STEP):
         sums = tl.zeros((ROWS, COLS), SUM)
         for step in range(block, tl.minimum(block + _BLOCK_STEPS * STEP, count), STEP):
             terms = ()
-            for k in tl.static_range(DEPTH):
+            for k in tl.static_range(_DEPTH):
                 at = step + k * ROWS
                 mask = (row < count - at) & readable[None, :]
-                terms += (tl.load(pointers + at * row_step, mask, 0, eviction_policy=EVICT),)
+                terms += (tl.load(pointers + at * row_step, mask, 0, eviction_policy="evict_first"),)
             sums += sum_in_pairs(terms, SUM)
         totals += sums.to(TOTAL)
     total = tl.sum(totals.to(SUM), 0)
@@ -103,25 +105,30 @@ def _sum_chunks(
     store_rounded(results + offsets, total, wanted)
 
 
-_FOLD = 128
-
-
 class Plan(NamedTuple):
     lanes: int  # threads along the dense axis
-    depth: int  # accesses that each thread has in flight
     warps: int
     chunks: int
-    evict: str = ""
-    registers: int | None = None
 
 
-def choose_plan(rows: int, vectors: int, gpu: Gpu, one_chunk: bool) -> Plan:
-    if one_chunk:
-        return Plan(min(max(next_power_of_2(vectors // 128), 1), 128), 2, 8, 1)
-    lanes = min(next_power_of_2(vectors), 32)
-    return Plan(
-        lanes, 4, 8, max(min(4 * gpu.multiprocessors // ceil_div(vectors, lanes), rows // 32), 1)
-    )
+def choose_plan(rows: int, vectors: int, vec: int, gpu: Gpu, last_pass: bool) -> Plan:
+    """Tiles are narrow, for few chunks and a short second pass, until that would fill the GPU."""
+    if last_pass or (rows <= 4096 and vectors >= 128):  # one chunk saves a launch
+        lanes = max(1024 // rows, min(vectors // 64, 8), vectors // (8 * gpu.multiprocessors))
+        lanes = _tile_lanes(lanes, vectors, vec)
+        if rows * lanes >= 8192 and vectors <= lanes * gpu.multiprocessors:
+            return Plan(lanes, 16, 1)
+        return Plan(lanes, 4 if lanes >= 128 or rows * lanes <= 2048 else 8, 1)
+    lanes = _tile_lanes(max(8, vectors // 48), vectors, vec)
+    warps = 4 if lanes >= 128 else 8
+    programs = min(gpu.multiprocessors * _WARPS_PER_MULTIPROCESSOR // warps, rows * vectors >> 11)
+    return Plan(lanes, warps, max(programs // ceil_div(vectors, lanes), 1))
+
+
+def _tile_lanes(wanted: int, vectors: int, vec: int) -> int:
+    """One of a few widths, so that few kernels are compiled. Scalar loads go four to a thread."""
+    lanes = 2 << (max(wanted - 1, 1).bit_length() & ~1)
+    return between(1, min(lanes, next_power_of_2(vectors)), 128 if vec > 1 else 512)
 
 
 class Axis(NamedTuple):
@@ -167,7 +174,7 @@ def _prepare_passes(
         dense_axis = 1
         # Contiguous rows of an awkward width are read `fold` at a time, as one aligned row.
         unit = vec // math.gcd(vec, cols)
-        if row_stride == cols and lines == 1 and rows >= _FOLD * unit and not last_pass:
+        if row_stride == cols and lines == 1 and rows >= _FOLDED_ROWS * unit and not last_pass:
             fold = unit if ks is None or ks % unit == 0 or ks >= rows else 1
         elements, width = rows * cols, cols * fold
         rows, row_stride = rows // fold, row_stride * fold
@@ -187,14 +194,15 @@ def _prepare_passes(
     gpu = describe(x.device)
     all_rows = rows + ceil_div(tail, width)
     if dense_axis == 0:
-        plan = choose_plan(rows, lines * width, gpu, last_pass)
+        plan = choose_plan(rows, lines * width, vec, gpu, last_pass)
         lanes = 4 if rows <= 16 * vec else 64
         tile_rows, tile_cols = lanes * vec, 32 * plan.warps // lanes
     else:
-        plan = choose_plan(all_rows, lines * ceil_div(lead + width, vec), gpu, last_pass)
+        plan = choose_plan(all_rows, lines * ceil_div(lead + width, vec), vec, gpu, last_pass)
         tile_rows, tile_cols = ceil_div(32 * plan.warps, plan.lanes), plan.lanes * vec
     if ks is None:
-        ks = ceil_div(all_rows, plan.chunks * tile_rows * plan.depth) * tile_rows * plan.depth
+        step = tile_rows * _DEPTH.value
+        ks = ceil_div(all_rows, plan.chunks * step) * step
     else:
         ks = ceil_div(ks, fold)
     ks = min(ks, all_rows)
@@ -217,13 +225,11 @@ def _prepare_passes(
         VEC=vec,
         ROWS=tile_rows,
         COLS=tile_cols,
-        DEPTH=plan.depth,
         DOUBLE=double,
         OVERLAP=gpu.overlaps_launches,
         RELEASE=two_passes,
-        EVICT=plan.evict,
         num_warps=plan.warps,
-        maxnreg=plan.registers,
+        maxnreg=64 if x.is_floating_point() and not double else 128,
         launch_pdl=gpu.overlaps_launches,
     )
     if not two_passes:

@@ -49,6 +49,7 @@ Prepared = TypeVar("Prepared")
 
 class Gpu(NamedTuple):
     multiprocessors: int
+    l2_bytes: int
     # Programmatic dependent launch: a kernel may start while the one before it drains.
     overlaps_launches: bool
 
@@ -56,9 +57,10 @@ class Gpu(NamedTuple):
 @functools.cache
 def describe(device: torch.device) -> Gpu:
     if INTERPRETED:
-        return Gpu(multiprocessors=2, overlaps_launches=False)
+        return Gpu(multiprocessors=2, l2_bytes=1 << 10, overlaps_launches=False)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.major >= 9 and not torch.version.hip)
+    overlaps = properties.major >= 9 and not torch.version.hip
+    return Gpu(properties.multi_processor_count, properties.L2_cache_size, overlaps)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -67,6 +69,10 @@ def ceil_div(a: int, b: int) -> int:
 
 def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
+
+
+def between(lowest: int, value: int, highest: int) -> int:
+    return min(max(lowest, value), highest)
 
 
 def once_per_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
@@ -105,7 +111,7 @@ class Launch:
     ) -> None:
         self.kernel, self.key, self.programs = kernel, key, programs
         self.strides, self.scalars = strides, scalars
-        self._constants = [None] * (len(kernel.jit.params) - len(strides) - len(scalars))
+        self._constants = [None] * (len(kernel.jit.arg_names) - len(strides) - len(scalars))
         self._binary: Any = None
 
     def __call__(self, *tensors: Any) -> None:

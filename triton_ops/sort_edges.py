@@ -18,9 +18,8 @@ from triton_ops.tiles import in_range
 
 # Every supported GPU holds this many threads of this many registers on a multiprocessor.
 _RESIDENT_THREADS, _REGISTERS = 1024, 64
-_FAN_OUT = tl.constexpr(4)
-# From here on the launches of torch's radix sort are repaid by its faster passes.
-_LIBRARY_SORT_EDGES = 700_000
+# Beyond this many edges times passes, torch's radix sort repays its many launches.
+_LIBRARY_SORT_WORK = 1 << 20
 
 
 @triton.jit
@@ -112,6 +111,7 @@ def _index_rows(
     num_rows: tl.tensor,
     num_edges: tl.tensor,
     THREADS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
 ) -> None:
     """Writes rowptr and marks from the sorted rows. A search, unlike a fill, is blind to gaps."""
     rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
@@ -120,9 +120,9 @@ def _index_rows(
         below = tl.zeros((THREADS,), num_edges.dtype)
         span = num_edges
         while span > 0:  # several probes at a time: the search waits on memory, not on arithmetic
-            stride = span // _FAN_OUT + 1
+            stride = span // FAN_OUT + 1
             passed = tl.zeros_like(below)
-            for k in tl.static_range(1, _FAN_OUT):
+            for k in tl.static_range(1, FAN_OUT):
                 probe = k * stride <= num_edges - below
                 passed += (probe & (tl.load(keys + below + k * stride - 1, probe) < row)).to(
                     below.dtype
@@ -158,6 +158,7 @@ def _sort(
     TILE: tl.constexpr,
     BITS: tl.constexpr,
     THREADS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
 ) -> None:
     """`state` starts as zeros: a barrier for each row_axis, then whether the edges have changed.
 
@@ -228,7 +229,7 @@ def _sort(
             source, target = target, source
         if passes == 0:
             _barrier(arrivals, arrived)
-    _index_rows(scratch, csr, num_rows, num_edges, THREADS)
+    _index_rows(scratch, csr, num_rows, num_edges, THREADS, FAN_OUT)
 
     # Faults are raised last, so that no program is left waiting at a barrier.
     if bad < num_edges:
@@ -247,13 +248,18 @@ def _sort(
 
 
 class Plan(NamedTuple):
-    bits: int
+    passes: int
+    bits: int  # of a digit
     tile: int
     warps: int
+    fan_out: int  # of the search for each row's first edge
 
 
 def choose_plan(num_rows: int, num_edges: int) -> Plan:
-    return Plan(7, 512, 4)
+    key_bits = max((num_rows - 1).bit_length(), 1)
+    passes = ceil_div(key_bits, 8)
+    bits = max(ceil_div(key_bits, passes), 6)
+    return Plan(passes, bits, 512 if num_edges >> 15 else 256, 4, 4 if num_rows >> 15 else 16)
 
 
 def sort_edges(
@@ -278,12 +284,11 @@ def sort_edges(
             continue
         num_rows, num_cols = size[row_axis], size[1 - row_axis]
         plan = choose_plan(num_rows, num_edges)
-        key_bits = max((num_rows - 1).bit_length(), 1)
-        passes = 0 if row_axis == sorted_axis else ceil_div(key_bits, plan.bits)
+        passes = 0 if row_axis == sorted_axis else plan.passes
         tiles, threads = ceil_div(num_edges, plan.tile), 32 * plan.warps
         resident = describe(csr.device).multiprocessors * (_RESIDENT_THREADS // threads)
         useful = max(tiles, 1 << plan.bits, ceil_div(num_rows, threads))
-        if passes and not if_changed and num_edges >= _LIBRARY_SORT_EDGES:
+        if not if_changed and passes * num_edges > _LIBRARY_SORT_WORK:
             scratch, permutation = edge_index[row_axis].int().contiguous().sort(stable=True)
             passes = 0
         else:
@@ -298,6 +303,7 @@ def sort_edges(
             TILE=plan.tile,
             BITS=plan.bits,
             THREADS=threads,
+            FAN_OUT=plan.fan_out,
             num_warps=plan.warps,
             maxnreg=_REGISTERS,
             launch_cooperative_grid=True,

@@ -126,7 +126,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 def class_of(module: object) -> type:
     """`type(module)`, seen through the stand-ins that non-strict export makes for submodules."""
     kind = type(module)
-    return kind.__bases__[1] if "fx.experimental" in kind.__module__ else kind
+    return kind.__bases__[1] if kind.__bases__[0].__name__ == "AttrProxy" else kind
 
 
 def children(module: nn.Module) -> list[Any]:
