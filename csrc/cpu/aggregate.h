@@ -13,6 +13,8 @@ constexpr int64_t kBlockEdges = 256;
 constexpr int64_t kPrefetchEdges = 16;
 // Features smaller than this stay in L2, where prefetching only costs instructions.
 constexpr int64_t kCachedBytes = 384 << 10;
+// The sums that stay in registers, beside the vectors that are being added to them.
+constexpr int kPanelVectors = 8;
 // Wide rows take several passes over a tile of rows, whose edges should stay in L1 meanwhile.
 constexpr int64_t kTileBytes = 16384, kTileRows = 64;
 
@@ -20,7 +22,6 @@ constexpr int64_t kTileBytes = 16384, kTileRows = 64;
 template <class A, class T, bool Weighted>
 struct PlainMessage {
   using Element = T;
-  static constexpr int kPanelVectors = 8;
 
   template <class P>
   FUSED_OPS_INLINE static void prefetch(const Aggregation& job, P panel, int64_t edge) {
@@ -42,45 +43,6 @@ struct PlainMessage {
   FUSED_OPS_INLINE static auto read_self(const Aggregation& job, P panel, int64_t row) {
     const bool alike = job.self.dtype == job.x.dtype;
     return alike ? panel.read(job.self.row<T>(row)) : panel.read_slowly(job.self, row);
-  }
-};
-
-// Messages with edge features. They wait on memory, so run-time types and options are free.
-template <class A>
-struct FeatureMessage {
-  using Element = A;
-  static constexpr int kPanelVectors = kMixedPanelVectors;
-
-  template <class P>
-  FUSED_OPS_INLINE static void prefetch(const Aggregation& job, P panel, int64_t edge) {
-    const Matrix& features = job.gate_attr ? job.gate_attr : job.attr;
-    panel.prefetch(job.x, job.csr.col[edge], size_of(job.x.dtype));
-    panel.prefetch(features, job.csr.ids[edge], size_of(features.dtype));
-  }
-
-  template <class P>
-  FUSED_OPS_INLINE static auto read(const Aggregation& job, P panel, int64_t row, int64_t col,
-                                    int64_t edge) {
-    const int64_t id = job.csr.ids[edge];
-    auto message = panel.read(job.x, col);
-    if (job.attr) {
-      const auto attr = panel.read(job.attr, id);
-      for (int v = 0; v < P::kCount; ++v) message.v[v] += attr.v[v];
-    }
-    if (job.relu) {
-      for (auto& v : message.v) v = relu(v);
-    }
-    if (job.gate_attr) {
-      const auto node = panel.read(job.gate_x, job.gate_by_row ? row : col);
-      const auto attr = panel.read(job.gate_attr, id);
-      for (int v = 0; v < P::kCount; ++v) message.v[v] = gated(message.v[v], node.v[v] + attr.v[v]);
-    }
-    return message;
-  }
-
-  template <class P>
-  FUSED_OPS_INLINE static auto read_self(const Aggregation& job, P panel, int64_t row) {
-    return panel.read(job.self, row);
   }
 };
 
@@ -128,6 +90,52 @@ template <class Message, class A, class P>
   }
 }
 
+// The same sums with edge features, whose rows are streamed whole into accumulators in L1.
+template <class A, class T>
+[[gnu::noinline]] void sum_streams(const Aggregation& shared_job, Segments segments) {
+  const Aggregation job = shared_job;
+  const int64_t width = job.width, ahead = std::clamp<int64_t>(512 / width, 2, kPrefetchEdges);
+  const RowStream<A> self(job.self, width);
+  const RowStream<A, T> x(job.x, width), attr(job.attr, width);
+  const RowStream<A, T> gate_x(job.gate_x, width), gate_attr(job.gate_attr, width);
+  const auto buffer = make_buffer<A>(width);
+  A* sum = buffer.get();
+  for (int64_t s = 0; s < segments.count; ++s) {
+    const int64_t begin = segments.bounds[s], end = segments.bounds[s + 1];
+    const int64_t row = segments.first_row + s;
+    if (end - begin > kBlockEdges) continue;
+    if (begin == end) std::fill_n(sum, width, A{});
+    const T* row_gate = job.gate_by_row ? gate_x.read(row) : nullptr;
+    for (int64_t edge = begin; edge < end; ++edge) {
+      if (edge + ahead < job.csr.num_edges) {
+        x.prefetch(job.csr.col[edge + ahead]);
+        attr.prefetch(job.csr.ids[edge + ahead]);
+        gate_attr.prefetch(job.csr.ids[edge + ahead]);
+      }
+      const int64_t col = job.csr.col[edge], id = job.csr.ids[edge];
+      const T *source = x.read(col), *added = attr.read(id), *edge_gate = gate_attr.read(id);
+      const T* node_gate = job.gate_by_row ? row_gate : gate_x.read(col);
+      accumulate<A>(sum, width, edge == begin,
+                    [=, rectified = job.relu](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+                      auto message = load<A, lanes>(source + c);
+                      if (added) message += load<A, lanes>(added + c);
+                      if (!edge_gate) return rectified ? relu(message) : message;
+                      return gated(message,
+                                   load<A, lanes>(node_gate + c) + load<A, lanes>(edge_gate + c));
+                    });
+    }
+    if (job.mean && end - begin > 1) {
+      for (int64_t c = 0; c < width; ++c) sum[c] /= A(end - begin);
+    }
+    if (const A* own = self.read(row)) {
+      accumulate<A>(sum, width, false,
+                    [=, scale = A(job.self_scale)](auto lanes, int64_t c)
+                        FUSED_OPS_INLINE_LAMBDA { return scale * load<A, lanes>(own + c); });
+    }
+    write_row(sum, width, segments.out.from(s));
+  }
+}
+
 // Checking a run of indices in vectors costs far less than a branch on each in the hot loop.
 void check_indices(const int32_t* indices, int64_t begin, int64_t end, int64_t size) {
   uint32_t highest = 0;
@@ -144,7 +152,7 @@ template <class A>
 void sum_segments(const Aggregation& job, Segments segments) {
   const auto sum_with = [&](auto message) {
     using Message = decltype(message);
-    for_each_panel<A, Message::kPanelVectors>(
+    for_each_panel<A, kPanelVectors>(
         job.width, [&](auto panel) { sum_panel<Message, A>(job, panel, segments); });
   };
   const auto sum_plain = [&](auto element) {
@@ -152,7 +160,8 @@ void sum_segments(const Aggregation& job, Segments segments) {
     job.weight ? sum_with(PlainMessage<A, T, true>{}) : sum_with(PlainMessage<A, T, false>{});
   };
   if (job.attr || job.gate_attr) {
-    sum_with(FeatureMessage<A>{});
+    with_stream_element<A>({job.x, job.attr, job.gate_x, job.gate_attr},
+                           [&](auto element) { sum_streams<A, decltype(element)>(job, segments); });
   } else if constexpr (std::is_same_v<A, double>) {
     sum_plain(double{});
   } else {

@@ -9,14 +9,6 @@ namespace {
 // Rows are added in blocks of this many columns, and the blocks in float64.
 constexpr int64_t kDotColumns = 512;
 
-// Consecutive accumulators that hold the first row of `from`: the row itself, where it is such.
-template <class A>
-FUSED_OPS_INLINE const A* as_accumulators(const Matrix& from, int64_t width, A* staging) {
-  if (from.dtype == kDtype<A> && from.col_stride == 1) return from.row<A>(0);
-  read_row(from, width, staging);
-  return staging;
-}
-
 template <class A>
 FUSED_OPS_INLINE A dot(const A* a, const A* b, int64_t width) {
   Vec<A> sum{};

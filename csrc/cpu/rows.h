@@ -73,6 +73,76 @@ template <class A>
   });
 }
 
+// Consecutive accumulators that hold the first row of `from`: the row itself, where it is such.
+template <class A>
+FUSED_OPS_INLINE const A* as_accumulators(const Matrix& from, int64_t width, A* staging) {
+  if (from.dtype == kDtype<A> && from.col_stride == 1) return from.row<A>(0);
+  read_row(from, width, staging);
+  return staging;
+}
+
+// Asks for each cache line once. The address of an unchecked row is never formed as a pointer.
+FUSED_OPS_INLINE void prefetch_columns(const Matrix& from, int64_t row, int64_t first,
+                                       int64_t count, uint64_t element_size) {
+  const uintptr_t base = uintptr_t(from.data) + first * element_size;
+  const uint64_t stride = from.row_stride * element_size, bytes = count * element_size;
+  const auto touch = [&](uint64_t at) FUSED_OPS_INLINE_LAMBDA {
+    __builtin_prefetch(reinterpret_cast<void*>(base + row * stride + at));
+  };
+  for (uint64_t at = 0; at < bytes; at += 64) touch(at);
+  if (count > 1 && (base | stride) % 64) touch(bytes - 1);
+}
+
+// Reads whole rows of an operand of any type, in the order of their addresses. Edge features come
+// from memory, and the processor fetches such a stream several times faster than scattered lines.
+template <class A, class T = A>
+class RowStream {
+ public:
+  RowStream(const Matrix& from, int64_t width) : from_(from), width_(width) {
+    const bool in_place =
+        !std::is_same_v<T, A> || (from.dtype == kDtype<A> && from.col_stride == 1);
+    if (from && !in_place) staging_ = make_buffer<T>(width);
+  }
+
+  FUSED_OPS_INLINE const T* read(int64_t row, int64_t batch = 0) const {
+    if constexpr (std::is_same_v<T, A>) {
+      if (staging_) return as_accumulators(from_.batch(batch).from(row), width_, staging_.get());
+    }
+    return from_ ? from_.row<T>(row) + batch * from_.batch_stride : nullptr;
+  }
+  // The start of the row is enough to set the stream going.
+  FUSED_OPS_INLINE void prefetch(int64_t row) const {
+    if (from_)
+      prefetch_columns(from_, row, 0, std::min<int64_t>(width_, 128), size_of(from_.dtype));
+  }
+
+ private:
+  const Matrix from_;
+  const int64_t width_;
+  Buffer<T> staging_;
+};
+
+// Calls f(T{}) with the type in which to stream `operands`: their own, if they share one, or A.
+template <class A, class F>
+void with_stream_element(std::initializer_list<Matrix> operands, const F& f) {
+  const Dtype dtype = operands.begin()->dtype;
+  const bool alike = std::all_of(operands.begin(), operands.end(), [&](const Matrix& it) {
+    return !it || (it.dtype == dtype && it.col_stride == 1);
+  });
+  if constexpr (std::is_same_v<A, float>) {
+    if (alike) return with_element<A>(dtype, f);
+  }
+  f(A{});
+}
+
+// to[c] += term(lanes, c), or to[c] = term(lanes, c) for the first term of a sum.
+template <class A, class T, class F>
+FUSED_OPS_INLINE void accumulate(T* to, int64_t width, bool first, const F& term) {
+  for_each_vector<A>(width, [&](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+    store<A, lanes>(to + c, term(lanes, c) + (first ? Vec<A, lanes>{} : load<A, lanes>(to + c)));
+  });
+}
+
 // Rounds consecutive accumulators into the first row of `to`.
 template <class A>
 [[gnu::noinline]] void write_row(const A* from, int64_t width, const Matrix& to) {
@@ -135,16 +205,6 @@ struct Panel {
     return values;
   }
 
-  // For operands whose type is known only at run time: one predictable branch for a panel.
-  FUSED_OPS_INLINE Values read(const Matrix& from, int64_t row) const {
-    if (__builtin_expect(from.col_stride != 1, 0)) return read_slowly(from, row);
-    Values values;
-    with_element<A>(from.dtype, [&](auto element) FUSED_OPS_INLINE_LAMBDA {
-      values = read(from.row<decltype(element)>(row));
-    });
-    return values;
-  }
-
   FUSED_OPS_INLINE Values read_slowly(const Matrix& from, int64_t row) const {
     A staged[Count * Lanes];
     const int64_t start = column(0);
@@ -186,15 +246,8 @@ struct Panel {
     }
   }
 
-  // Asks for each cache line once. The address of an unchecked row is never formed as a pointer.
   FUSED_OPS_INLINE void prefetch(const Matrix& from, int64_t row, uint64_t element_size) const {
-    const uintptr_t base = uintptr_t(from.data) + first * element_size;
-    const uint64_t stride = from.row_stride * element_size, bytes = Count * Lanes * element_size;
-    const auto touch = [&](uint64_t at) FUSED_OPS_INLINE_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<void*>(base + row * stride + at));
-    };
-    for (uint64_t at = 0; at < bytes; at += 64) touch(at);
-    if (Count * Lanes > 1 && (base | stride) % 64) touch(bytes - 1);
+    prefetch_columns(from, row, first, Count * Lanes, element_size);
   }
 };
 
@@ -211,9 +264,6 @@ FUSED_OPS_INLINE void for_each_panel(int64_t width, const F& f) {
     });
   }
 }
-
-// Leaves room for three panels and their temporaries: AVX-512 has 32 registers, the others 16.
-constexpr int kMixedPanelVectors = 4;
 
 }  // namespace
 }  // namespace fused_ops::cpu

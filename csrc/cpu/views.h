@@ -12,10 +12,8 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 enum class Dtype { Float64, Float32, BFloat16, Float16, Int64, Int32, Int16, Int8, UInt8 };
 
-constexpr int64_t size_of(Dtype dtype) {
-  constexpr int64_t sizes[] = {8, 4, 2, 2, 8, 4, 2, 1, 1};
-  return sizes[static_cast<int>(dtype)];
-}
+inline constexpr int64_t kElementSizes[] = {8, 4, 2, 2, 8, 4, 2, 1, 1};
+constexpr int64_t size_of(Dtype dtype) { return kElementSizes[static_cast<int>(dtype)]; }
 
 constexpr bool is_float(Dtype dtype) { return dtype <= Dtype::Float16; }
 constexpr Dtype widest(std::initializer_list<Dtype> floats) { return std::min(floats); }
