@@ -71,19 +71,24 @@ def main(bench: Benchmark) -> None:
             errors = [row["results"][name]["error"] for name in ("ours", "eager")]
             row["notes"]["error, ours / eager"] = " / ".join(f"{error:.1e}" for error in errors)
 
-    for name in bench.cases(["tiny inference", "tiny training"]):
-        training = name.endswith("training")
-        x, edges = workloads.uniform(10, 30, 64, bench.device)
-        layer = GINConv(nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))).to(
-            bench.device
-        )
-        exact = exact_step(layer, x, edges, training)
-        layers = {"ours": fused_ops.patch(copy.deepcopy(layer)), "eager": layer}
-        for labels, dtype in bench.settings(["fp32"]):
-            steps = {name: timed(it, x, edges, dtype, training) for name, it in layers.items()}
-            bench.compare(
-                "One layer on ten nodes", {"mode": name.split()[1]} | labels, steps, exact, 1e-5
-            )
+    for mode in ("inference", "training"):
+        for _ in bench.cases([f"tiny {mode}"]):
+            tiny_layer(bench, mode)
+
+
+def tiny_layer(bench: Benchmark, mode: str) -> None:
+    x, edges = workloads.uniform(10, 30, 64, bench.device)
+    layer = GINConv(nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))).to(x.device)
+    layers = {"ours": fused_ops.patch(copy.deepcopy(layer)), "eager": layer}
+    training = mode == "training"
+    exact = exact_step(layer, x, edges, training)
+    for labels, dtype in bench.settings(["fp32"]):
+        for graph, turns in (("the same", [edges]), ("a new one", [edges, edges.clone()])):
+            steps = {
+                name: rotating(stepper(it, x, dtype, training), turns) for name, it in layers.items()
+            }
+            case = {"mode": mode, "edge_index": graph} | labels
+            bench.compare("One layer on ten nodes", case, steps, exact, 1e-5)
 
 
 if __name__ == "__main__":

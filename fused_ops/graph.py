@@ -70,9 +70,8 @@ class Graph:
         # Sorting checks the indices, so it comes before they are narrowed.
         csr = Edges.sort(edge_index, size, transposed, self._with_ids, self._sorted_axis).csr
         self._by_target, self._by_source = (None, csr) if transposed else (csr, None)
-        self._edge_index = edge_index.to(
-            torch.int32, copy=True, memory_format=torch.contiguous_format
-        )
+        narrowed = edge_index.int().contiguous()
+        self._edge_index = edge_index.clone() if narrowed is edge_index else narrowed
 
     @property
     def size(self) -> tuple[int, int]:

@@ -49,6 +49,15 @@ def test_every_width(device, dtype):
         assert_rounded_once(op(x, edges, 0.5), reference.gin_aggregate(x, edges, 0.5))
 
 
+@pytest.mark.big
+@pytest.mark.parametrize("sizes", [(300, 9000, 1433), (3000, 6000, 300), (70_000, 300_000, 128)])
+def test_each_kind_of_tile(device, sizes):
+    nodes, count, width = sizes
+    x, edges = dyadic(nodes, width, device=device), random_edges(nodes, nodes, count, device)
+    edges[1, :1000] = 7
+    assert_rounded_once(op(x, edges), reference.gin_aggregate(x, edges))
+
+
 @pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32], ids=str)
 @pytest.mark.parametrize("width", [1, 5, 64])
 def test_duplicates_and_self_loops_count_each_time(device, index_dtype, width):

@@ -79,6 +79,14 @@ def test_accurate_and_the_same_bits_on_any_threads(device, shape):
 
 
 @pytest.mark.big
+@pytest.mark.parametrize("layout", ["dense", "transposed", "misaligned"])
+@pytest.mark.parametrize("shape", [(21, 191203), (4096, 1024), (5000, 3201), (40, 300000)])
+def test_each_kind_of_tile(device, shape, layout):
+    x = laid_out(dyadic(*shape, dtype=torch.bfloat16, device=device), layout)
+    assert torch.equal(col_sum(x, dtype=torch.float32), x.sum(0, dtype=torch.float32))
+
+
+@pytest.mark.big
 def test_ks_decides_the_chunks(device):
     x = torch.randn(5000, 64, device=device)
     assert not torch.equal(col_sum(x, 7), col_sum(x, 5000))

@@ -211,7 +211,10 @@ def test_torchscript_gets_stock_code(how, gine):
 
 def test_onnx_export_gets_stock_code(monkeypatch):
     monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
-    check(pyg.GINConv(mlp()), STOCK, torch.randn(9, 4), random_edges(9, 9, 30))
+    layer, inputs = patch(pyg.GINConv(mlp())), (torch.randn(9, 4), random_edges(9, 9, 30))
+    program = torch.export.export(layer, inputs)
+    assert "fused_ops" not in str(program.graph)
+    torch.testing.assert_close(program.module()(*inputs), layer(*inputs))
 
 
 def trained_norm(width):

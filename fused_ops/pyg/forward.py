@@ -67,7 +67,7 @@ def fused_forward(
 
 def _check_layer(layer: MessagePassing, gine: bool) -> bool:
     """Returns whether it takes the mean."""
-    if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
+    if torch.jit.is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()):
         raise ValueError("it is being traced for TorchScript or ONNX")
     reduction = layer.aggr_module
     kind = _torch.class_of(reduction)
@@ -140,15 +140,16 @@ def _whole_layer(network: Any, aggregation: Aggregate) -> Tensor | str:
     if mlp is None:
         return "nn is not a plain two-layer MLP with ReLU in inference"
     first, second, final_relu = mlp
-    try:
-        check_linears(x, first, second)
-    except (TypeError, ValueError):
-        return "nn does not fit the features"
     parameters = first.weight, first.bias, second.weight, second.bias
     for dtype in {parameter.dtype for parameter in parameters if parameter is not None}:
         if autocast_dtype(x, dtype) != aggregation.out_dtype:
             return "nn has another dtype than the features"
-    return why_not_one_pass(aggregation, first, second) or one_pass(aggregation, *mlp)
+    try:
+        if torch.compiler.is_compiling():  # in eager code the operator's own checks are quicker
+            check_linears(x, first, second)
+        return why_not_one_pass(aggregation, first, second) or one_pass(aggregation, *mlp)
+    except (ValueError, NotImplementedError):  # the second for sparse weights
+        return "nn does not fit the features"
 
 
 def stock_edges(edge_index: Any, size: Any) -> tuple[Any, Any]:
