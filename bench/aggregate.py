@@ -45,7 +45,7 @@ def with_a_graph(
     compulsory = x.new_ones(
         (x.nbytes + 2 * x.numel() + 4 * edges.shape[1]) // 4, dtype=torch.float32
     )
-    contenders = {
+    contenders: dict[str, Contender] = {
         "ours": partial(gin_aggregate, x, Graph(edges, len(x)), 0.0, OUT),
         **peers_with_a_csr(x, edges),
         "limit": compulsory.sum,

@@ -1,4 +1,4 @@
-"""The graph classifier of Xu et al. (2019), "How Powerful are Graph Neural Networks?", and its data."""
+"""The graph classifier of Xu et al. (2019), "How Powerful are Graph Neural Networks?"."""
 
 from pathlib import Path
 

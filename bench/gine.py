@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from typing import Any
 
 import torch
 import workloads
@@ -12,7 +13,7 @@ from torch_geometric.nn import GINEConv
 from fused_ops import gine_aggregate
 
 
-def step(function: nn.Module, x: Tensor, edges: Tensor, attr: Tensor, grad: Tensor) -> list[Tensor]:
+def step(function: Any, x: Tensor, edges: Tensor, attr: Tensor, grad: Tensor) -> list[Tensor]:
     out = function(x, edges, attr)
     return [out, *torch.autograd.grad(out, (x, attr), grad)]
 

@@ -85,7 +85,8 @@ def tiny_layer(bench: Benchmark, mode: str) -> None:
     for labels, dtype in bench.settings(["fp32"]):
         for graph, turns in (("the same", [edges]), ("a new one", [edges, edges.clone()])):
             steps = {
-                name: rotating(stepper(it, x, dtype, training), turns) for name, it in layers.items()
+                name: rotating(stepper(it, x, dtype, training), turns)
+                for name, it in layers.items()
             }
             case = {"mode": mode, "edge_index": graph} | labels
             bench.compare("One layer on ten nodes", case, steps, exact, 1e-5)

@@ -71,6 +71,6 @@ def check_edge_index(edge_index: Any, device: torch.device | None = None) -> Non
 
 
 def check_limit(count: int, what: str) -> None:
-    # A guard on a symbolic count would cap an exported dimension; the kernel checks it when it runs.
+    # A guard on a symbolic count would cap an exported dimension; the kernel checks it instead.
     if isinstance(count, int) and not 0 <= count <= _LIMIT:
         raise ValueError(f"the number of {what} must be in [0, 2^31 - 1], got {count}")

@@ -196,7 +196,7 @@ class FollowingGraph(Graph):
 def can_keep(edge_index: Tensor) -> bool:
     """Whether what is computed from it now is fit for later calls.
 
-    Under CUDA graph capture nothing is computed yet, and the graph would go on using what was freed.
+    Under CUDA graph capture nothing is computed yet, and a replay would use what was freed.
     """
     return _torch.runs_plainly() and not (
         edge_index.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -209,7 +209,7 @@ def _outside_inference_mode() -> Any:
     return torch.inference_mode(False) if inside else contextlib.nullcontext()
 
 
-def _size_pair(size: Any) -> tuple[int, int]:
+def _size_pair(size: Any) -> tuple[Any, Any]:
     pair = size if isinstance(size, (tuple, list)) else (size, size)
     if len(pair) != 2 or not all(hasattr(count, "__index__") for count in pair):
         raise TypeError(f"size must be an integer or a pair of integers, got {size!r}")

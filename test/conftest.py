@@ -2,12 +2,11 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from samples import INTERPRETED
-
-import fused_ops  # noqa: F401 (registers the operators)
+from samples import INTERPRETED, route_cpu_tensors_to_triton
 
 settings.register_profile(
     "seeded",
@@ -19,8 +18,21 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-if INTERPRETED:
-    import interpreter  # noqa: F401
+
+@pytest.fixture(scope="session", autouse=INTERPRETED)
+def _interpreter():
+    """Sends CPU tensors down the GPU's path, through Triton's interpreter."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    def sort(values):  # the interpreter takes seconds to step through Triton's sorting network
+        return tl.tensor(
+            TensorHandle(np.sort(values.handle.data), values.handle.dtype), values.type
+        )
+
+    tl.sort = sort
+    with route_cpu_tensors_to_triton():
+        yield
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

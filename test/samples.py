@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,8 @@ import fused_ops
 
 ROOT = Path(__file__).parent.parent
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_ALL_CAPABILITIES = ["avx512", "avx2", "baseline"]
+CAPABILITIES = _ALL_CAPABILITIES[_ALL_CAPABILITIES.index(fused_ops.cpu_capability()) :]
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 LAYOUTS = ["dense", "transposed", "sliced", "padded", "misaligned", "broadcast"]
 # Relative error of one rounding, with a little room for the float32 arithmetic before it.
@@ -170,6 +173,16 @@ def operator_calls():
             nested = nested.cpu_parent
         if event.name.startswith("fused_ops::") and not nested:
             calls[event.name.removeprefix("fused_ops::")] += 1
+
+
+@contextlib.contextmanager
+def route_cpu_tensors_to_triton():
+    with torch.library._scoped_library("fused_ops", "IMPL") as library, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in ("col_sum", "sort_edges", "aggregate", "edge_gate", "row_dot"):
+            launch = torch.library.get_kernel(f"fused_ops::{name}", "CUDA").call_boxed
+            library.impl(name, launch, "CPU", with_keyset=True, allow_override=True)
+        yield
 
 
 @contextlib.contextmanager

@@ -60,7 +60,9 @@ def test_wrong_arguments(device, meta):
         lambda: Graph(edges, 5.0),
         lambda: fused_ops.patch(len),
     ]
-    assert_expected_inline(messages(calls), """\
+    assert_expected_inline(
+        messages(calls),
+        """\
 ValueError: ks must be at least 1, got 0
 ValueError: x must have at least one dimension
 ValueError: x must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool
@@ -91,7 +93,8 @@ ValueError: bias1 must have shape [2], got [3]
 ValueError: the number of nodes must be in [0, 2^31 - 1], got -1
 ValueError: the number of nodes must be in [0, 2^31 - 1], got 2147483648
 TypeError: size must be an integer or a pair of integers, got 5.0
-TypeError: model must be a torch.nn.Module, got builtin_function_or_method""")
+TypeError: model must be a torch.nn.Module, got builtin_function_or_method""",
+    )
 
 
 def test_mixed_devices_and_layouts():
@@ -104,13 +107,16 @@ def test_mixed_devices_and_layouts():
         lambda: gin_aggregate(x.to_sparse(), edges),
         lambda: col_sum(x.to_sparse()),
     ]
-    assert_expected_inline(messages(calls), """\
+    assert_expected_inline(
+        messages(calls),
+        """\
 ValueError: edge_index is on meta, but x is on cpu
 ValueError: eps is on meta, but x is on cpu
 ValueError: graph is on meta, but x is on cpu; use graph.to()
 ValueError: edge_attr is on meta, but x is on cpu
 ValueError: x must be a dense tensor, got layout torch.sparse_coo
-ValueError: x must be a dense tensor, got layout torch.sparse_coo""")
+ValueError: x must be a dense tensor, got layout torch.sparse_coo""",
+    )
 
 
 @pytest.mark.kernel
@@ -183,7 +189,9 @@ def test_hand_made_arguments_to_the_inner_operators():
         lambda: ops.edge_gate(x, bad // 2, x, bad // 2, x[:1], 0, x.dtype),
         lambda: ops.edge_gate(x, bad // 2, None, None, None, 1, x.dtype),
     ]
-    assert_expected_inline(messages(calls), """\
+    assert_expected_inline(
+        messages(calls),
+        """\
 ValueError: csr is damaged, or was sorted for a graph of another size
 ValueError: csr is damaged, or was sorted for a graph of another size
 ValueError: csr is damaged, or was sorted for a graph of another size
@@ -194,4 +202,5 @@ ValueError: b_index must have one entry per edge
 IndexError: an edge names a node that is not a row of the features
 IndexError: an edge names a node that is not a row of the features
 ValueError: gate_attr has a shape that does not fit the graph and the features
-ValueError: summed_dims must count leading dimensions of x""")
+ValueError: summed_dims must count leading dimensions of x""",
+    )

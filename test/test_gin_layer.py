@@ -82,6 +82,14 @@ def test_nan_stays_in_its_rows(dtype):
     assert out[[7, 50]].isnan().all()
 
 
+def test_wide_layers_use_the_product_of_torch():
+    x, edges, weights = torch.randn(9, 600), random_edges(9, 9, 30), parameters(600, 600, 600)
+    with operator_calls() as calls:
+        out = gin_layer(x, edges, *weights)
+    assert (calls["gin_layer"], calls["aggregate"]) == (0, 1)
+    torch.testing.assert_close(out, reference.gin_layer(x, edges, *weights))
+
+
 def test_composes_the_other_operators_for_a_gradient(device):
     leaves = [torch.randn(9, 4), *parameters(4, 5, 3)]
     x, w1, b1, w2, b2 = leaves = [it.to(device).double().requires_grad_() for it in leaves]

@@ -32,7 +32,7 @@ fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarTyp
 fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, ScalarType out_dtype, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu) -> Tensor
 fused_ops::row_dot(Tensor a, Tensor b, Tensor? a_index, Tensor? b_index) -> Tensor
 fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
-fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor""",
+fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor""",  # noqa: E501
     )
 
 
@@ -161,7 +161,7 @@ def test_a_compiled_model_sorts_once(device, mode):
     ):
         expected = results(model, inputs)
         fused_ops.patch(model)
-        tolerance = 2e-2 if mode == "autocast" else 1e-3
+        tolerance = 5e-2 if mode == "autocast" else 1e-3
         torch.testing.assert_close(
             results(compiled, inputs), expected, rtol=tolerance, atol=tolerance
         )

@@ -6,7 +6,7 @@ found from `marks` alone, and the host never has to learn the degrees. A second 
 long row's pieces in order.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -44,7 +44,7 @@ _PIECES_AT_ONCE, _FINISH_WARPS = 8, 4
 
 @triton.jit
 def _read_ahead(indices: tl.tensor, remaining: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
-    values = ()
+    values: tl.tuple = ()
     for k in tl.static_range(UNROLL):
         values += (tl.load(indices + k, k < remaining),)
     return values
@@ -61,7 +61,7 @@ def _gather(
     VEC: tl.constexpr,
 ) -> tl.tuple:
     """Each span of each row. Nothing uses a value yet, so all the loads are in flight at once."""
-    tiles = ()
+    tiles: tl.tuple = ()
     for k in tl.static_range(len(rows)):
         for span in tl.static_range(len(spans)):
             pointers = addresses(matrix, batch, clamp(rows[k], num_rows - 1), spans[span][0], VEC)
@@ -80,10 +80,7 @@ def _finish(
 ) -> tl.tensor:
     if MEAN:
         count = tl.maximum(degree, 1).to(sums.dtype)
-        if sums.dtype == tl.float64:
-            sums = sums / count
-        else:
-            sums = tl.div_rn(sums, count)
+        sums = sums / count if sums.dtype == tl.float64 else tl.div_rn(sums, count)
     if own is not None:
         scale = 1 + tl.full((1,), self_eps, sums.dtype)
         if eps is not None:
@@ -137,8 +134,8 @@ def _sum_runs(
     # A slot is LANES threads, and each of them makes SPANS accesses to a row for one index.
     thread = tl.arange(0, SLOTS * LANES)[:, None]
     vector = slab % tiles * SPANS * LANES + thread % LANES
-    spans = ()
-    for span in tl.static_range(SPANS):
+    spans: tl.tuple = ()
+    for _ in tl.static_range(SPANS):
         spans += ((vector * VEC + tl.arange(0, VEC)[None, :], vector < vectors),)
         vector += LANES
 
@@ -161,7 +158,7 @@ def _sum_runs(
 
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     WITH_IDS: tl.constexpr = weight is not None or attr is not None or gate_attr is not None
-    sums = [tl.zeros(it[0].shape, SUM) for it in spans]
+    sums: tl.tuple = [tl.zeros(it[0].shape, SUM) for it in spans]
     # Indices are read a step ahead, so that a step waits for memory once and not twice.
     nodes = _read_ahead(col + first, length, UNROLL)
     edges = _read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes
@@ -182,7 +179,7 @@ def _sum_runs(
         if WITH_IDS:
             edges = _read_ahead(ids + first + step + UNROLL, left - UNROLL, UNROLL)
 
-        added = ()
+        added: tl.tuple = ()
         for span in tl.static_range(SPANS):
             total = sums[span]
             for at in tl.static_range(span, UNROLL * SPANS, SPANS):
@@ -261,7 +258,7 @@ def _sum_pieces(
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     totals = tl.zeros(cols.shape, tl.float64)
     for step in range(0, longest, UNROLL):
-        terms = ()
+        terms: tl.tuple = ()
         for k in tl.static_range(UNROLL):
             due = k < count - step
             terms += (load_rows(partials, batch, first + step + k, cols, due, VEC, DOUBLE),)
@@ -282,13 +279,14 @@ class Plan(NamedTuple):
 def choose_plan(
     x: Tensor, num_rows: int, num_edges: int, vec: int, edge_features: bool, gpu: Gpu
 ) -> Plan:
-    (num_cols, width), access = x.shape[-2:], vec * x.element_size()
-    vectors, degree, line = width // vec, num_edges / num_rows, min(128 // access, 32)
-    lanes, spans, unroll, warps = 32, 1, 8 if degree >= 16 else 4, 2
+    access = vec * x.element_size()
+    vectors, degree = x.shape[-1] // vec, num_edges / num_rows
+    # A program lasts as long as its longest row, so it takes as few rows as will repay its launch.
+    lanes, spans, unroll, warps = 32, 1, 8 if degree >= 16 else 4, 1 if vec == 8 else 2
     if degree < 4:  # an index buys two accesses, or there would be too little in flight
-        lanes, spans, unroll = line, 2, 2
-    elif num_cols * 128 < 0.6 * gpu.l2_bytes < num_cols * vectors * access:
-        lanes = line  # x does not fit in L2, but one cache line of each row does
+        lanes, spans, unroll = 32 if access <= 4 else 8 if vectors % 32 else 16, 2, 2
+    elif access == 16 and x.shape[-2] * vectors * access > 0.6 * gpu.l2_bytes:
+        lanes = 16  # a narrower slab of x is likelier to stay in L2
     elif access <= 4 and vectors > 128:
         spans, unroll = 4, 4
     lanes = min(lanes, next_power_of_2(vectors))
@@ -296,7 +294,7 @@ def choose_plan(
     if edge_features:
         unroll, registers = min(unroll, 4, 8 // spans), 112
     else:
-        registers = 64 if unroll * spans <= 4 and spans == 1 else 72
+        registers = 64 if (unroll, spans) == (4, 1) else 72
     # Longer pieces mean fewer partial sums, and a longer wait for the last of them.
     piece_edges = between(128, next_power_of_2(num_edges >> 14), 2048) if num_edges >> 16 else 64
     return Plan(lanes, spans, unroll, warps, registers, piece_edges)
@@ -319,7 +317,7 @@ def aggregate(
     gate_by_row: bool,
 ) -> None:
     """Fills `out` [..., rows, F], which is not empty; see `fused_ops::aggregate`."""
-    operands = [with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr]
+    operands: list[Any] = [with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr]
     weight = None if weight is None else weight.unsqueeze(-1)
     if x.dim() > 3:
         *operands, weight = (it if it is None else as_batches(it) for it in (*operands, weight))

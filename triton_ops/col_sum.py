@@ -13,7 +13,6 @@ from triton_ops.launch import (
     Kernel,
     Launch,
     Matrix,
-    between,
     ceil_div,
     describe,
     next_power_of_2,
@@ -25,7 +24,7 @@ from triton_ops.tiles import store_rounded, sum_in_pairs
 _BLOCK_STEPS = tl.constexpr(8)
 _DEPTH = tl.constexpr(8)  # loads that a thread has in flight
 _WARPS_PER_MULTIPROCESSOR = 16  # with _DEPTH loads each, enough to saturate the memory
-_FOLDED_ROWS = 128  # with fewer, folding adds more partial sums than its wide loads save
+_FOLDED_ROWS = 32  # with fewer, folding adds more partial sums than its wide loads save
 
 
 @Kernel
@@ -84,11 +83,13 @@ def _sum_chunks(
     for block in range(0, count, _BLOCK_STEPS * STEP):
         sums = tl.zeros((ROWS, COLS), SUM)
         for step in range(block, tl.minimum(block + _BLOCK_STEPS * STEP, count), STEP):
-            terms = ()
+            terms: tl.tuple = ()
             for k in tl.static_range(_DEPTH):
                 at = step + k * ROWS
                 mask = (row < count - at) & readable[None, :]
-                terms += (tl.load(pointers + at * row_step, mask, 0, eviction_policy="evict_first"),)
+                terms += (
+                    tl.load(pointers + at * row_step, mask, 0, eviction_policy="evict_first"),
+                )
             sums += sum_in_pairs(terms, SUM)
         totals += sums.to(TOTAL)
     total = tl.sum(totals.to(SUM), 0)
@@ -111,24 +112,23 @@ class Plan(NamedTuple):
     chunks: int
 
 
-def choose_plan(rows: int, vectors: int, vec: int, gpu: Gpu, last_pass: bool) -> Plan:
-    """Tiles are narrow, for few chunks and a short second pass, until that would fill the GPU."""
-    if last_pass or (rows <= 4096 and vectors >= 128):  # one chunk saves a launch
-        lanes = max(1024 // rows, min(vectors // 64, 8), vectors // (8 * gpu.multiprocessors))
-        lanes = _tile_lanes(lanes, vectors, vec)
+def choose_plan(rows: int, vectors: int, vec: int, folded: bool, last: bool, gpu: Gpu) -> Plan:
+    """Narrow tiles need few chunks and a short second pass; wide ones read whole pages."""
+    accesses, wide = rows * vectors, vectors >= 3072
+    if last or (not folded and rows <= 4096 and vectors >= 128 and not (wide and accesses >> 21)):
+        lanes = max(1024 // rows, min(vectors // 64, 8), vectors // 1024)  # one chunk, one launch
+        lanes = min(2 if lanes <= 2 else 8 if lanes <= 8 else 32 if lanes <= 32 else 128, vectors)
+        lanes = next_power_of_2(lanes)
         if rows * lanes >= 8192 and vectors <= lanes * gpu.multiprocessors:
             return Plan(lanes, 16, 1)
-        return Plan(lanes, 4 if lanes >= 128 or rows * lanes <= 2048 else 8, 1)
-    lanes = _tile_lanes(max(8, vectors // 48), vectors, vec)
-    warps = 4 if lanes >= 128 else 8
-    programs = min(gpu.multiprocessors * _WARPS_PER_MULTIPROCESSOR // warps, rows * vectors >> 11)
+        return Plan(lanes, 4 if lanes == 128 or rows * lanes <= 2048 else 8, 1)
+    if wide:
+        lanes, warps = 128 if vec > 1 else 256, 4
+    else:
+        lanes = 32 if vectors >= 512 and accesses >> 22 else 8 if accesses >> 20 else 4
+        lanes, warps = min(lanes, next_power_of_2(vectors)), 8
+    programs = min(gpu.multiprocessors * _WARPS_PER_MULTIPROCESSOR // warps, accesses >> 11)
     return Plan(lanes, warps, max(programs // ceil_div(vectors, lanes), 1))
-
-
-def _tile_lanes(wanted: int, vectors: int, vec: int) -> int:
-    """One of a few widths, so that few kernels are compiled. Scalar loads go four to a thread."""
-    lanes = 2 << (max(wanted - 1, 1).bit_length() & ~1)
-    return between(1, min(lanes, next_power_of_2(vectors)), 128 if vec > 1 else 512)
 
 
 class Axis(NamedTuple):
@@ -194,11 +194,12 @@ def _prepare_passes(
     gpu = describe(x.device)
     all_rows = rows + ceil_div(tail, width)
     if dense_axis == 0:
-        plan = choose_plan(rows, lines * width, vec, gpu, last_pass)
+        plan = choose_plan(rows, lines * width, vec, False, last_pass, gpu)
         lanes = 4 if rows <= 16 * vec else 64
         tile_rows, tile_cols = lanes * vec, 32 * plan.warps // lanes
     else:
-        plan = choose_plan(all_rows, lines * ceil_div(lead + width, vec), vec, gpu, last_pass)
+        vectors = lines * ceil_div(lead + width, vec)
+        plan = choose_plan(all_rows, vectors, vec, fold > 1, last_pass, gpu)
         tile_rows, tile_cols = ceil_div(32 * plan.warps, plan.lanes), plan.lanes * vec
     if ks is None:
         step = tile_rows * _DEPTH.value

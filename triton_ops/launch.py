@@ -159,9 +159,8 @@ class Kernel:
         all_strides = []
         largest = max(scalars)
         for operand in operands:
-            tensor, strides = (
-                (operand[0], operand[1:]) if type(operand) is Matrix else (operand, ())
-            )
+            strides = operand[1:] if isinstance(operand, Matrix) else ()
+            tensor = operand.data if isinstance(operand, Matrix) else operand
             largest = max((largest, *strides))
             all_strides.append(strides)
             types.append(

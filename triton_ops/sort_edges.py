@@ -259,7 +259,7 @@ def choose_plan(num_rows: int, num_edges: int) -> Plan:
     key_bits = max((num_rows - 1).bit_length(), 1)
     passes = ceil_div(key_bits, 8)
     bits = max(ceil_div(key_bits, passes), 6)
-    return Plan(passes, bits, 512 if num_edges >> 15 else 256, 4, 4 if num_rows >> 15 else 16)
+    return Plan(passes, bits, 512 if num_edges >> 15 else 256, 4, 4 if num_rows >> 15 else 8)
 
 
 def sort_edges(

@@ -25,7 +25,7 @@ def with_dense_rows(tensor: Tensor) -> Tensor:
 
 def view_matrices(*tensors: Tensor | None) -> tuple[int, list[Matrix | None]]:
     """The widest VEC that all of these [..., rows, cols] tensors allow, and their views."""
-    layouts = []
+    layouts: list[tuple[Tensor, int, int, int] | None] = []
     vec = 8
     for tensor in tensors:
         if tensor is None:

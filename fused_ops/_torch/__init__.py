@@ -1,6 +1,6 @@
 """Every private torch interface that the package uses. test/test_torch.py pins their behaviour."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch

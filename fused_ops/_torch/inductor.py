@@ -17,7 +17,9 @@ _HOOK = "joint_custom_pre_pass"
 
 
 class _Pass(CustomGraphPass):
-    def __init__(self, rewrite: Callable[[fx.Graph], None], files: Sequence[str], theirs: Any):
+    def __init__(
+        self, rewrite: Callable[[fx.Graph], None], files: Sequence[str], theirs: Any
+    ) -> None:
         self.rewrite, self.files = rewrite, tuple(files)
         self.theirs = theirs if isinstance(theirs, (list, tuple)) else [theirs] if theirs else []
 

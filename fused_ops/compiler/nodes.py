@@ -96,4 +96,5 @@ class Identities:
         )
         if not repeatable:
             return node
-        return node.target, repr(torch.fx.map_arg((node.args, node.kwargs), lambda it: {self[it]}))
+        arguments = torch.fx.map_arg((node.args, node.kwargs), lambda it: f"%{self[it]}")
+        return node.target, repr(arguments)

@@ -100,7 +100,7 @@ def _indexing(spellings: list[Any], node: Node) -> tuple[dict[str, Any], Index] 
 
 
 def _is_scaled(node: Node) -> bool:
-    return node.kwargs.get("alpha", 1) != 1
+    return bool(node.kwargs.get("alpha", 1) != 1)
 
 
 def _operands(pattern: Any, node: Node) -> Iterator[tuple[Any, Any]]:

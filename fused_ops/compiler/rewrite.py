@@ -83,7 +83,7 @@ def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> None:
         key = tuple((identities[it.vector], it.wraps, str(len_of(rows))) for it, rows in sides)
         by_graph.setdefault(key, []).append(found)
 
-    replacements = {}
+    replacements: dict[Node, Node] = {}
     for group in by_graph.values():
         edges = _sort(group[0], any(found.message.needs_ids() for found in group))
         replacements |= {found.result: _aggregate(found, edges) for found in group}

@@ -96,7 +96,7 @@ def register_derivatives(
             primals = [_torch.primal(t) if t.is_floating_point() else t for t in ctx.saved_tensors]
             return jvp(restored(ctx, ctx.tensor_places, primals), given)
 
-    methods = {"forward": forward, "backward": run_backward, "jvp": run_jvp}
+    methods: dict[str, Any] = {"forward": forward, "backward": run_backward, "jvp": run_jvp}
     function = type(
         arguments.__name__, (_torch.Function,), {n: staticmethod(f) for n, f in methods.items()}
     )
@@ -118,8 +118,9 @@ def register_autograd_kernel(
     through the dispatcher, which would convert every argument to C++ and back."""
 
     def call(*values: Any) -> Tensor:
-        plain = _torch.runs_plainly() and type(values[0]) is Tensor
-        return kernel(None, *values) if plain else op(*values)
+        if not _torch.runs_plainly():
+            return op(*values)
+        return kernel(None, *values) if type(values[0]) is Tensor else op(*prepare_sharded(values))
 
     library.impl(op, kernel, "Autograd", with_keyset=True)
     return call

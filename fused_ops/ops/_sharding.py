@@ -67,6 +67,13 @@ def _aggregate(*values: Any) -> list[Strategy]:
     return _by_feature(Shard(args.x.ndim - 1), args, "x", "x_dst", "attr", "gate_x", "gate_attr")
 
 
+@register_sharding([_ops.gin_aggregate.default, _ops.gin_aggregate.float])
+def _gin_aggregate(x: Any, *rest: Any) -> list[Strategy]:
+    """Only inference mode, which skips the decomposition into the two above, gets here."""
+    others = [Replicate() if hasattr(it, "placements") else None for it in rest]
+    return [([it], [it, *others]) for it in (Replicate(), Shard(x.ndim - 1))]
+
+
 @register_sharding(_ops.edge_gate.default)
 def _edge_gate(*values: Any) -> list[Strategy]:
     args = EdgeGate(*values)

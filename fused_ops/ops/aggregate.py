@@ -1,7 +1,7 @@
 """`aggregate`: the one loop behind GIN, GINE and all of their derivatives.
 
     out[i] = (1 + self_eps + eps) * x_dst[i]
-             + sum or mean, over the edges e = (j -> i), of weight[e] * gate(e) * relu(x[j] + attr[e])
+             + sum or mean, over edges e = (j -> i), of weight[e] * gate(e) * relu(x[j] + attr[e])
 
 Absent operands drop out. Without `self_eps` there is no self term; without `x_dst`, x is its own.
 gate(e) is 0 where `gate_x[i if gate_by_row else j] + gate_attr[e] <= 0`: the ReLU's derivative.
@@ -206,7 +206,8 @@ def _transposed(a: Aggregate, shared: Tensor, grad: Tensor) -> Aggregate:
     own: Any = None, None, None
     if a.self_eps is not None and a.x_dst is None:
         own = a.self_eps, a.eps, grad if a.mean else None
-    return Aggregate(shared, *edges, a.x.dtype, *own, False, a.weight, None, False, *gate)
+    options: Any = *own, False, a.weight, None, False, *gate
+    return Aggregate(shared, *edges, a.x.dtype, *options)
 
 
 def _jvp(a: Aggregate, tangents: Derivatives) -> Tensor:

@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from fused_ops import _torch
 from fused_ops._checks import check_floats
-from fused_ops._library import cpu_capability
 from fused_ops.graph import Graph
 from fused_ops.ops._register import accumulator, library, register_autograd_kernel
 from fused_ops.ops.aggregate import Aggregate, check_aggregate
@@ -25,6 +24,19 @@ from fused_ops.ops.gin_aggregate import (
 )
 
 _op = torch.ops.fused_ops.gin_layer.default
+
+
+def _widest_layers() -> dict[torch.dtype, int]:
+    """For each dtype in which torch has a fast product, the hidden size up to which ours wins."""
+    cpu = torch.cpu.get_capabilities()
+    widest = dict.fromkeys((torch.float32, torch.float64), 256 if cpu.get("avx512_f") else 512)
+    for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
+        if any(cpu.get(feature) for feature in (name, f"amx_{name}", f"avx512_{name}")):
+            widest[dtype] = 128  # it multiplies in 16 bits, and we in 32
+    return widest
+
+
+_WIDEST_LAYERS = _widest_layers()
 
 
 class Linear(NamedTuple):
@@ -123,7 +135,15 @@ def why_not_one_pass(a: Aggregate, first: Linear, second: Linear) -> str | None:
 
 
 def _torch_multiplies_faster(a: Aggregate, first: Linear, second: Linear) -> bool:
-    return False
+    """By the measurements of bench/gin_layer.py."""
+    widest = _WIDEST_LAYERS.get(a.out_dtype)
+    if widest is None:
+        return False
+    products = first.weight.numel() + second.weight.numel()
+    if products > 2 * widest**2:
+        return True
+    # Packing the weights takes many rows to repay. A traced graph must serve any number of them.
+    return not torch.compiler.is_compiling() and products > max(2 * 128**2, 256 * a.num_rows)
 
 
 def one_pass(a: Aggregate, first: Linear, second: Linear, final_relu: bool) -> Tensor:

@@ -46,6 +46,7 @@ def _launch(args: SortEdges, csr: Tensor) -> None:
     if args.edge_index.shape[1] == 0:
         csr.zero_()
         return
+    results: tuple[Tensor | None, Tensor | None]
     if args.transposed:
         axis, size, results = 0, (args.num_rows, args.num_cols), (None, csr)
     else:

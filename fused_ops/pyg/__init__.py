@@ -1,4 +1,4 @@
-"""Patching PyTorch Geometric models. PyG is imported when one of these functions is first called."""
+"""Patching PyTorch Geometric models. PyG is imported when the first of these is called."""
 
 import warnings
 from types import ModuleType

@@ -139,7 +139,7 @@ def _whole_layer(network: Any, aggregation: Aggregate) -> Tensor | str:
     mlp = read_mlp(network, x)
     if mlp is None:
         return "nn is not a plain two-layer MLP with ReLU in inference"
-    first, second, final_relu = mlp
+    first, second, _ = mlp
     parameters = first.weight, first.bias, second.weight, second.bias
     for dtype in {parameter.dtype for parameter in parameters if parameter is not None}:
         if autocast_dtype(x, dtype) != aggregation.out_dtype:

@@ -21,7 +21,7 @@ __all__ = ["FUSED", "GINConv", "GINEConv", "describe", "forget"]
 
 def _use_stock_templates(layer: Any, raise_on_error: bool = False) -> None:
     """PyG generates `propagate` for each class; one made for ours would ignore Explainer masks."""
-    stock = object.__new__(next(base for base in type(layer).__mro__ if base in FUSED))
+    stock: Any = object.__new__(next(base for base in type(layer).__mro__ if base in FUSED))
     stock.__dict__ = layer.__dict__
     stock._set_jittable_templates(raise_on_error)
 

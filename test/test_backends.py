@@ -1,0 +1,86 @@
+"""The kernels where a plain run does not reach: other instruction sets, and Triton."""
+
+import random
+
+import pytest
+import torch
+from samples import CAPABILITIES, random_edges, route_cpu_tensors_to_triton, run_python
+
+import fused_ops
+
+triton = pytest.importorskip("triton")
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from triton_ops import aggregate, col_sum, launch, sort_edges  # noqa: E402
+
+KERNEL_TESTS = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m"
+
+
+@pytest.mark.skipif(triton.__version__ < "3.7", reason="older interpreters fail with new NumPy")
+@pytest.mark.parametrize("stem", ["aggregate", "col_sum", "sort_edges"])
+def test_triton_kernels_in_the_interpreter(stem):
+    selection = "kernel and not big and not cuda", f"test/test_{stem}.py"
+    run_python(*KERNEL_TESTS, *selection, TRITON_INTERPRET="1", FUSED_OPS_TEST_EXAMPLES="2")
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES[1:])
+def test_each_lower_instruction_set(capability):
+    forced = {"FUSED_OPS_CPU_CAPABILITY": capability, "FUSED_OPS_TEST_EXAMPLES": "15"}
+    printed = run_python("import fused_ops; print(fused_ops.cpu_capability())", **forced).stdout
+    assert printed.strip() == capability
+    run_python(*KERNEL_TESTS, "kernel and not cuda", **forced)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Records what the CUDA kernels would launch on an H100, given CPU tensors."""
+    recorded = set()
+    monkeypatch.setattr(launch.Launch, "__call__", lambda it, *_: recorded.add((it.kernel, it.key)))
+    for module in (aggregate, col_sum):
+        monkeypatch.setattr(module, "_prepare", module._prepare.__wrapped__)
+    pretend(monkeypatch, overlaps_launches=True)
+    return recorded
+
+
+def pretend(monkeypatch, overlaps_launches):
+    gpu = launch.Gpu(132, 50 << 20, overlaps_launches)
+    for module in (aggregate, col_sum, sort_edges):
+        monkeypatch.setattr(module, "describe", lambda _: gpu)
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles(architecture, launches, monkeypatch):
+    pretend(monkeypatch, overlaps_launches=architecture >= 90)
+    x, attr = (torch.ones(rows, 64, dtype=torch.bfloat16).requires_grad_() for rows in (9, 90))
+    weight, edges = torch.ones(90).requires_grad_(), random_edges(9, 9, 90)
+    with route_cpu_tensors_to_triton():
+        out = fused_ops.gine_aggregate(x, edges, attr)
+        out = fused_ops.gin_aggregate(out, edges, edge_weight=weight)
+        out.backward(out.detach())
+        fused_ops.col_sum(torch.ones(9000, 3))
+    names = {kernel.jit.__name__ for kernel, _ in launches}
+    assert names == {"_sort", "_sum_runs", "_sum_pieces", "_sum_chunks", "_row_dot", "_edge_gate"}
+    for kernel, key in launches:
+        ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
+        assert f".target sm_{architecture}" in ptx
+        atomics = [line for line in ptx.splitlines() if "atom." in line or "red." in line]
+        assert not [line for line in atomics if ".f32" in line or ".f64" in line or "f16" in line]
+        if kernel.jit.__name__ == "_sum_runs":
+            assert "ld.global.v4.b32" in ptx
+
+
+def test_a_thousand_shapes_need_few_kernels(launches):
+    generator, counts = random.Random(0), []
+    for _ in range(2):
+        for _ in range(1000):
+            elements = 2 ** generator.uniform(0, 28)
+            cols = int(elements ** generator.random())
+            x = torch.empty(int(elements / cols), cols, device="meta")
+            col_sum.col_sum(x, generator.choice([None, None, 1000]), x.new_empty(cols))
+        counts.append(len(launches))
+    assert counts[1] <= 64, counts
+
+
+def test_a_misspelt_instruction_set_is_refused():
+    done = run_python("import fused_ops", check=False, FUSED_OPS_CPU_CAPABILITY="sse")
+    assert "must be avx512, avx2 or baseline, got 'sse'" in done.stderr
