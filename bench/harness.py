@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import json
 import math
 import platform
 import re
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tables import RESULTS, as_markdown
+from tables import RESULTS, as_markdown, save
 from torch import Tensor
 from tqdm import tqdm
 
@@ -240,10 +239,5 @@ class Benchmark:
         if failure or not self._tables or (self.options.only and self.options.out == RESULTS):
             return  # a part must not replace the published whole
         name, description = hardware(self.device)
-        path = self.options.out / name / f"{Path(sys.argv[0]).stem}.json"
-        path.parent.mkdir(parents=True, exist_ok=True)
         record = {"hardware": description, "torch": torch.__version__, "tables": self._tables}
-        rounded = json.loads(
-            json.dumps(record), parse_float=lambda text: float(f"{float(text):.4g}")
-        )
-        path.write_text(json.dumps(rounded).replace('{"case"', '\n{"case"') + "\n")
+        save(record, self.options.out / name / f"{Path(sys.argv[0]).stem}.json")

@@ -1,5 +1,6 @@
-"""Reading and laying out the tables that the harness records."""
+"""Saving and laying out the tables that the harness records."""
 
+import json
 import statistics
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,13 @@ from typing import Any
 from tabulate import tabulate
 
 RESULTS = Path(__file__).parent / "results"
+
+
+def save(record: dict[str, Any], path: Path) -> None:
+    """With four digits, and a line for each case."""
+    rounded = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.4g}"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(rounded).replace('{"case"', '\n{"case"') + "\n")
 
 
 def speedup(row: dict[str, Any]) -> float | None:

@@ -1,0 +1,60 @@
+"""The benchmarks' own machinery. Nothing here judges a time."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from samples import ROOT, run_python
+
+
+@pytest.fixture
+def harness(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    import harness
+
+    monkeypatch.setattr(harness, "_steady_allocator", lambda: None)
+    return harness
+
+
+@pytest.mark.parametrize(("name", "factor"), [("ours", 1.01), ("ours", torch.nan), ("peer", 2)])
+def test_a_wrong_output_is_not_timed(harness, name, factor):
+    exact = torch.ones(9, dtype=torch.float64)
+    with pytest.raises(AssertionError, match=f"{name} is off by"):
+        harness.measure({name: lambda: exact * factor}, exact, 1e-3, "cpu", 0)
+
+
+def test_a_script_prints_a_table_and_saves_it(tmp_path):
+    options = "--only", "molecules", "--seconds", "0", "--threads", "1", "--out", tmp_path
+    printed = run_python(ROOT / "bench/sort_edges.py", *options).stdout
+    (saved,) = tmp_path.glob("*/sort_edges.json")
+    (row,) = json.loads(saved.read_text())["tables"]["The edge sort"]["rows"]
+    assert row["results"].keys() == {"ours", "torch.sort"}
+    assert "| molecules" in printed
+
+
+def test_training_learns_stock_and_patched(tmp_path):
+    """Forty graphs of three nodes: triangles in one class, and paths in the other."""
+    ring, y = np.array([[0, 1, 1, 2, 2, 0], [1, 0, 2, 1, 0, 2]]), np.arange(40) % 2
+    edges = np.hstack([ring[:, : 4 + 2 * label] + 3 * place for place, label in enumerate(y)])
+    np.savez(tmp_path / "a.npz", edge_index=edges, num_nodes=120, batch=np.arange(120) // 3, y=y)
+    options = "--epochs", "30", "--folds", "2", "--dropout", "0"
+    printed = run_python(ROOT / "bench/train_gin.py", tmp_path / "a.npz", *options).stdout
+    assert printed.count("100.0 ± 0.0") == 2
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (None, "cannot read"),
+        ({"num_nodes": 2}, "has no array named edge_index"),
+        ({"num_nodes": 2, "edge_index": [[0], [5]]}, r"edge_index\[1, 0\] is 5"),
+    ],
+)
+def test_the_demo_names_what_is_wrong_with_a_graph(harness, tmp_path, arrays, message):
+    import demo
+
+    if arrays:
+        np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(SystemExit, match=message):
+        demo.load(tmp_path / "a.npz")
