@@ -18,7 +18,7 @@ Csr view_csr(const Tensor& packed, int64_t num_rows, int64_t num_cols, int64_t n
       packed.numel() != Csr::length(num_rows, num_edges, with_ids)) {
     cpu::throw_damaged_csr();
   }
-  const Csr csr = Csr::unpack(static_cast<int32_t*>(packed.data_ptr()), num_rows, num_cols,
+  const Csr csr = Csr::unpack(static_cast<int32_t*>(elements(packed, "csr")), num_rows, num_cols,
                               num_edges, with_ids);
   if (csr.rowptr[0] != 0 || csr.rowptr[num_rows] != num_edges) cpu::throw_damaged_csr();
   return csr;
@@ -28,7 +28,7 @@ double self_scale(double self_eps, const OptionalTensor& eps, bool in_float64) {
   double learned = 0;
   if (eps) {
     require(eps->numel() == 1, "eps must have one element");
-    const cpu::Matrix value{eps->data_ptr(), float_dtype(eps->scalar_type(), "eps")};
+    const cpu::Matrix value{elements(*eps, "eps"), float_dtype(eps->scalar_type(), "eps")};
     kernels().col_sum(value, 1, 1, false, Dtype::Float64, {&learned, Dtype::Float64});
   }
   return in_float64 ? 1.0 + self_eps + learned : 1.0f + float(self_eps) + float(learned);
@@ -115,6 +115,7 @@ Tensor aggregate(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
   const ScalarType accumulator = in_float64 ? ScalarType::Double : ScalarType::Float;
 
   Operands operands(leading_shape(x, 2));
+  require_within_limits(x.size(x.dim() - 2), "nodes");  // before x may be copied
   Aggregation job = plan_aggregation(operands, in_float64 ? cast(x, accumulator) : x, edge_index,
                                      csr, num_rows, self_eps, eps, x_dst, mean);
   const int64_t num_edges = job.csr.num_edges, width = job.width;

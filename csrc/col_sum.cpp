@@ -83,14 +83,16 @@ Tensor col_sum(Tensor x, std::optional<int64_t> chunk_rows, std::optional<Scalar
   if (chunk_rows.value_or(1) < 1) {
     require(false, "ks must be at least 1, got ", std::to_string(*chunk_rows));
   }
-  constexpr char kSupported[] =
-      "float64, float32, bfloat16, float16, a signed integer, uint8 or bool";
+  for (ScalarType rare : {ScalarType::UInt16, ScalarType::UInt32, ScalarType::UInt64}) {
+    if (x.scalar_type() == rare) x = cast(x, dtype.value_or(ScalarType::Long));
+  }
   const auto input = to_dtype(x.scalar_type());
-  require(input.has_value(), "x must be ", kSupported);
+  require(input.has_value(), "x must be float64, float32, bfloat16, float16, an integer or bool");
   const ScalarType type =
       dtype.value_or(cpu::is_float(*input) ? x.scalar_type() : ScalarType::Long);
   const auto result = to_dtype(type);
-  require(result.has_value(), "dtype must be ", kSupported);
+  require(result.has_value(),
+          "dtype must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool");
 
   // torch.sum casts each element to `dtype` first. Where that is exact the loads do it.
   const bool floating = cpu::is_float(*result);
@@ -103,7 +105,7 @@ Tensor col_sum(Tensor x, std::optional<int64_t> chunk_rows, std::optional<Scalar
   const int64_t rows = sizes[0], cols = out.numel();
   if (rows == 0 || cols == 0) return cast(torch::stable::zero_(out), type);
 
-  const Matrix from{x.data_ptr(), *to_dtype(x.scalar_type()), x.stride(0)};
+  const Matrix from{elements(x, "x"), *to_dtype(x.scalar_type()), x.stride(0)};
   const Matrix to{out.data_ptr(), floating ? *result : Dtype::Int64};
   const int64_t ks = std::min(chunk_rows ? *chunk_rows : choose_ks(rows, cols), rows);
   const int64_t chunks = ceil_div(rows, ks);

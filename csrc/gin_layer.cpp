@@ -17,7 +17,7 @@ cpu::Linear view_linear(Operands& operands, const Tensor& weight, const Optional
   const auto view_vector = [&](const OptionalTensor& vector, const char* name) -> cpu::Matrix {
     if (!vector) return {};
     require(vector->dim() == 1 && vector->size(0) == out_width, name, " does not fit its weight");
-    return {vector->data_ptr(), check_dtype(*vector, name), 0, vector->stride(0)};
+    return {elements(*vector, name), check_dtype(*vector, name), 0, vector->stride(0)};
   };
   check_dtype(weight, "weight");
   return {operands.view(weight, "weight", out_width, in_width),

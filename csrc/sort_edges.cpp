@@ -11,7 +11,7 @@ template <class F>
 void with_edge_list(const Tensor& edge_index, int row_axis, const F& f) {
   const auto call = [&](auto index) {
     using Index = decltype(index);
-    const Index* data = static_cast<const Index*>(edge_index.data_ptr());
+    const Index* data = static_cast<const Index*>(elements(edge_index, "edge_index"));
     const int64_t axis_stride = data ? edge_index.stride(0) : 0;
     f(cpu::EdgeList<Index>{data + row_axis * axis_stride, data + (1 - row_axis) * axis_stride,
                            edge_index.stride(1), row_axis});
@@ -51,7 +51,7 @@ bool same_edges(const Tensor& edge_index, const Tensor& snapshot) {
           "snapshot must be a contiguous int32 tensor");
   if (count_edges(snapshot) != num_edges) return false;
 
-  const int32_t* kept = static_cast<const int32_t*>(snapshot.data_ptr());
+  const int32_t* kept = static_cast<const int32_t*>(elements(snapshot, "snapshot"));
   std::atomic<bool> same = true;
   with_edge_list(edge_index, 0, [&](auto edges) {
     for_each_range(num_edges, 8, [&](int64_t begin, int64_t end) {

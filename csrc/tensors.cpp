@@ -32,13 +32,29 @@ Dtype float_dtype(ScalarType type, const char* name) {
   return *dtype;
 }
 
+void* elements(const Tensor& tensor, const char* name) {
+  const void* data = tensor.const_data_ptr();
+  // The loops would take a null pointer for an absent operand.
+  const bool freed =
+      !data || uintptr_t(data) == uintptr_t(tensor.storage_offset()) * tensor.element_size();
+  require(!freed || tensor.numel() == 0, name, " has elements, but its storage has been freed");
+  return const_cast<void*>(data);
+}
+
 Tensor cast(const Tensor& tensor, ScalarType type) {
   return tensor.scalar_type() == type ? tensor : torch::stable::to(tensor, type);
 }
 
 Tensor allocate(const Shape& shape, ScalarType type) {
   const torch::stable::Device device(torch::headeronly::DeviceType::CPU);
-  Tensor tensor = torch::stable::empty(shape, type, std::nullopt, device);
+  Tensor tensor = [&] {
+    try {
+      return torch::stable::empty(shape, type, std::nullopt, device);
+    } catch (const std::runtime_error&) {  // whose cause the stable ABI has dropped
+      throw std::runtime_error("can't allocate memory for " + std::to_string(product(shape)) +
+                               " elements");
+    }
+  }();
 #ifdef MADV_HUGEPAGE
   // Faulting a large result in 4 KB at a time can take longer than computing it.
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -60,7 +76,9 @@ Shape leading_shape(const Tensor& tensor, int64_t trailing, const Shape& last) {
 
 int64_t product(const Shape& shape) {
   int64_t count = 1;
-  for (int64_t size : shape) count *= size;
+  for (int64_t size : shape)
+    require(!__builtin_mul_overflow(count, size, &count),
+            "the result would have more than 2^63 elements");
   return count;
 }
 
@@ -69,7 +87,7 @@ cpu::Indices view_indices(const OptionalTensor& index, int64_t count, const char
   const ScalarType type = index->scalar_type();
   require(type == ScalarType::Long || type == ScalarType::Int, name, " must be int64 or int32");
   require(index->dim() == 1 && index->size(0) == count, name, " must have one entry per edge");
-  return {index->data_ptr(), type == ScalarType::Long, index->stride(0)};
+  return {elements(*index, name), type == ScalarType::Long, index->stride(0)};
 }
 
 cpu::Matrix Operands::view(const OptionalTensor& operand, const char* name, int64_t rows,
@@ -90,7 +108,7 @@ cpu::Matrix Operands::view(const OptionalTensor& operand, const char* name, int6
   }
   held_.push_back(tensor);
   const auto strides = tensor.strides();
-  return {tensor.data_ptr(), dtype, strides[strides.size() - 2], cols > 1 ? strides.back() : 1,
+  return {elements(tensor, name), dtype, strides[strides.size() - 2], cols > 1 ? strides.back() : 1,
           dims > 2 ? strides[0] : 0};
 }
 

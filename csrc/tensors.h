@@ -35,6 +35,9 @@ void require_within_limits(int64_t count, const char* what);
 std::optional<cpu::Dtype> to_dtype(ScalarType type);
 cpu::Dtype float_dtype(ScalarType type, const char* name);
 
+// The first element of an input, which stays shared if it is copy-on-write.
+void* elements(const Tensor& tensor, const char* name);
+
 Tensor cast(const Tensor& tensor, ScalarType type);
 // An uninitialised contiguous CPU tensor.
 Tensor allocate(const Shape& shape, ScalarType type);

@@ -42,8 +42,17 @@ def check_operand(name: str, value: Any, x: Tensor, shape: Sequence[int]) -> Non
         return
     check_floats(name, value, x.device)
     expected = tuple(shape) if value.dim() <= len(shape) else (*x.shape[:-2], *shape)
-    if value.dim() != len(expected) or value.shape != expected:
+    if value.dim() != len(expected) or _differ(value.shape, expected):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
+
+
+def _differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
+    if not torch.compiler.is_compiling():
+        return shape != expected
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    # Sizes that depend on data are left to the kernel's own check.
+    return any(guard_or_false(a != b) for a, b in zip(shape, expected, strict=True))
 
 
 def check_eps(eps: Any, x: Tensor) -> None:
@@ -70,7 +79,13 @@ def check_edge_index(edge_index: Any, device: torch.device | None = None) -> Non
         raise ValueError(f"edge_index must have shape [2, E], got {list(edge_index.shape)}{mend}")
 
 
-def check_limit(count: int, what: str) -> None:
+def is_count(value: Any) -> bool:
+    if isinstance(value, (int, torch.SymInt)):
+        return True
+    return hasattr(value, "__index__") and not (isinstance(value, Tensor) and value.dim())
+
+
+def check_limit(count: int | torch.SymInt, what: str) -> None:
     # A guard on a symbolic count would cap an exported dimension; the kernel checks it instead.
     if isinstance(count, int) and not 0 <= count <= _LIMIT:
         raise ValueError(f"the number of {what} must be in [0, 2^31 - 1], got {count}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_ops import _library, _torch
-from fused_ops._checks import check_edge_index
+from fused_ops._checks import check_edge_index, check_limit, is_count
 
 _sort_edges = torch.ops.fused_ops.sort_edges.default
 _same_edges = torch.ops.fused_ops.same_edges.default
@@ -56,6 +56,8 @@ class Graph:
     _by_source: Tensor | None
     _with_ids = True
     _sorted_axis: int | None = None
+    _crosses_streams = True
+    _reversed_ready: torch.cuda.Event | None = None
 
     def __init__(self, edge_index: Tensor, size: int | tuple[int, int]) -> None:
         check_edge_index(edge_index)
@@ -94,8 +96,8 @@ class Graph:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":
         """The same graph on `device`, without sorting again."""
-        if isinstance(device, torch.dtype):
-            raise TypeError(f"a Graph moves between devices; it has no dtype to change to {device}")
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"a Graph moves between devices only, got {type(device).__name__}")
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Graph":
@@ -113,24 +115,29 @@ class Graph:
 
     def _map(self, function: Any) -> "Graph":
         held = (self._edge_index, self._extent, self._by_target, self._by_source)
-        return _assemble(*(None if tensor is None else function(tensor) for tensor in held))
+        with _outside_inference_mode():
+            return _assemble(*(None if tensor is None else function(tensor) for tensor in held))
 
     def _csr(self, transposed: bool) -> Tensor:
         csr = self._by_source if transposed else self._by_target
         if csr is not None:
+            if csr.is_cuda and transposed and can_keep(csr) and self._reversed_ready is not None:
+                self._reversed_ready.wait(torch.cuda.current_stream(csr.device))
             return csr
         how = transposed, self._with_ids, self._sorted_axis
         with _outside_inference_mode():
             csr = Edges.sort(self._edge_index, self.size, *how).csr
         if can_keep(self._edge_index):
             setattr(self, "_by_source" if transposed else "_by_target", csr)
+            if transposed and csr.is_cuda and self._crosses_streams:
+                self._reversed_ready = torch.cuda.current_stream(csr.device).record_event()
         return csr
 
     def _edges(self, transposed: bool, for_backward: bool) -> Edges:
         csr_t = None
         if for_backward:
             csr_t = self._by_target if transposed else self._by_source
-            if csr_t is None and can_keep(self._edge_index):
+            if can_keep(self._edge_index):
                 csr_t = self._csr(not transposed)
         num_rows = self.size[0 if transposed else 1]
         return Edges(self._edge_index, self._csr(transposed), csr_t, num_rows, transposed)
@@ -152,14 +159,20 @@ class Graph:
                 f"this Graph was saved in format {state.get('format')!r}, and this release reads "
                 f"format {_PICKLE_FORMAT}; upgrade fused_ops"
             )
-        self._edge_index, self._by_target = state["edge_index"], state["by_target"]
-        self._extent = self._edge_index.new_empty((*state["size"], 0))
+        with _outside_inference_mode():
+            self._edge_index, self._by_target = (
+                it.clone() if it.is_inference() else it
+                for it in (state["edge_index"], state["by_target"])
+            )
+            self._extent = self._edge_index.new_empty((*state["size"], 0))
         self._by_source = None
 
 
 class FollowingGraph(Graph):
     """A graph that a patched model made for itself, and can bring up to date. It never waits for a
     GPU, so a bad index there ends in a device assertion."""
+
+    _crosses_streams = False
 
     def __init__(
         self,
@@ -211,9 +224,11 @@ def _outside_inference_mode() -> Any:
 
 def _size_pair(size: Any) -> tuple[Any, Any]:
     pair = size if isinstance(size, (tuple, list)) else (size, size)
-    if len(pair) != 2 or not all(hasattr(count, "__index__") for count in pair):
+    if len(pair) != 2 or not all(map(is_count, pair)):
         raise TypeError(f"size must be an integer or a pair of integers, got {size!r}")
     src, dst = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in pair)
+    check_limit(src, "nodes")
+    check_limit(dst, "nodes")
     return src, dst
 
 

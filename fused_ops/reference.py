@@ -1,7 +1,6 @@
 """Each operator in plain torch, with the signatures of the real ones.
 
-These are slow and check nothing. They compute in float64 and round at the end, so they also show
-the best that a result can be.
+These are slow and check nothing. They compute in float64 and cast at the end.
 """
 
 import torch

@@ -94,6 +94,14 @@ def test_a_long_sum_does_not_stall(device):
     assert op(torch.tensor([[1.0], [0]], device=device), edges).tolist() == [[1], [17_000_000]]
 
 
+@pytest.mark.big
+def test_the_gradient_of_shared_edge_features_does_not_drift(device):
+    attr, edge = torch.zeros(1, 1, device=device, requires_grad=True), torch.zeros(2, 1).long()
+    out = gine_aggregate(attr.new_ones(10**5, 1, 1), edge.to(device), attr)
+    (grad,) = torch.autograd.grad(out, attr, torch.full_like(out, 0.1))
+    assert grad.item() == pytest.approx(1e4, rel=1e-6)
+
+
 @pytest.mark.parametrize("out_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_nan_and_infinity_reach_only_out_neighbours(device, value, out_dtype):

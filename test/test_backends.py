@@ -81,6 +81,13 @@ def test_a_thousand_shapes_need_few_kernels(launches):
     assert counts[1] <= 64, counts
 
 
+def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches):
+    x = torch.empty(2, 2**31 + 64, dtype=torch.bfloat16, device="meta")
+    csr, options = x.new_empty(5, dtype=torch.int32), (None, None, False, None, None, False)
+    aggregate.aggregate(x, csr, torch.empty_like(x), 1, 0.0, *options, None, None, False)
+    assert [key[2] for _, key in launches] == [True, True]
+
+
 def test_a_misspelt_instruction_set_is_refused():
     done = run_python("import fused_ops", check=False, FUSED_OPS_CPU_CAPABILITY="sse")
     assert "must be avx512, avx2 or baseline, got 'sse'" in done.stderr

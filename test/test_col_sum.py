@@ -47,6 +47,17 @@ def test_integers_are_exact_and_wrap(device):
     assert col_sum(x, 2).tolist() == [-(2**63) + 5, 2**53 + 2]
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64], ids=str)
+def test_wide_unsigned_integers_give_int64(device, dtype):
+    out = col_sum(torch.full((3, 1), 65535).to(device, dtype))
+    assert (out.dtype, out.item()) == (torch.int64, 3 * 65535)
+
+
+def test_storage_that_starts_misaligned(device):
+    x = torch.from_dlpack(torch.ones(131 * 3 + 1, device=device)[1:].view(131, 3))
+    assert col_sum(x).tolist() == [131] * 3
+
+
 def test_a_column_keeps_its_own_nan_and_infinity(device):
     x = torch.ones(500, 6, device=device)
     x[3, 1], x[499, 2], x[0, 4], x[1, 4] = torch.nan, torch.inf, torch.inf, -torch.inf

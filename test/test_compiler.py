@@ -71,6 +71,10 @@ SPELLINGS = {
         (dst - N,), x[src - N], True
     ),
     "int32 and a cast": lambda x, src, dst, **_: (summed(x[src.int()], dst.int()) + x).double(),
+    "zeros moved and cast": lambda x, src, dst, **_: (
+        torch.zeros(N, F).to(x.device).double().index_add(0, dst, x.double()[src])
+    ),
+    "an expanded weight": lambda x, src, dst, w, **_: summed(x[src] * spread(w), dst),
     "weighted": lambda x, src, dst, w, **_: summed(w.view(-1, 1) * x[src], dst),
     "edge features": lambda x, src, dst, e, **_: summed(e + x[src], dst),
     "relu": lambda x, src, dst, e, eps, **_: summed((x[src] + e).relu(), dst) + x * (1 + eps),
@@ -149,6 +153,25 @@ def test_near_misses_have_the_right_gradients(device, any_size):
     }
     # Some have a gradient that is a plain neighbour sum.
     assert compare_all(differentiable, device, True)["aggregate"] < len(differentiable) / 2
+
+
+def test_a_column_major_result_keeps_its_strides(device, any_size):
+    def run(x, edges):
+        out = x + summed(x[edges[0]], edges[1])
+        return out.as_strided((N,), (1,)) * 2
+
+    x, edges = torch.randn(F, N, device=device).t(), random_edges(N, N, E, device)
+    assert compare(run, x, edges)["aggregate"] == 1
+
+
+def test_a_small_graph_in_the_cache_does_not_decide_for_a_large_one():
+    def run(x, edges):
+        return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]])
+
+    for count, fused in ((100, 0), (5000, 1)):
+        torch.compiler.reset()
+        calls = compare(run, torch.randn(500, 32), random_edges(500, 500, count), dynamic=True)
+        assert calls["aggregate"] == fused
 
 
 class OgbLayer(pyg.MessagePassing):

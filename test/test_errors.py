@@ -65,7 +65,7 @@ def test_wrong_arguments(device, meta):
         """\
 ValueError: ks must be at least 1, got 0
 ValueError: x must have at least one dimension
-ValueError: x must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool
+ValueError: x must be float64, float32, bfloat16, float16, an integer or bool
 ValueError: dtype must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool
 TypeError: x must be a tensor, got list
 ValueError: edge_index must have shape [2, E], got [4, 2]; pass `edge_index.t()`
@@ -204,3 +204,19 @@ IndexError: an edge names a node that is not a row of the features
 ValueError: gate_attr has a shape that does not fit the graph and the features
 ValueError: summed_dims must count leading dimensions of x""",
     )
+
+
+@pytest.mark.kernel
+@pytest.mark.big
+def test_freed_storage_is_not_taken_for_an_absent_operand():
+    x, freed, edges = torch.ones(3, 1), torch.ones(4, 1)[1:], random_edges(3, 3, 5)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="x_dst has elements, but its storage has been freed"):
+        gin_aggregate((x, freed), edges)
+    with pytest.raises(ValueError, match="x has elements, but its storage has been freed"):
+        col_sum(freed)
+
+
+def test_a_failed_allocation_says_so():
+    with pytest.raises(RuntimeError, match="can't allocate memory for 1125899906842624 elements"):
+        col_sum(torch.ones(1, 1).expand(2, 2**50))

@@ -88,6 +88,13 @@ def test_wide_layers_use_the_product_of_torch():
         out = gin_layer(x, edges, *weights)
     assert (calls["gin_layer"], calls["aggregate"]) == (0, 1)
     torch.testing.assert_close(out, reference.gin_layer(x, edges, *weights))
+    torch.use_deterministic_algorithms(True)
+    try:
+        with operator_calls() as calls:
+            torch.testing.assert_close(gin_layer(x, edges, *weights), out)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert calls["gin_layer"] == 1
 
 
 def test_composes_the_other_operators_for_a_gradient(device):

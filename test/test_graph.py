@@ -71,3 +71,10 @@ def test_compiled_code_uses_a_prepared_reverse(device):
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="saved in format 2, and this release reads format 1"):
         Graph.__new__(Graph).__setstate__({"format": 2})
+
+
+def test_a_graph_copied_or_moved_in_inference_mode_can_be_trained_on(device):
+    graph, x = Graph(torch.tensor([[0], [1]]), 2), torch.ones(2, 1, device=device).requires_grad_()
+    with torch.inference_mode():
+        graph = pickle.loads(pickle.dumps(graph)).to(device)
+    assert torch.autograd.grad(gin_aggregate(x, graph).sum(), x)[0].tolist() == [[2], [1]]

@@ -23,4 +23,6 @@ def test_a_graph_and_patched_layers(folder):
 def test_an_exported_program(folder):
     *inputs, out = torch.load(folder / "data.pt").values()
     expected = reference.gin_aggregate(out, inputs[1], 0.5).sum(0)
-    torch.testing.assert_close(torch.export.load(folder / "program.pt2").module()(*inputs), expected)
+    torch.testing.assert_close(
+        torch.export.load(folder / "program.pt2").module()(*inputs), expected
+    )

@@ -157,3 +157,15 @@ def test_a_patched_model_under_torch_func(device, gine):
     with operator_calls() as calls:
         torch.testing.assert_close(list(results()), expected)
     assert calls["aggregate"] >= 4
+
+
+def test_vmap_does_not_copy_edge_features_for_each_sample():
+    xs, edges, attr = (
+        torch.randn(8, 2, 10, 16),
+        random_edges(10, 10, 2000),
+        torch.randn(2, 2000, 16),
+    )
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        out = torch.vmap(lambda x: fused_ops.gine_aggregate(x, edges, attr))(xs)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.function_events) < attr.nbytes
+    torch.testing.assert_close(out, reference.gine_aggregate(xs, edges, attr), rtol=1e-4, atol=1e-4)

@@ -174,12 +174,14 @@ def _prepare_passes(
         dense_axis = 1
         # Contiguous rows of an awkward width are read `fold` at a time, as one aligned row.
         unit = vec // math.gcd(vec, cols)
-        if row_stride == cols and lines == 1 and rows >= _FOLDED_ROWS * unit and not last_pass:
+        alignable = may_lead or not lead
+        contiguous = row_stride == cols and lines == 1
+        if contiguous and alignable and rows >= _FOLDED_ROWS * unit and not last_pass:
             fold = unit if ks is None or ks % unit == 0 or ks >= rows else 1
         elements, width = rows * cols, cols * fold
         rows, row_stride = rows // fold, row_stride * fold
         ragged = (lead + width) % vec != 0
-        if (row_stride | line_stride) % vec or (lead and not may_lead) or ragged > row_stride:
+        if (row_stride | line_stride) % vec or not alignable or ragged > row_stride:
             vec, lead = 1, 0
         else:
             rows -= ragged

@@ -42,7 +42,8 @@ def audit(
     """Asserts that this program's share of the csr is sound; the sums only clamp what they read."""
     rowptr, marks, col, ids = unpack(csr, num_rows, num_edges)
     sound = tl.full((BLOCK,), True, tl.int1)
-    for block in range(tl.program_id(0), tl.cdiv(num_rows + num_edges, BLOCK), tl.num_programs(0)):
+    blocks = tl.cdiv(tl.maximum(num_rows, num_edges), BLOCK)
+    for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
         at = block * BLOCK + tl.arange(0, BLOCK)
         start = tl.load(rowptr + at, at < num_rows, other=0)
         end = tl.load(rowptr + at + 1, at < num_rows, other=0)

@@ -17,6 +17,7 @@ from triton_ops.tiles import (
     with_dense_rows,
 )
 
+_LONG_SUM = 256  # which would drift in float32
 _WARPS = 4
 _ACCESSES = 2  # for each thread and operand
 
@@ -81,6 +82,7 @@ def edge_gate(
     """Fills `out` [..., E, F], which is not empty; see `fused_ops::edge_gate`."""
     num_edges, width = out.shape[-2:]
     batches = math.prod(out.shape[:-2])
+    summed = math.prod(x.shape[:-2]) // batches
     vec, matrices = view_matrices(with_dense_rows(x), gate_x, gate_attr, out)
     rows, cols = tile_shape(width, vec, _WARPS * _ACCESSES)
     _edge_gate(
@@ -93,11 +95,11 @@ def edge_gate(
             x.shape[-2],
             0 if gate_x is None else gate_x.shape[-2],
             width // vec,
-            math.prod(x.shape[:-2]) // batches,
+            summed,
         ),
         VEC=vec,
         ROWS=rows,
         COLS=cols,
-        DOUBLE=needs_float64(x, gate_x, gate_attr, out),
+        DOUBLE=summed > _LONG_SUM or needs_float64(x, gate_x, gate_attr, out),
         num_warps=_WARPS,
     )

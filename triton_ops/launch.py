@@ -166,7 +166,8 @@ class Kernel:
             types.append(
                 None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0, not strides)
             )
-        key = (tuple(types), tuple(map(type, scalars)), largest >= _INT32_BOUND, *settings.items())
+        wide = largest * settings.get("VEC", 1) >= _INT32_BOUND  # sizes may count vectors
+        key = (tuple(types), tuple(map(type, scalars)), wide, *settings.items())
         return Launch(self, key, programs, all_strides, scalars)
 
     def binary(self, device: int, key: Key) -> Any:
@@ -174,7 +175,8 @@ class Kernel:
         if binary is None:
             binary = self.compile(key)
             _ = binary.run  # loads it, which sets `binary.function`
-            self.binaries[device, key] = binary
+            # If two threads get here, both use one: a binary is unloaded when it is dropped.
+            binary = self.binaries.setdefault((device, key), binary)
         return binary
 
     def compile(self, key: Key, target: Any = None) -> Any:

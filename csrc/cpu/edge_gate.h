@@ -42,7 +42,10 @@ void gate_rows(const EdgeGate& job, int64_t begin, int64_t end) {
 }
 
 void edge_gate(const EdgeGate& job, int64_t begin, int64_t end) {
-  const Dtype dtype = widest({job.x.dtype, job.gate_x.dtype, job.gate_attr.dtype, job.out.dtype});
+  constexpr int64_t kLongSum = 256;  // which would drift in float32
+  const Dtype least = job.batches > kLongSum ? Dtype::Float64 : Dtype::Float32;
+  const Dtype dtype =
+      widest({least, job.x.dtype, job.gate_x.dtype, job.gate_attr.dtype, job.out.dtype});
   with_accumulator(dtype, [&](auto zero) {
     using A = decltype(zero);
     with_stream_element<A>({job.x, job.gate_x, job.gate_attr},

@@ -89,7 +89,7 @@ def runs_plainly() -> bool:
     if torch.compiler.is_compiling() or transforms_active():
         return False
     return not torch._C._len_torch_dispatch_stack() or not any(
-        type(mode).__module__.startswith("torch.")
+        type(mode).__module__.startswith("torch.") and "flop_counter" not in type(mode).__module__
         for mode in _python_dispatch._get_current_dispatch_mode_stack()
     )
 

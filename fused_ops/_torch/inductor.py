@@ -17,10 +17,8 @@ _HOOK = "joint_custom_pre_pass"
 
 
 class _Pass(CustomGraphPass):
-    def __init__(
-        self, rewrite: Callable[[fx.Graph], None], files: Sequence[str], theirs: Any
-    ) -> None:
-        self.rewrite, self.files = rewrite, tuple(files)
+    def __init__(self, rewrite: Callable[[fx.Graph], None], key: Any, theirs: Any) -> None:
+        self.rewrite, self.key = rewrite, key
         self.theirs = theirs if isinstance(theirs, (list, tuple)) else [theirs] if theirs else []
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -31,7 +29,7 @@ class _Pass(CustomGraphPass):
     def uuid(self) -> Any:
         """Part of the cache's key. None turns it off, as a pass with no key of its own must."""
         keys = [it.uuid() if isinstance(it, CustomGraphPass) else None for it in self.theirs]
-        return None if None in keys else (get_hash_for_files(self.files), *keys)
+        return None if None in keys else (self.key, *keys)
 
 
 def compile_with_pass(
@@ -46,7 +44,11 @@ def compile_with_pass(
     settings = dict(torch._inductor.list_mode_options(mode)) if mode else {}
     settings |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     theirs = settings.get(_HOOK, getattr(torch._inductor.config, _HOOK))
-    settings[_HOOK] = _Pass(rewrite, files, theirs)
+    # `rewrite` looks at the sizes of this call, which dynamic shapes keep out of the cache's key.
+    indices = [it for it in inputs if isinstance(it, torch.Tensor) and not it.is_floating_point()]
+    magnitudes = [(size_hint(it.numel()) or 0).bit_length() for it in indices]
+    key = get_hash_for_files((*files, __file__)), *magnitudes
+    settings[_HOOK] = _Pass(rewrite, key, theirs)
     return torch._inductor.compile(module, inputs, settings)
 
 

@@ -10,10 +10,11 @@ from torch import fx
 
 from fused_ops._torch.inductor import compile_with_pass
 from fused_ops.compiler import rewrite
+from fused_ops.ops import aggregate
 
 __all__ = ["backend"]
 
-_SOURCES = sorted(str(path) for path in Path(__file__).parent.glob("*.py"))
+_SOURCES = [*sorted(map(str, Path(__file__).parent.glob("*.py"))), aggregate.__file__]
 
 
 def backend(

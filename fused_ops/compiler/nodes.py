@@ -46,6 +46,11 @@ def is_tensor(node: Any, shape: Sequence[Any], dtypes: Sequence[torch.dtype] = F
     )
 
 
+def is_row_major(node: Node) -> bool:
+    """Of a newly made matrix. The operators' results are, and a view could tell the difference."""
+    return statically_known_true(value(node).stride(-1) == 1)
+
+
 def origin(node: Any) -> Any:
     """Looks through copies and views that change nothing."""
     while isinstance(node, Node) and node.target in _SAME_IF_SAME_SHAPE:

@@ -8,7 +8,15 @@ from torch.fx import Node
 
 from fused_ops._checks import FLOATS, INDICES
 from fused_ops._torch.inductor import Ignored, KeywordArg, call, match
-from fused_ops.compiler.nodes import CAST, aten, broadcast_index, is_tensor, origin, value
+from fused_ops.compiler.nodes import (
+    CAST,
+    aten,
+    broadcast_index,
+    is_row_major,
+    is_tensor,
+    origin,
+    value,
+)
 
 _A, _B, _INDEX, _DIM = (KeywordArg(name) for name in ("a", "b", "index", "dim"))
 # Each spelling comes with whether its index is a vector, and whether it may be negative.
@@ -65,20 +73,27 @@ def find_neighbour_sum(node: Node) -> NeighbourSum | None:
     if scatter is None:
         return None
     parts, dst = scatter
-    zeros = match(_ZEROS, origin(parts["a"]))
     shape = value(dst.vector).shape[0], value(node).shape[1]
-    message = _message(parts["b"], shape)
-    if zeros is None or message is None:
+    num_rows, message = _rows_of_zeros(parts["a"]), _message(parts["b"], shape)
+    if num_rows is None or message is None or not is_row_major(node):
         return None
     # A pointwise operator takes scalars from the CPU, which ours does not.
     operands = (message.x, message.src.vector, dst.vector, message.weight, message.attr)
     if any(it is not None and value(it).device != value(node).device for it in operands):
         return None
-    found = _with_self_term(NeighbourSum(message, dst, zeros["size"][0], node))
+    found = _with_self_term(NeighbourSum(message, dst, num_rows, node))
     last = _only_user(found.result)
     if last is not None and last.target is CAST and value(last).dtype in FLOATS:
         return found._replace(result=last)
     return found
+
+
+def _rows_of_zeros(node: Any) -> int | Node | None:
+    node = origin(node)
+    if node.target in (CAST, torch.ops.prims.device_put.default):
+        return _rows_of_zeros(node.args[0])
+    zeros = match(_ZEROS, node)
+    return None if zeros is None else zeros["size"][0]
 
 
 def _indexing(spellings: list[Any], node: Node) -> tuple[dict[str, Any], Index] | None:
@@ -128,6 +143,8 @@ def _message(node: Any, shape: tuple[Any, Any]) -> Message | None:
     if not is_tensor(node, shape):
         return None
     for left, right in _operands(_MUL, node):
+        if getattr(right, "target", None) is aten.expand.default:
+            right = right.args[0]
         if (rows := _rows(left, shape)) and is_tensor(right, (shape[0], 1)):
             return rows._replace(weight=right)
     relu = match(_RELU, node)
@@ -154,7 +171,7 @@ def _only_user(node: Node) -> Node | None:
 def _with_self_term(found: NeighbourSum) -> NeighbourSum:
     """Takes in a following `+ scale * x`, where x is in memory anyway."""
     total, shape = _only_user(found.result), value(found.result).shape
-    if total is None or not is_tensor(total, shape):
+    if total is None or not is_tensor(total, shape) or not is_row_major(total):
         return found
     for summed, term in _operands(_ADD, total):
         if summed is not found.result:

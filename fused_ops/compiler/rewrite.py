@@ -126,6 +126,9 @@ def _row(index: Index, size: int | Node, insert: Any) -> Node:
     """The index as an int64 row of an edge_index."""
     vector = insert(CAST, index.vector, torch.int64)
     if index.wraps:
-        negative = insert(aten.lt.Scalar, vector, 0)
-        vector = insert(aten.where.self, negative, insert(aten.add.Tensor, vector, size), vector)
+        wrapped = insert(aten.add.Tensor, vector, size)
+        from_the_end = insert(aten.lt.Scalar, vector, 0), insert(aten.ge.Scalar, wrapped, 0)
+        vector = insert(
+            aten.where.self, insert(aten.logical_and.default, *from_the_end), wrapped, vector
+        )
     return insert(aten.unsqueeze.default, vector, 0)

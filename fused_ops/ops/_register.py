@@ -16,6 +16,9 @@ from fused_ops import _torch
 
 library = torch.library.Library("fused_ops", "IMPL")
 
+# Arguments that may be at hand in one run and not in the next. Checkpointing needs both runs to
+# save the same tensors, so these are held directly.
+_CACHES = ("csr_t",)
 # Gradients or tangents, by the name of their argument.
 Derivatives = dict[str, Tensor]
 
@@ -65,7 +68,9 @@ def register_derivatives(
         needed = saved(args, ctx.wanted)
         ctx.rest, ctx.saved_places, ctx.tensor_places = list(args), [], []
         for place, value in enumerate(args):
-            if value is not None and isinstance(value, Tensor):
+            if names[place] in _CACHES:
+                ctx.rest[place] = value if names[place] in needed else None
+            elif value is not None and isinstance(value, Tensor):
                 ctx.rest[place] = Unsaved(value.shape, value.dtype)
                 ctx.tensor_places.append(place)
                 if names[place] in needed:
@@ -139,12 +144,18 @@ def register_batching(op: _torch.Operator, arguments: Any, trailing_dims: dict[s
         batched = {
             n: given[n].movedim(d, 0) for n, d in zip(names, dims, strict=False) if d is not None
         }
-        if not batched.keys() <= trailing_dims.keys():
+
+        def one_by_one() -> tuple[Tensor, int]:
+            if not info.batch_size:
+                raise ValueError(f"vmap over {', '.join(batched)} needs at least one sample")
             samples = (
-                given | {n: t[i] for n, t in batched.items()} for i in range(info.batch_size)
+                dict(zip(names, values, strict=False)) | {n: t[i] for n, t in batched.items()}
+                for i in range(info.batch_size)
             )
             return torch.stack([op(*sample.values()) for sample in samples]), 0
 
+        if not batched.keys() <= trailing_dims.keys():
+            return one_by_one()
         leading = None
         for name, trailing in trailing_dims.items():
             if given[name] is None:
@@ -156,6 +167,8 @@ def register_batching(op: _torch.Operator, arguments: Any, trailing_dims: dict[s
                 continue  # shared by every batch as it is, where expanding could mean a copy
             while tensor.dim() < len(leading) + trailing:
                 tensor = tensor.unsqueeze(1)
+            if "attr" in name and len(leading) > 1 and tensor.shape[:-trailing] != leading:
+                return one_by_one()  # half broadcast, edge features would be copied for each batch
             given[name] = tensor.expand(*leading, *tensor.shape[-trailing:])
         return op(*given.values()), 0
 

@@ -16,7 +16,7 @@ from fused_ops.ops._register import (
 
 _op = torch.ops.fused_ops.col_sum.default
 _DTYPES = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-_SUPPORTED = "float64, float32, bfloat16, float16, a signed integer, uint8 or bool"
+_CAST_FIRST = (torch.uint16, torch.uint32, torch.uint64)
 
 
 def col_sum(x: Tensor, ks: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -48,10 +48,12 @@ def _allocate(args: ColSum) -> Tensor:
     if isinstance(ks, int) and ks < 1:
         raise ValueError(f"ks must be at least 1, got {ks}")
     dtype = args.result_dtype
-    if x.dtype not in _DTYPES:
-        raise ValueError(f"x must be {_SUPPORTED}")
+    if x.dtype not in _DTYPES and x.dtype not in _CAST_FIRST:
+        raise ValueError("x must be float64, float32, bfloat16, float16, an integer or bool")
     if dtype not in _DTYPES:
-        raise ValueError(f"dtype must be {_SUPPORTED}")
+        raise ValueError(
+            "dtype must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool"
+        )
     return x.new_empty(x.shape[1:], dtype=dtype)
 
 
@@ -64,7 +66,7 @@ def _launch(args: ColSum, out: Tensor) -> None:
     # torch.sum casts each element to `dtype` first. Where that is exact the loads do it.
     if x.dtype is not dtype:
         widens = dtype.itemsize > x.dtype.itemsize and (floating or dtype is torch.int64)
-        if not widens or floating != x.dtype.is_floating_point:
+        if not widens or floating != x.dtype.is_floating_point or x.dtype in _CAST_FIRST:
             x = x.to(dtype)
     if x.dtype is torch.bool:
         x = x.view(torch.uint8)

@@ -1,5 +1,6 @@
 """`gin_aggregate` and `gine_aggregate`: check the arguments, sort if need be, call `aggregate`."""
 
+import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from fused_ops._checks import (
     check_float_dtype,
     check_floats,
     check_operand,
+    is_count,
 )
 from fused_ops.graph import Edges, Graph
 from fused_ops.ops._register import library, prepare_sharded
@@ -117,14 +119,14 @@ def check_nodes(x: Any, graph: Any, eps: Any, size: Any) -> Nodes:
         num_dst = _agree("graph", graph.size, num_src, num_dst)
     if size is not None:
         pair = size if isinstance(size, (tuple, list)) else (size, size)
-        if len(pair) != 2 or not all(n is None or hasattr(n, "__index__") for n in pair):
+        if len(pair) != 2 or not all(n is None or is_count(n) for n in pair):
             raise TypeError(f"size must be an integer or a pair (N_src, N_dst), got {size!r}")
         num_dst = _agree("size", pair, num_src, num_dst)
     size = num_src, num_src if num_dst is None else num_dst
 
     if isinstance(eps, Tensor):
         check_eps(eps, x_src)
-    elif not isinstance(eps, (int, float, torch.SymFloat)):
+    elif not isinstance(eps, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"eps must be a number or a one-element tensor, got {type(eps).__name__}")
     if x_dst is None:
         return Nodes(x_src, size, None, None, None)

@@ -78,6 +78,9 @@ def gin_layer(
     The rest is as in `gin_aggregate`.
     """
     nodes = check_nodes(x, graph, eps, size)
+    for name, norm in (("norm1", norm1), ("norm2", norm2)):
+        if norm is not None and not (isinstance(norm, (tuple, list)) and len(norm) == 2):
+            raise ValueError(f"{name} must be a pair (scale, shift)")
     first, second = Linear(weight1, bias1, *norm1 or ()), Linear(weight2, bias2, *norm2 or ())
     check_linears(nodes.x, first, second)
     dtype, mean = result_dtype(out_dtype, nodes.x, nodes.x_dst), is_mean(reduce)
@@ -137,7 +140,8 @@ def why_not_one_pass(a: Aggregate, first: Linear, second: Linear) -> str | None:
 def _torch_multiplies_faster(a: Aggregate, first: Linear, second: Linear) -> bool:
     """By the measurements of bench/gin_layer.py."""
     widest = _WIDEST_LAYERS.get(a.out_dtype)
-    if widest is None:
+    # Unlike ours, the bits of torch's product may depend on the number of threads.
+    if widest is None or torch.are_deterministic_algorithms_enabled():
         return False
     products = first.weight.numel() + second.weight.numel()
     if products > 2 * widest**2:

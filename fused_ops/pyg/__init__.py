@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from fused_ops._library import require_package
 from fused_ops.pyg.report import Report, recording
@@ -39,7 +40,9 @@ def unpatch(model: Model) -> Model:
     for module in model.modules():
         if type(module) in stock:
             module.__class__ = stock[type(module)]
-            layers.forget(module)
+        elif parametrize.is_parametrized(module) and type(module).__base__ in stock:
+            type(module).__bases__ = (stock[type(module).__base__],)  # a class made for this layer
+        layers.forget(module)
     return model
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 
+from fused_ops import _torch
 from fused_ops._checks import check_edge_index
 from fused_ops.graph import Edges, Graph
 from fused_ops.ops.gin_aggregate import Nodes
@@ -20,6 +21,7 @@ class Adjacency(NamedTuple):
     sorted_axis: int | None = None
     weight: Tensor | None = None
     owner: Tensor | None = None  # the caller's tensor, where `graph` was computed from it
+    stamp: Any = None  # changes with the writes that the owner's version does not show
 
     def edges(self, layer: MessagePassing, nodes: Nodes, with_ids: bool) -> Edges:
         graph = self.graph
@@ -28,37 +30,50 @@ class Adjacency(NamedTuple):
             how = size, self.transposed, with_ids, self.sorted_axis
             if not recent.can_remember(graph):
                 return Edges.sort(graph, *how)
-            graph = recent.recall(layer, graph, graph if self.owner is None else self.owner, *how)
+            owner = graph if self.owner is None else self.owner
+            graph = recent.recall(layer, graph, owner, self.stamp, *how)
         return graph._edges(self.transposed, nodes.needs_transpose())
 
 
-def read_adjacency(layer: MessagePassing, given: Any, size: Any) -> Adjacency:
+def read_adjacency(layer: MessagePassing, given: Any, size: Any, mean: bool) -> Adjacency:
     """Raises TypeError or ValueError for what only PyG can handle."""
     transposed = layer.flow == "target_to_source"
-    sorted_axis = None
+    sorted_axis = stamp = None
     if isinstance(given, EdgeIndex):
         size = given.sparse_size()
         sorted_axis = 0 if given.is_sorted_by_row else 1 if given.is_sorted_by_col else None
-        given = given.as_tensor()
+        stamp, given = _stamp(given), given.as_tensor()
     elif isinstance(given, Tensor) and given.layout != torch.strided:
-        return _read_sparse(layer, given)
+        return _read_sparse(layer, given, mean)
     elif not isinstance(given, Graph):
         check_edge_index(given)
     if size is not None and not isinstance(size, (tuple, list)):
         raise TypeError("size is not a pair")
-    return Adjacency(given, transposed, size[::-1] if transposed and size else size, sorted_axis)
+    size = size[::-1] if transposed and size else size
+    return Adjacency(given, transposed, size, sorted_axis, stamp=stamp)
 
 
-def _read_sparse(layer: MessagePassing, adj_t: Tensor) -> Adjacency:
+def _stamp(tensor: Tensor) -> int | None:
+    return None if torch.compiler.is_compiling() else _torch.version(tensor)
+
+
+def _read_sparse(layer: MessagePassing, adj_t: Tensor, mean: bool) -> Adjacency:
     if not layer.fuse or layer.flow != "source_to_target":
         raise ValueError("this layer does not take a sparse adj_t as a matrix product")
+    if torch.compiler.is_exporting():
+        raise ValueError("export cannot see the entries of a sparse adj_t")
+    if (layer.aggr == "mean") != mean or layer.aggr not in ("add", "sum", "mean"):
+        raise ValueError("aggr, which PyG reads for a sparse adj_t, is not its aggregation module")
     if adj_t.dim() != 2 or adj_t.layout not in (torch.sparse_csr, torch.sparse_coo):
         raise ValueError("adj_t is not a two-dimensional CSR or COO matrix")
     if adj_t.layout == torch.sparse_coo:
         adj_t = adj_t.coalesce()
         edge_index = owner = adj_t.indices()
+        stamp = None
     else:
-        owner = adj_t.col_indices()
-        rows = torch.repeat_interleave(adj_t.crow_indices().diff(), output_size=owner.numel())
+        owner, rowptr = adj_t.col_indices(), adj_t.crow_indices()
+        stamp = None if torch.compiler.is_compiling() else (rowptr.data_ptr(), _stamp(rowptr))
+        rows = torch.repeat_interleave(rowptr.diff(), output_size=owner.numel())
         edge_index = torch.stack((rows, owner))
-    return Adjacency(edge_index, True, adj_t.shape[::-1], 0, adj_t.values(), owner)
+    weight = adj_t.values().clone()  # Dynamo fails on a view of a sparse tensor
+    return Adjacency(edge_index, True, adj_t.shape[::-1], 0, weight, owner, stamp)

@@ -36,14 +36,10 @@ def fused_forward(
     """The layer's output, or None if the stock code must run."""
     try:
         mean = _check_layer(layer, gine)
-        adjacency = read_adjacency(layer, edge_index, size)
+        adjacency = read_adjacency(layer, edge_index, size, mean)
         nodes = _read_nodes(layer, x, adjacency)
-        if gine and not isinstance(edge_attr, Tensor):
-            raise TypeError("edge_attr is not a tensor")
-        if gine and layer.lin is not None:
-            edge_attr = layer.lin(edge_attr)
         if gine:
-            check_edge_attr(edge_attr, nodes, adjacency.graph)
+            nodes, edge_attr = _read_gine(layer, nodes, edge_attr, adjacency)
     except (TypeError, ValueError) as error:
         if not torch.compiler.is_compiling():
             record(layer, "stock", str(error))
@@ -97,11 +93,9 @@ def _check_layer(layer: MessagePassing, gine: bool) -> bool:
 
 def _read_nodes(layer: MessagePassing, x: Any, adjacency: Adjacency) -> Nodes:
     graph = adjacency.graph
-    if layer.flow == "target_to_source" and isinstance(x, (tuple, list)):
-        # PyG then takes both the messages and the self term from the second of the pair.
-        if len(x) != 2 or not all(isinstance(it, Tensor) and it.shape == x[0].shape for it in x):
-            raise ValueError("flow is target_to_source on a bipartite graph")
-        x = x[1]
+    # PyG's generated propagate and its generic one then take the messages from different sides.
+    if layer.flow == "target_to_source" and isinstance(x, (tuple, list)) and x[0] is not x[-1]:
+        raise ValueError("flow is target_to_source on a bipartite graph")
     nodes = check_nodes(x, graph, layer.eps, adjacency.size)
     if not _torch.is_ordinary(nodes.x):
         raise ValueError(f"x is a {type(nodes.x).__name__}")
@@ -114,6 +108,22 @@ def _read_nodes(layer: MessagePassing, x: Any, adjacency: Adjacency) -> Nodes:
         if nodes.x.dim() != 2 or adjacency.weight.dtype != nodes.x.dtype:
             raise ValueError("adj_t needs two-dimensional features of its own dtype")
     return nodes
+
+
+def _read_gine(
+    layer: MessagePassing, nodes: Nodes, edge_attr: Any, adjacency: Adjacency
+) -> tuple[Nodes, Tensor]:
+    """The backward pass rebuilds the ReLU's mask from x and edge_attr; PyG's needs neither."""
+    if not isinstance(edge_attr, Tensor):
+        raise TypeError("edge_attr is not a tensor")
+    if layer.lin is not None:
+        edge_attr = layer.lin(edge_attr)
+    check_edge_attr(edge_attr, nodes, adjacency.graph)
+    if torch.compiler.is_compiling() or not _torch.records_gradient((nodes.x, edge_attr)):
+        return nodes, edge_attr
+    if edge_attr.is_inference():
+        raise ValueError("edge_attr was made in inference mode")
+    return nodes._replace(x=nodes.x.clone()), edge_attr  # a residual may be added to x in place
 
 
 def _stock_dtype(nodes: Nodes, edge_attr: Tensor | None) -> torch.dtype:

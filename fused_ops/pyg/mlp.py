@@ -50,7 +50,9 @@ def read_mlp(module: Any, x: Tensor) -> tuple[Linear, Linear, bool] | None:
 def _steps(module: Any) -> list[Any]:
     """What `module` applies, in order, less what does nothing. None stands for the unknown."""
     kind = _torch.class_of(module)
-    if not issubclass(kind, nn.Module) or _torch.has_hooks(module):
+    # A lazy module's hook removes itself, which would break a guard of Dynamo's on it.
+    lazy = issubclass(kind, nn.modules.lazy.LazyModuleMixin)
+    if lazy or not issubclass(kind, nn.Module) or _torch.has_hooks(module):
         return [None]
     if kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p > 0)):
         return []

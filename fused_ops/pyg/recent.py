@@ -29,7 +29,9 @@ def can_remember(edge_index: Tensor) -> bool:
     return can_keep(edge_index) and type(edge_index) is Tensor and not edge_index.is_meta
 
 
-def recall(layer: nn.Module, edge_index: Tensor, owner: Tensor, *how: Any) -> FollowingGraph:
+def recall(
+    layer: nn.Module, edge_index: Tensor, owner: Tensor, stamp: Any, *how: Any
+) -> FollowingGraph:
     """`FollowingGraph(edge_index, *how)`, sorted only if need be.
 
     `owner` is `edge_index`, or the caller's tensor that it was derived from.
@@ -43,6 +45,7 @@ def recall(layer: nn.Module, edge_index: Tensor, owner: Tensor, *how: Any) -> Fo
         # before a visible write, may still read.
         _torch.current_stream(owner),
         _torch.version(owner),
+        stamp,
         torch.is_inference_mode_enabled(),
     )
     entry = _by_key.get(key)
