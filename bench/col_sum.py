@@ -29,7 +29,7 @@ TABLE: list[Shape] = [
 _ROTATED_BYTES = 150_000_000  # three times an H100's L2
 
 
-def random_shapes(count: int = 30, seed: int = 2026) -> list[Shape]:
+def random_shapes(count: int = 30, seed: int = 2027) -> list[Shape]:
     """From 1 MB to 1 GB, with sizes and widths uniform in their logarithms."""
     generator, shapes = random.Random(seed), []
     for _ in range(count):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,11 @@ import fused_ops
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
 
-def stepper(model: Any, x: Tensor, dtype: torch.dtype, training: bool) -> Callable[[Tensor], Any]:
+def stepper(model: Any, x: Tensor, dtype: torch.dtype, training: bool) -> Callable[[Any], Any]:
     """Inference gives the output; training, the gradients of the parameters."""
     parameters = list(model.parameters())
 
-    def step(edge_index: Tensor) -> Any:
+    def step(edge_index: Any) -> Any:
         autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
         with torch.set_grad_enabled(training), autocast:
             out = model(x, edge_index)
@@ -66,6 +67,11 @@ def main(bench: Benchmark) -> None:
             ["fp32"] if training and x.is_cpu else ["fp32", "bf16"]
         ):
             steps = contenders(model, x, edges, dtype, training)
+            patched, prepared = (
+                fused_ops.patch(copy.deepcopy(model)),
+                fused_ops.Graph(edges, len(x)),
+            )
+            steps["ours, Graph"] = partial(stepper(patched, x, dtype, training), prepared)
             tolerance = TOLERANCE[dtype] * (5 if training else 1)
             row = bench.compare(f"GIN {mode}", {"graph": graph} | labels, steps, exact, tolerance)
             errors = [row["results"][name]["error"] for name in ("ours", "eager")]

@@ -97,15 +97,15 @@ int64_t split_row(const Aggregation& job, int64_t row_cost, int64_t share, int64
 
 Tensor aggregate(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
                  const OptionalTensor& /*csr_t*/, int64_t num_rows, bool /*transposed*/,
-                 ScalarType out_dtype, std::optional<double> self_eps, const OptionalTensor& eps,
-                 const OptionalTensor& x_dst, bool mean, const OptionalTensor& weight,
-                 const OptionalTensor& attr, bool relu, const OptionalTensor& gate_x,
-                 const OptionalTensor& gate_attr, bool gate_by_row) {
+                 const std::string& out_type, std::optional<double> self_eps,
+                 const OptionalTensor& eps, const OptionalTensor& x_dst, bool mean,
+                 const OptionalTensor& weight, const OptionalTensor& attr, bool relu,
+                 const OptionalTensor& gate_x, const OptionalTensor& gate_attr, bool gate_by_row) {
   require(!weight || !(attr || gate_attr), "weight cannot be combined with edge features");
   require(!relu || (attr && !gate_attr), "relu needs attr and no gate");
   require(bool(gate_x) == bool(gate_attr), "gate_x and gate_attr go together");
   float_dtype(x.scalar_type(), "x");
-  float_dtype(out_dtype, "out_dtype");
+  const ScalarType out_dtype = parse_float_type(out_type);
 
   // The loops take the accumulator's type from x.
   bool in_float64 = x.scalar_type() == ScalarType::Double || out_dtype == ScalarType::Double;
@@ -196,7 +196,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
       "-> Tensor");
   m.def(
       "aggregate(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, "
-      "bool transposed, ScalarType out_dtype, float? self_eps, Tensor? eps, Tensor? x_dst, "
+      "bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, "
       "bool mean, Tensor? weight, Tensor? attr, bool relu, Tensor? gate_x, Tensor? gate_attr, "
       "bool gate_by_row) -> Tensor");
 }

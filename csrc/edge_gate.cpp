@@ -6,13 +6,13 @@ namespace {
 
 Tensor edge_gate(const Tensor& x, const Tensor& index, const OptionalTensor& gate_x,
                  const OptionalTensor& gate_index, const OptionalTensor& gate_attr,
-                 int64_t summed_dims, ScalarType out_dtype) {
+                 int64_t summed_dims, const std::string& out_type) {
   require(bool(gate_x) == bool(gate_attr) && bool(gate_x) == bool(gate_index),
           "gate_x, gate_index and gate_attr go together");
   require(!gate_x || gate_x->dim() >= 2, "gate_x must have shape [..., N, F]");
   require(cpu::in_range(summed_dims, std::max<int64_t>(x.dim() - 1, 1)),
           "summed_dims must count leading dimensions of x");
-  float_dtype(out_dtype, "out_dtype");
+  const ScalarType out_dtype = parse_float_type(out_type);
   const Shape kept = leading_shape(x, 2 + summed_dims);
   const int64_t num_edges = index.numel(), width = x.size(x.dim() - 1);
 
@@ -51,7 +51,7 @@ Tensor edge_gate(const Tensor& x, const Tensor& index, const OptionalTensor& gat
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
   m.def(
       "edge_gate(Tensor x, Tensor index, Tensor? gate_x, Tensor? gate_index, Tensor? gate_attr, "
-      "int summed_dims, ScalarType out_dtype) -> Tensor");
+      "int summed_dims, str out_type) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) { m.impl("edge_gate", TORCH_BOX(&edge_gate)); }

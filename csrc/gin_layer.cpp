@@ -30,12 +30,13 @@ cpu::Linear view_linear(Operands& operands, const Tensor& weight, const Optional
 }
 
 Tensor gin_layer(const Tensor& x, const Tensor& edge_index, const Tensor& csr, int64_t num_rows,
-                 bool /*transposed*/, ScalarType out_dtype, std::optional<double> self_eps,
+                 bool /*transposed*/, const std::string& out_type, std::optional<double> self_eps,
                  const OptionalTensor& eps, const OptionalTensor& x_dst, bool mean,
                  const Tensor& weight1, const OptionalTensor& bias1, const OptionalTensor& scale1,
                  const OptionalTensor& shift1, const Tensor& weight2, const OptionalTensor& bias2,
                  const OptionalTensor& scale2, const OptionalTensor& shift2, bool final_relu) {
-  const cpu::Dtype dtype = float_dtype(out_dtype, "out_dtype");
+  const ScalarType out_dtype = parse_float_type(out_type);
+  const cpu::Dtype dtype = *to_dtype(out_dtype);
   const bool in_float64 = dtype == cpu::Dtype::Float64;
   require(in_float64 == (x.scalar_type() == ScalarType::Double) &&
               (in_float64 || !x_dst || x_dst->scalar_type() != ScalarType::Double),
@@ -71,7 +72,7 @@ Tensor gin_layer(const Tensor& x, const Tensor& edge_index, const Tensor& csr, i
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
   m.def(
       "gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, "
-      "ScalarType out_dtype, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, "
+      "str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, "
       "Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, "
       "Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu) -> Tensor");
 }

@@ -32,6 +32,14 @@ Dtype float_dtype(ScalarType type, const char* name) {
   return *dtype;
 }
 
+ScalarType parse_float_type(const std::string& name) {
+  if (name == "float32") return ScalarType::Float;
+  if (name == "bfloat16") return ScalarType::BFloat16;
+  if (name == "float16") return ScalarType::Half;
+  require(name == "float64", "out_type must be float64, float32, bfloat16 or float16, got ", name);
+  return ScalarType::Double;
+}
+
 void* elements(const Tensor& tensor, const char* name) {
   const void* data = tensor.const_data_ptr();
   // The loops would take a null pointer for an absent operand.

@@ -34,6 +34,8 @@ void require_within_limits(int64_t count, const char* what);
 
 std::optional<cpu::Dtype> to_dtype(ScalarType type);
 cpu::Dtype float_dtype(ScalarType type, const char* name);
+// The inner operators take a dtype by name: AOTInductor in torch 2.11 garbles a ScalarType.
+ScalarType parse_float_type(const std::string& name);
 
 // The first element of an input, which stays shared if it is copy-on-write.
 void* elements(const Tensor& tensor, const char* name);

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# The inner operators take a dtype by name: AOTInductor in torch 2.11 garbles a ScalarType.
+TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}
+_NAMED_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 INDICES = (torch.int64, torch.int32)
 _LIMIT = 2**31 - 1
 
@@ -23,6 +26,12 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in FLOATS:
         raise ValueError(f"{name} must be float64, float32, bfloat16 or float16, got {dtype}")
+
+
+def parse_float_type(name: str) -> torch.dtype:
+    if name not in _NAMED_TYPES:
+        raise ValueError(f"out_type must be float64, float32, bfloat16 or float16, got {name}")
+    return _NAMED_TYPES[name]
 
 
 def check_floats(name: str, value: Any, device: torch.device | None = None) -> None:

@@ -36,7 +36,7 @@ def launches(monkeypatch):
     """Records what the CUDA kernels would launch on an H100, given CPU tensors."""
     recorded = set()
     monkeypatch.setattr(launch.Launch, "__call__", lambda it, *_: recorded.add((it.kernel, it.key)))
-    for module in (aggregate, col_sum):
+    for module in (aggregate, col_sum, sort_edges):
         monkeypatch.setattr(module, "_prepare", module._prepare.__wrapped__)
     pretend(monkeypatch, overlaps_launches=True)
     return recorded

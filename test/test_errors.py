@@ -150,7 +150,7 @@ def test_edges_that_only_claim_to_be_sorted():
 
 def with_csr(x, edges, csr, attr):
     rest = 0.0, None, None, False, None, attr, False, None, None, False
-    return ops.aggregate(x, edges, csr, None, len(x), False, x.dtype, *rest)
+    return ops.aggregate(x, edges, csr, None, len(x), False, "float32", *rest)
 
 
 @pytest.mark.kernel
@@ -184,10 +184,10 @@ def test_hand_made_arguments_to_the_inner_operators():
         lambda: ops.row_dot(x, x, bad, bad),
         lambda: ops.row_dot(x, x[:4], None, None),
         lambda: ops.row_dot(x, x, bad, bad[:1]),
-        lambda: ops.edge_gate(x, bad, None, None, None, 0, x.dtype),
-        lambda: ops.edge_gate(x, bad // 2, x, -bad, x[:2], 0, x.dtype),
-        lambda: ops.edge_gate(x, bad // 2, x, bad // 2, x[:1], 0, x.dtype),
-        lambda: ops.edge_gate(x, bad // 2, None, None, None, 1, x.dtype),
+        lambda: ops.edge_gate(x, bad, None, None, None, 0, "float32"),
+        lambda: ops.edge_gate(x, bad // 2, x, -bad, x[:2], 0, "float32"),
+        lambda: ops.edge_gate(x, bad // 2, x, bad // 2, x[:1], 0, "float32"),
+        lambda: ops.edge_gate(x, bad // 2, None, None, None, 1, "float32"),
     ]
     assert_expected_inline(
         messages(calls),

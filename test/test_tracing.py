@@ -23,13 +23,13 @@ def test_schemas():
     assert_expected_inline(
         "\n".join(map(str, schemas)),
         """\
-fused_ops::aggregate(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, ScalarType out_dtype, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor? weight, Tensor? attr, bool relu, Tensor? gate_x, Tensor? gate_attr, bool gate_by_row) -> Tensor
+fused_ops::aggregate(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor? weight, Tensor? attr, bool relu, Tensor? gate_x, Tensor? gate_attr, bool gate_by_row) -> Tensor
 fused_ops::col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor
 fused_ops::cpu_capability() -> str
-fused_ops::edge_gate(Tensor x, Tensor index, Tensor? gate_x, Tensor? gate_index, Tensor? gate_attr, int summed_dims, ScalarType out_dtype) -> Tensor
+fused_ops::edge_gate(Tensor x, Tensor index, Tensor? gate_x, Tensor? gate_index, Tensor? gate_attr, int summed_dims, str out_type) -> Tensor
 fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarType? out_dtype=None) -> Tensor
-fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, ScalarType out_dtype, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu) -> Tensor
+fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu) -> Tensor
 fused_ops::row_dot(Tensor a, Tensor b, Tensor? a_index, Tensor? b_index) -> Tensor
 fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
 fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor""",  # noqa: E501
@@ -43,9 +43,9 @@ def operator_samples(device, layout):
     edges = laid_out(random_edges(6, 6, 20, device), layout)
     csr = ops.sort_edges(edges, 6, 6, False, True, False)
     x, attr, eps = floats(6, 4), floats(20, 4), floats(1)
-    graph = edges, csr, None, 6, False, torch.float32
+    graph = edges, csr, None, 6, False, "float32"
     linears = floats(5, 4), floats(5), None, None, floats(3, 5), None, floats(3), floats(3)
-    layer = x, edges, csr, 6, False, torch.float32, 0.0, eps, None, False, *linears, True
+    layer = x, edges, csr, 6, False, "float32", 0.0, eps, None, False, *linears, True
     return {
         "col_sum": (ops.col_sum.default, floats(9, 2, 3), 4, torch.float64),
         "gin_aggregate": (ops.gin_aggregate.default, x, edges, eps),
@@ -90,7 +90,7 @@ def operator_samples(device, layout):
             edges[1],
             attr.detach(),
             0,
-            x.dtype,
+            "float32",
         ),
         "gin_layer": (ops.gin_layer.default, *layer),
         "gin_layer in inference": (
@@ -271,3 +271,14 @@ def test_aotinductor(device, grad, tmp_path):
     with operator_calls() as calls:
         torch.testing.assert_close(loaded(*inputs), expected, rtol=1e-4, atol=1e-4)
     assert calls["aggregate"] + calls["gin_layer"] == 3
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="later releases are right")
+def test_aotinductor_is_not_given_a_dtype_to_garble(tmp_path):
+    class Widening(torch.nn.Module):
+        def forward(self, x):
+            return ops.col_sum(x, None, torch.float32)
+
+    program = torch.export.export(Widening(), (torch.ones(3, 2).half(),))
+    with pytest.raises(Exception, match="cannot pass col_sum a dtype"):
+        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))

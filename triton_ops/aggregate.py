@@ -39,7 +39,7 @@ from triton_ops.tiles import (
 )
 
 _AUDIT_STEP = tl.constexpr(4)  # entries that a thread checks at once
-_PIECES_AT_ONCE, _FINISH_WARPS = 8, 4
+_PIECES_AT_ONCE, _FINISH_WARPS = 12, 4
 
 
 @triton.jit
@@ -282,7 +282,8 @@ def choose_plan(
     access = vec * x.element_size()
     vectors, degree = x.shape[-1] // vec, num_edges / num_rows
     # A program lasts as long as its longest row, so it takes as few rows as will repay its launch.
-    lanes, spans, unroll, warps = 32, 1, 8 if degree >= 16 else 4, 1 if vec == 8 else 2
+    warps = 1 if vec == 8 or degree >= 32 else 2
+    lanes, spans, unroll = 32, 1, 8 if degree >= 16 else 4
     if degree < 4:  # an index buys two accesses, or there would be too little in flight
         lanes, spans, unroll = 32 if access <= 4 else 8 if vectors % 32 else 16, 2, 2
     elif access == 16 and x.shape[-2] * vectors * access > 0.6 * gpu.l2_bytes:
@@ -391,7 +392,7 @@ def _prepare(
         **shared,
     )
     sum_vec = min(vec, 16 // sums.element_size())
-    lanes = min(next_power_of_2(width // sum_vec), 32)
+    lanes = between(8, next_power_of_2(width // sum_vec), 32)  # narrower leaves too few to audit
     slots = 32 * _FINISH_WARPS // lanes
     sum_pieces = _sum_pieces.prepare(
         batches * ceil_div(width, lanes * sum_vec) * max(ceil_div(pieces, slots), 1),
@@ -401,7 +402,7 @@ def _prepare(
         LANES=lanes,
         SLOTS=slots,
         UNROLL=_PIECES_AT_ONCE,
-        maxnreg=80,
+        maxnreg=96,
         WITH_IDS=weight is not None or edge_features,
         num_warps=_FINISH_WARPS,
         **shared,

@@ -24,7 +24,6 @@ from triton_ops.tiles import store_rounded, sum_in_pairs
 _BLOCK_STEPS = tl.constexpr(8)
 _DEPTH = tl.constexpr(8)  # loads that a thread has in flight
 _WARPS_PER_MULTIPROCESSOR = 16  # with _DEPTH loads each, enough to saturate the memory
-_FOLDED_ROWS = 32  # with fewer, folding adds more partial sums than its wide loads save
 
 
 @Kernel
@@ -174,9 +173,10 @@ def _prepare_passes(
         dense_axis = 1
         # Contiguous rows of an awkward width are read `fold` at a time, as one aligned row.
         unit = vec // math.gcd(vec, cols)
+        fewest = 32 if x.nbytes >> 27 else 128  # to repay the partial sums that folding adds
         alignable = may_lead or not lead
         contiguous = row_stride == cols and lines == 1
-        if contiguous and alignable and rows >= _FOLDED_ROWS * unit and not last_pass:
+        if contiguous and alignable and rows >= fewest * unit and not last_pass:
             fold = unit if ks is None or ks % unit == 0 or ks >= rows else 1
         elements, width = rows * cols, cols * fold
         rows, row_stride = rows // fold, row_stride * fold

@@ -20,6 +20,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 _INT32_BOUND = 1 << 30
 _MAX_PROGRAMS = (1 << 31) - 1
 _CACHED_LAYOUTS = 1024
+_PLAIN = frozenset((type(None), bool, int, float, tuple))  # asking for a Tensor is slower
 _POINTER_TYPES = {
     torch.float64: "*fp64",
     torch.float32: "*fp32",
@@ -82,9 +83,7 @@ def once_per_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]
     @functools.wraps(prepare)
     def lookup(*args: Any) -> Prepared:
         layouts = [
-            (it.shape, it.stride(), it.dtype, it.data_ptr() % 16)
-            if it is not None and isinstance(it, Tensor)
-            else it
+            it if type(it) in _PLAIN else (it.shape, it.stride(), it.dtype, it.data_ptr() % 16)
             for it in args
         ]
         key = (args[0].get_device(), *layouts)

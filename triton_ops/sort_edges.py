@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_ops.csr import MARK_SPACING, unpack
-from triton_ops.launch import INTERPRETED, Kernel, ceil_div, describe
+from triton_ops.launch import INTERPRETED, Kernel, Launch, ceil_div, describe, once_per_layout
 from triton_ops.tiles import in_range
 
 # Every supported GPU holds this many threads of this many registers on a multiprocessor.
@@ -276,36 +276,60 @@ def sort_edges(
     Given the int32 `snapshot` of the edges that they hold already, it redoes them, and the
     snapshot, only if edge_index differs from it.
     """
-    num_edges = edge_index.shape[1]
     state = edge_index.new_zeros(4, dtype=torch.int32)
     if_changed = snapshot is not None
     for row_axis, csr in ((1, by_target), (0, by_source)):
         if csr is None:
             continue
-        num_rows, num_cols = size[row_axis], size[1 - row_axis]
-        plan = choose_plan(num_rows, num_edges)
-        passes = 0 if row_axis == sorted_axis else plan.passes
-        tiles, threads = ceil_div(num_edges, plan.tile), 32 * plan.warps
-        resident = describe(csr.device).multiprocessors * (_RESIDENT_THREADS // threads)
-        useful = max(tiles, 1 << plan.bits, ceil_div(num_rows, threads))
-        if not if_changed and passes * num_edges > _LIBRARY_SORT_WORK:
+        how = size, row_axis, row_axis == sorted_axis, with_ids, if_changed
+        scratch_size, launch = _prepare(edge_index, csr, snapshot, *how)
+        if scratch_size is None:
             scratch, permutation = edge_index[row_axis].int().contiguous().sort(stable=True)
-            passes = 0
         else:
-            scratch = csr.new_empty(tiles * ((4 + with_ids) * plan.tile + (1 << plan.bits)))
-            permutation = None
-        _sort(
-            1 if INTERPRETED else min(useful, resident),  # the interpreter runs one at a time
-            (edge_index, csr, scratch, state, snapshot, permutation),
-            (*edge_index.stride(), row_axis, num_edges, num_rows, num_cols, passes),
-            IF_CHANGED=if_changed,
-            WITH_IDS=with_ids,
-            TILE=plan.tile,
-            BITS=plan.bits,
-            THREADS=threads,
-            FAN_OUT=plan.fan_out,
-            num_warps=plan.warps,
-            maxnreg=_REGISTERS,
-            launch_cooperative_grid=True,
-        )
+            scratch, permutation = csr.new_empty(scratch_size), None
+        launch(edge_index, csr, scratch, state, snapshot, permutation)
         snapshot = None  # the second sort follows the verdict that the first left in `state`
+
+
+@once_per_layout
+def _prepare(
+    edge_index: Tensor,
+    csr: Tensor,
+    snapshot: Tensor | None,
+    size: tuple[int, int],
+    row_axis: int,
+    presorted: bool,
+    with_ids: bool,
+    if_changed: bool,
+) -> tuple[int | None, Launch]:
+    """The size of the scratch, or None if torch is to sort the rows, and the launch."""
+    num_rows, num_cols, num_edges = size[row_axis], size[1 - row_axis], edge_index.shape[1]
+    plan = choose_plan(num_rows, num_edges)
+    passes = 0 if presorted else plan.passes
+    by_library = not if_changed and passes * num_edges > _LIBRARY_SORT_WORK
+    tiles, threads = ceil_div(num_edges, plan.tile), 32 * plan.warps
+    resident = describe(csr.device).multiprocessors * (_RESIDENT_THREADS // threads)
+    useful = max(tiles, 1 << plan.bits, ceil_div(num_rows, threads))
+    fresh = csr.new_empty(0)  # stands for the scratch and the state
+    launch = _sort.prepare(
+        1 if INTERPRETED else min(useful, resident),  # the interpreter runs one at a time
+        (edge_index, csr, fresh, fresh, snapshot, fresh.long() if by_library else None),
+        (
+            *edge_index.stride(),
+            row_axis,
+            num_edges,
+            num_rows,
+            num_cols,
+            0 if by_library else passes,
+        ),
+        IF_CHANGED=if_changed,
+        WITH_IDS=with_ids,
+        TILE=plan.tile,
+        BITS=plan.bits,
+        THREADS=threads,
+        FAN_OUT=plan.fan_out,
+        num_warps=plan.warps,
+        maxnreg=_REGISTERS,
+        launch_cooperative_grid=True,
+    )
+    return None if by_library else tiles * ((4 + with_ids) * plan.tile + (1 << plan.bits)), launch

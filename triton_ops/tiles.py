@@ -100,7 +100,7 @@ def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
 
 @triton.jit
 def sum_in_pairs(terms: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    """Adds a power of two of tiles as a tree."""
+    """Adds tiles as a tree."""
     if len(terms) == 1:
         return terms[0].to(DTYPE)
     else:

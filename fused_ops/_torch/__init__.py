@@ -1,5 +1,6 @@
 """Every private torch interface that the package uses. test/test_torch.py pins their behaviour."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ Keys = torch._C.DispatchKeySet
 Function: Any = torch.autograd.function._SingleLevelFunction
 
 transforms_active = torch._C._are_functorch_transforms_active
+_BEFORE_2_12 = torch.__version__.startswith("2.11")
 _PYTHON = torch._C.DispatchKey.Python
 
 
@@ -116,6 +118,12 @@ def merge_traced_calls(op: Operator, library: torch.library.Library) -> None:
         return calls[key][1]
 
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, dispatch, lib=library)
+
+
+def garbles_dtypes() -> bool:
+    """Whether a call is being compiled by the AOTInductor that passes operators a wrong dtype."""
+    inductor = sys.modules.get("torch._inductor.virtualized") if _BEFORE_2_12 else None
+    return inductor is not None and inductor.V.aot_compilation
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
+from fused_ops._checks import TYPE_NAMES
 from fused_ops._torch.inductor import KeywordArg, call, insert_call, match, size_hint
 from fused_ops.compiler.nodes import CAST, Identities, aten, is_tensor, len_of, origin, value
 from fused_ops.compiler.patterns import Index, NeighbourSum, find_neighbour_sum
@@ -118,7 +119,7 @@ def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> Node:
             operands["self_eps"] = found.scale - 1.0
     given = [name for name, it in operands.items() if it is not None and it is not False]
     _log.info("fused %s as aggregate(%s)", found.result.name, ", ".join(["x", *given]))
-    leading: Any = x, *edges, None, found.num_rows, False, value(found.result).dtype
+    leading: Any = x, *edges, None, found.num_rows, False, TYPE_NAMES[value(found.result).dtype]
     return insert(_ops.aggregate.default, *Aggregate(*leading, **operands))
 
 

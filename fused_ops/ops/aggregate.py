@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from fused_ops._checks import (
+    TYPE_NAMES,
     check_edge_index,
     check_eps,
     check_features,
-    check_float_dtype,
     check_limit,
     check_operand,
     check_tensor,
+    parse_float_type,
 )
 from fused_ops._library import triton_module
 from fused_ops.graph import Edges
@@ -44,7 +45,7 @@ class Aggregate(NamedTuple):
     csr_t: Tensor | None
     num_rows: int
     transposed: bool
-    out_dtype: torch.dtype
+    out_type: str
     self_eps: float | None = None
     eps: Tensor | None = None
     x_dst: Tensor | None = None
@@ -55,6 +56,10 @@ class Aggregate(NamedTuple):
     gate_x: Tensor | None = None
     gate_attr: Tensor | None = None
     gate_by_row: bool = False
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return parse_float_type(self.out_type)
 
     def run(self) -> Tensor:
         return _call(*self)
@@ -67,7 +72,6 @@ def _needs_ids(a: Aggregate) -> bool:
 def check_aggregate(a: Aggregate) -> None:
     x = a.x
     check_features("x", x)
-    check_float_dtype("out_dtype", a.out_dtype)
     check_edge_index(a.edge_index, x.device)
     check_tensor("csr", a.csr, x.device)
     (num_cols, width), num_edges = x.shape[-2:], a.edge_index.shape[1]
@@ -188,7 +192,7 @@ def _backward(a: Aggregate, wanted: set[str], grad: Tensor) -> Derivatives:
         gate_index = None if gate_x is None else rows if by_row else cols
         summed_dims = grad.dim() - len(a.attr.shape)
         grads["attr"] = _ops.edge_gate(
-            shared, rows, gate_x, gate_index, gate_attr, summed_dims, a.attr.dtype
+            shared, rows, gate_x, gate_index, gate_attr, summed_dims, TYPE_NAMES[a.attr.dtype]
         )
     return grads
 
@@ -207,12 +211,12 @@ def _transposed(a: Aggregate, shared: Tensor, grad: Tensor) -> Aggregate:
     if a.self_eps is not None and a.x_dst is None:
         own = a.self_eps, a.eps, grad if a.mean else None
     options: Any = *own, False, a.weight, None, False, *gate
-    return Aggregate(shared, *edges, a.x.dtype, *options)
+    return Aggregate(shared, *edges, TYPE_NAMES[a.x.dtype], *options)
 
 
 def _jvp(a: Aggregate, tangents: Derivatives) -> Tensor:
     no_self: dict[str, Any] = {"self_eps": None, "eps": None, "x_dst": None}
-    exact = a._replace(out_dtype=accumulator(a.out_dtype, a.x.dtype))
+    exact = a._replace(out_type=TYPE_NAMES[accumulator(a.out_dtype, a.x.dtype)])
     linear = exact._replace(
         x=tangents["x"] if "x" in tangents else zero_features(a.x, a.x.shape),
         x_dst=tangents.get("x_dst"),

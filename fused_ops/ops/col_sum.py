@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_ops import _torch
 from fused_ops._checks import FLOATS, check_tensor
 from fused_ops._library import triton_module
 from fused_ops.ops._register import (
@@ -47,6 +48,10 @@ def _allocate(args: ColSum) -> Tensor:
         raise ValueError("x must have at least one dimension")
     if isinstance(ks, int) and ks < 1:
         raise ValueError(f"ks must be at least 1, got {ks}")
+    if args.dtype is not None and _torch.garbles_dtypes():
+        raise ValueError(
+            "AOTInductor cannot pass col_sum a dtype before torch 2.12; cast x instead"
+        )
     dtype = args.result_dtype
     if x.dtype not in _DTYPES and x.dtype not in _CAST_FIRST:
         raise ValueError("x must be float64, float32, bfloat16, float16, an integer or bool")

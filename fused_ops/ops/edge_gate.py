@@ -3,12 +3,18 @@
 The last `summed_dims` leading dimensions are summed away. It gives the gradient of edge features.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_ops._checks import check_features, check_float_dtype, check_index, check_operand
+from fused_ops._checks import (
+    TYPE_NAMES,
+    check_features,
+    check_index,
+    check_operand,
+    parse_float_type,
+)
 from fused_ops._library import triton_module
 from fused_ops.graph import Edges
 from fused_ops.ops._register import (
@@ -29,13 +35,13 @@ class EdgeGate(NamedTuple):
     gate_index: Tensor | None
     gate_attr: Tensor | None
     summed_dims: int
-    out_dtype: torch.dtype
+    out_type: str
 
 
 def _allocate(args: EdgeGate) -> Tensor:
-    x, index, gate_x, gate_index, gate_attr, summed_dims, out_dtype = args
+    x, index, gate_x, gate_index, gate_attr, summed_dims, out_type = args
     check_features("x", x)
-    check_float_dtype("out_dtype", out_dtype)
+    out_dtype = parse_float_type(out_type)
     num_edges, width = index.numel(), x.shape[-1]
     check_index("index", index, x, num_edges)
     if len({gate_x is None, gate_index is None, gate_attr is None}) > 1:
@@ -71,9 +77,8 @@ def _backward(args: EdgeGate, wanted: set[str], grad: Tensor) -> Derivatives:
         grad = grad.reshape(*grad.shape[:-2], *[1] * summed_dims, *grad.shape[-2:])
         grad = grad.expand(*leading, *grad.shape[-2:])
     zeros = zero_features(grad, (*leading, num_cols, width))
-    return {
-        "x": Aggregate(zeros, *edges, x.dtype, attr=grad, gate_x=gate_x, gate_attr=gate_attr).run()
-    }
+    options: dict[str, Any] = {"attr": grad, "gate_x": gate_x, "gate_attr": gate_attr}
+    return {"x": Aggregate(zeros, *edges, TYPE_NAMES[x.dtype], **options).run()}
 
 
 def _jvp(args: EdgeGate, tangents: Derivatives) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_ops._checks import (
+    TYPE_NAMES,
     check_edge_index,
     check_eps,
     check_features,
@@ -88,7 +89,7 @@ class Nodes(NamedTuple):
         self, edges: Edges, dtype: torch.dtype, mean: bool, **message: Any
     ) -> Aggregate:
         return Aggregate(
-            self.x, *edges, dtype, self.self_eps, self.eps, self.x_dst, mean, **message
+            self.x, *edges, TYPE_NAMES[dtype], self.self_eps, self.eps, self.x_dst, mean, **message
         )
 
     def needs_transpose(self) -> bool:

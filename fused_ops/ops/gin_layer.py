@@ -153,7 +153,7 @@ def _torch_multiplies_faster(a: Aggregate, first: Linear, second: Linear) -> boo
 def one_pass(a: Aggregate, first: Linear, second: Linear, final_relu: bool) -> Tensor:
     graph = a.edge_index, a.csr, a.num_rows, a.transposed
     own = a.self_eps, a.eps, a.x_dst
-    return _call(a.x, *graph, a.out_dtype, *own, a.mean, *first, *second, final_relu)
+    return _call(a.x, *graph, a.out_type, *own, a.mean, *first, *second, final_relu)
 
 
 def _unpack(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_ops._checks import check_features, check_index, check_operand
+from fused_ops._checks import TYPE_NAMES, check_features, check_index, check_operand
 from fused_ops._library import triton_module
 from fused_ops.graph import Edges
 from fused_ops.ops._register import (
@@ -65,7 +65,7 @@ def _backward(args: RowDot, wanted: set[str], grad: Tensor) -> Derivatives:
         size = other.shape[-2], own.shape[-2]
         edges = Edges.sort(torch.stack((other_index, own_index)), size, with_ids=True)
         other = other.expand(*grad.shape[:-1], *other.shape[-2:])
-        grads[name] = Aggregate(other, *edges, own.dtype, weight=grad).run()
+        grads[name] = Aggregate(other, *edges, TYPE_NAMES[own.dtype], weight=grad).run()
     return grads
 
 
