@@ -124,7 +124,7 @@ def test_features_of_more_than_two_to_the_31_elements():
         ("edges[0, 7] = -1", "edge_index has a node index outside the valid range"),
         ("edges[1, 7] = 2**32 + 1", "4294967297"),
         ("edges = edges.repeat(1, 9000); edges[1, -1] = 9", "outside the valid range"),
-        ("edges = fused_ops.Graph(edges, 9); edges._by_target[-1] = 9", "csr is damaged"),
+        ("edges = fused_ops.Graph(edges, 9); edges._by_target[-101] = 9", "csr is damaged"),
         ("edges = fused_ops.Graph(edges, 9); edges._by_target[3] = 2**30", "csr is damaged"),
     ],
 )

@@ -255,7 +255,8 @@ def _prepare(x: Tensor, out: Tensor, ks: int | None, may_lead: bool) -> list[Pas
 def col_sum(x: Tensor, ks: int | None, out: Tensor) -> None:
     """Fills `out`, which is floating or int64, with the sum of a non-empty `x` over its rows."""
     # Whether the aligned address before x is still in its storage.
-    may_lead = x.data_ptr() % 16 <= x.storage_offset() * x.element_size()
+    misaligned = x.data_ptr() % 16
+    may_lead = not misaligned or misaligned <= x.storage_offset() * x.element_size()
     passes = _prepare(x, out, ks, may_lead)
     if passes is None:  # more strides than the kernel takes: peel off the shortest dimension
         _, dim = min((size, dim) for dim, size in enumerate(out.shape) if size > 1)
@@ -263,6 +264,6 @@ def col_sum(x: Tensor, ks: int | None, out: Tensor) -> None:
             col_sum(part, ks, result)
         return
     for launch, lead, partials in passes:
-        sums = out if partials is None else out.new_empty(partials[0], dtype=partials[1])
+        sums = out if partials is None else out.new_empty(size=partials[0], dtype=partials[1])
         launch(_earlier(x, lead), sums)
         x = sums

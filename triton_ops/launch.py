@@ -110,12 +110,11 @@ class Launch:
     ) -> None:
         self.kernel, self.key, self.programs = kernel, key, programs
         self.strides, self.scalars = strides, scalars
-        self._constants = [None] * (len(kernel.jit.arg_names) - len(strides) - len(scalars))
-        self._binary: Any = None
+        self._bound: tuple[Any, ...] | None = None
 
     def __call__(self, *tensors: Any) -> None:
         """Runs on the current stream of the first tensor's device."""
-        operands = zip(tensors, self.strides, strict=True)
+        operands = zip(tensors, self.strides, strict=False)
         if INTERPRETED:
             plain = [(it, *strides) if strides else it for it, strides in operands]
             constants = {name: value for name, value in self.key[3:] if name.isupper()}
@@ -125,14 +124,21 @@ class Launch:
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(*tensors)
-        binary = self._binary = self._binary or self.kernel.binary(device, self.key)
+        run, stream_of, before, after = self._bound or self._bind(device)
         addresses = [
             None if it is None else (it.data_ptr(), *strides) if strides else it.data_ptr()
             for it, strides in operands
         ]
-        where = self.programs, 1, 1, driver.active.get_current_stream(device)
-        what = binary.function, binary.packed_metadata, None, None, None  # and no hooks
-        binary.run(*where, *what, *addresses, *self.scalars, *self._constants)
+        run(self.programs, 1, 1, stream_of(device), *before, *addresses, *after)
+
+    def _bind(self, device: int) -> tuple[Any, ...]:
+        """Looks up what every call needs, since Triton keeps it behind slow properties."""
+        binary = self.kernel.binary(device, self.key)
+        constants = len(self.kernel.jit.arg_names) - len(self.strides) - len(self.scalars)
+        before = binary.function, binary.packed_metadata, None, None, None  # and no hooks
+        after = *self.scalars, *[None] * constants
+        self._bound = binary.run, driver.active.get_current_stream, before, after
+        return self._bound
 
 
 class Kernel:

@@ -119,7 +119,9 @@ def _check_csr(a: Aggregate, num_edges: int) -> None:
 
 def _allocate(a: Aggregate) -> Tensor:
     check_aggregate(a)
-    return a.x.new_empty((*a.x.shape[:-2], a.num_rows, a.x.shape[-1]), dtype=a.out_dtype)
+    *leading, _, width = a.x.shape
+    # By keyword: torch first tries a positional tuple as an integer, which doubles the time.
+    return a.x.new_empty(size=(*leading, a.num_rows, width), dtype=a.out_dtype)
 
 
 def _launch(a: Aggregate, out: Tensor) -> None:

@@ -59,7 +59,7 @@ def _allocate(args: ColSum) -> Tensor:
         raise ValueError(
             "dtype must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool"
         )
-    return x.new_empty(x.shape[1:], dtype=dtype)
+    return x.new_empty(size=x.shape[1:], dtype=dtype)
 
 
 def _launch(args: ColSum, out: Tensor) -> None:
