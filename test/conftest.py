@@ -1,5 +1,6 @@
 """Seeds, hypothesis budgets, and the devices that a test runs on."""
 
+import dataclasses
 import os
 
 import numpy as np
@@ -23,7 +24,7 @@ settings.load_profile("seeded")
 def _interpreter():
     """Sends CPU tensors down the GPU's path, through Triton's interpreter."""
     import triton.language as tl
-    from triton.runtime.interpreter import TensorHandle
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
     def sort(values):  # the interpreter takes seconds to step through Triton's sorting network
         return tl.tensor(
@@ -31,6 +32,8 @@ def _interpreter():
         )
 
     tl.sort = sort
+    options = {"debug": True, "sanitize_overflow": False}  # as launch.py compiles
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, **options)
     with route_cpu_tensors_to_triton():
         yield
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import (
+    INTERPRETED,
     FLOATS,
     VARIANTS,
     aggregations,
@@ -189,3 +190,13 @@ def test_autocast_sets_the_default_dtype(device, dtype):
     with torch.autocast(device, torch.bfloat16):
         assert op(x, edges).dtype == (dtype if dtype == torch.float64 else torch.bfloat16)
         assert op(x, edges, 0.0, torch.float32).dtype == torch.float32
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="on a GPU it would spoil the context; see test_cuda.py")
+@pytest.mark.parametrize(("place", "value"), [(3, 2**30), (10, 9), (-101, 9), (-1, 100), (-1, -1)])
+def test_the_gpu_kernels_assert_on_a_damaged_rowptr_mark_col_or_id(place, value):
+    x, graph, weight = torch.ones(9, 4), Graph(random_edges(9, 9, 100), 9), torch.ones(100)
+    assert gin_aggregate(x, graph, edge_weight=weight).sum() == 4 * 109
+    graph._by_target[place] = value
+    with pytest.raises(Exception, match="csr is damaged"):
+        gin_aggregate(x, graph, edge_weight=weight)
