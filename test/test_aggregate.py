@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import (
-    INTERPRETED,
     FLOATS,
+    INTERPRETED,
     VARIANTS,
     aggregations,
     assert_rounded_once,

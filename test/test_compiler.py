@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from samples import operator_calls, random_edges, run_python
+from samples import operator_calls, random_edges, run_python, threads
 from torch import nn
 
 from fused_ops.compiler import rewrite
@@ -208,6 +208,14 @@ def test_layers_share_one_sort_in_each_direction(device, any_size, name):
         dynamic=name in ("GIN", "OGB"),
     )
     assert calls == {"sort_edges": 2, "aggregate": 4}
+
+
+@pytest.mark.parametrize(("count", "fused"), [(1, 0), (2, 1)])
+@torch.no_grad()
+def test_a_bond_encoder_in_inference_is_fused_unless_on_one_thread(any_size, count, fused):
+    with threads(count):
+        calls = compare(OgbLayer(), torch.randn(N, F), random_edges(N, N, E))
+    assert calls["aggregate"] == fused
 
 
 @torch.no_grad()

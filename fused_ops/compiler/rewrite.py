@@ -55,7 +55,7 @@ def _fuse_column_sum(node: Node) -> bool:
     return False
 
 
-def _why_not(found: NeighbourSum, identities: Identities) -> str | None:
+def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str | None:
     x, gate = value(found.message.x), found.message.gate
     if gate and not (
         identities[gate.src.vector] == identities[found.dst.vector]
@@ -70,14 +70,27 @@ def _why_not(found: NeighbourSum, identities: Identities) -> str | None:
         edges = size_hint(x.shape[0])
     if width is None or edges is None or width < least_width or width * edges < least_work:
         return "it is too small to repay a sort"
+    # Only Inductor's atomics repay storing edge features, and only if malloc recycles the memory.
+    costly = torch.get_num_threads() == 1 or width * edges * x.element_size() > 32 << 20
+    if x.is_cpu and costly and not training and _is_computed_in_place(found.message.attr):
+        return "its edge features would have to be written out"
     return None
+
+
+def _is_computed_in_place(attr: Node | None) -> bool:
+    """Whether Inductor would compute these edge features in its scatter, and not store them."""
+    node = origin(attr)
+    if node is None or node.op != "call_function" or len(node.users) > 1:
+        return False
+    return node.target not in (aten.mm.default, aten.addmm.default)
 
 
 def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> None:
     identities, place = Identities(nodes), {node: place for place, node in enumerate(nodes)}
+    training = any(node.name.startswith("tangents") for node in nodes if node.op == "placeholder")
     by_graph: dict[Hashable, list[NeighbourSum]] = {}
     for found in sorted(sums, key=lambda found: place[found.result]):
-        if reason := _why_not(found, identities):
+        if reason := _why_not(found, identities, training):
             _log.info("left %s alone: %s", found.result.name, reason)
             continue
         sides = (found.message.src, found.message.x), (found.dst, found.result)
