@@ -109,7 +109,7 @@ def write_page(name: str, machine: Machine) -> None:
 
 def write_headline(machines: dict[str, Machine]) -> None:
     def cell(ratios: list[float]) -> str:
-        return f"{statistics.geometric_mean(ratios):.1f} ({min(ratios):.2f})" if ratios else ""
+        return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
 
     links = [f"[{hardware(it)}](docs/results/{name}.md)" for name, it in machines.items()]
     lines = [
