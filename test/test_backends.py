@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from packaging.version import Version
 from samples import CAPABILITIES, random_edges, route_cpu_tensors_to_triton, run_python
 
 import fused_ops
@@ -16,7 +17,9 @@ from triton_ops import aggregate, col_sum, launch, sort_edges  # noqa: E402
 KERNEL_TESTS = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m"
 
 
-@pytest.mark.skipif(triton.__version__ < "3.7", reason="older interpreters fail with new NumPy")
+@pytest.mark.skipif(
+    Version(triton.__version__) < Version("3.7"), reason="older interpreters fail with new NumPy"
+)
 @pytest.mark.parametrize("stem", ["aggregate", "col_sum", "sort_edges"])
 def test_triton_kernels_in_the_interpreter(stem):
     selection = "kernel and not big and not cuda", f"test/test_{stem}.py"
