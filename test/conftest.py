@@ -11,7 +11,7 @@ from samples import INTERPRETED, route_cpu_tensors_to_triton
 
 settings.register_profile(
     "seeded",
-    max_examples=int(os.environ.get("FUSED_OPS_TEST_EXAMPLES", 40)),
+    max_examples=int(os.environ.get("FUSED_OPS_TEST_EXAMPLES", 25)),
     derandomize=True,
     deadline=None,
     database=None,

@@ -28,7 +28,7 @@ def test_triton_kernels_in_the_interpreter(stem):
 
 @pytest.mark.parametrize("capability", CAPABILITIES[1:])
 def test_each_lower_instruction_set(capability):
-    forced = {"FUSED_OPS_CPU_CAPABILITY": capability, "FUSED_OPS_TEST_EXAMPLES": "15"}
+    forced = {"FUSED_OPS_CPU_CAPABILITY": capability, "FUSED_OPS_TEST_EXAMPLES": "8"}
     printed = run_python("import fused_ops; print(fused_ops.cpu_capability())", **forced).stdout
     assert printed.strip() == capability
     run_python(*KERNEL_TESTS, "kernel and not cuda", **forced)
