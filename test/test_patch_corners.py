@@ -64,7 +64,9 @@ def test_a_size_that_varies_under_compile():
 def test_lazy_linears_under_compile():
     layer = patch(pyg.GINConv(nn.Sequential(nn.LazyLinear(4))))
     inputs = torch.randn(9, 4), random_edges(9, 9, 30)
-    out = torch.compile(layer, backend="aot_eager")(*inputs)
+    with operator_calls() as calls:
+        out = torch.compile(layer, backend="aot_eager")(*inputs)
+    assert calls["aggregate"]
     torch.testing.assert_close(out, unpatch(layer)(*inputs))
 
 
@@ -86,10 +88,13 @@ def test_checkpointing_only_some_calls():
     expected = torch.autograd.grad(stock(stock(x, edges), edges).sum(), x)
     selective = functools.partial(create_selective_checkpoint_contexts, [])
     graph = Graph(edges, 9)
-    hidden = checkpoint(ours, x, graph, use_reentrant=False, context_fn=selective)
+    with operator_calls() as calls:
+        hidden = checkpoint(ours, x, graph, use_reentrant=False, context_fn=selective)
+    assert calls["aggregate"]
     torch.testing.assert_close(torch.autograd.grad(ours(hidden, graph).sum(), x), expected)
-    with FlopCounterMode(display=False):
+    with operator_calls() as calls, FlopCounterMode(display=False):
         hidden = checkpoint(ours, x * 1, edges, use_reentrant=False)
+    assert calls["aggregate"]
     torch.testing.assert_close(torch.autograd.grad(ours(hidden, edges).sum(), x), expected)
 
 
