@@ -62,6 +62,7 @@ class EdgeSorter {
   static constexpr int64_t kSliceEdges = 8192;        // less is not worth a thread
   static constexpr int64_t kCachedEntries = 1 << 19;  // random writes to this much stay in cache
   static constexpr int64_t kBuckets = 128;            // each is up to three open write streams
+  static constexpr int64_t kPrefetchEdges = 16;
 
   template <class F>
   void for_each_slice(const F& f) {
@@ -113,11 +114,17 @@ class EdgeSorter {
     int32_t* cursors = csr_.rowptr + 1;
     std::fill_n(cursors, csr_.num_rows, 0);
     for (int64_t edge = 0; edge < csr_.num_edges; ++edge) {
-      check(edge);
+      if (!in_range(edges_.row(edge), csr_.num_rows)) throw_first_bad_index();
       ++cursors[edges_.row(edge)];
     }
     counts_to_cursors(0, csr_.num_rows, 0);
-    for (int64_t edge = 0; edge < csr_.num_edges; ++edge) place(edge, cursors[edges_.row(edge)]++);
+    for (int64_t edge = 0; edge < csr_.num_edges; ++edge) {
+      // Stores wait in order, so on Intel cores their misses would not overlap without this.
+      const int64_t later = std::min(edge + kPrefetchEdges, csr_.num_edges - 1);
+      __builtin_prefetch(csr_.col + cursors[edges_.row(later)], 1);
+      if (!in_range(edges_.col(edge), csr_.num_cols)) throw_first_bad_index();
+      place(edge, cursors[edges_.row(edge)]++);
+    }
   }
 
   void place(int64_t edge, int64_t slot) {
