@@ -3,6 +3,12 @@
 
 #include "tensors.h"
 
+#ifdef FUSED_OPS_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace fused_ops {
 namespace {
 
@@ -22,6 +28,18 @@ const cpu::Kernels& choose_kernels() {
   return cpu::kBaseline;
 }
 
+#ifdef FUSED_OPS_AMX
+// Linux gives a process the tile registers only on request.
+bool enable_amx() {
+  constexpr unsigned kTilesAndBFloat16 = 1 << 24 | 1 << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kTilesAndBFloat16) == kTilesAndBFloat16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 std::string cpu_capability() { return kernels().name; }
 
 }  // namespace
@@ -29,6 +47,16 @@ std::string cpu_capability() { return kernels().name; }
 const cpu::Kernels& kernels() {
   static const cpu::Kernels& chosen = choose_kernels();
   return chosen;
+}
+
+const cpu::LayerKernels& layer_kernels([[maybe_unused]] cpu::Dtype dtype) {
+#ifdef FUSED_OPS_AMX
+  if (dtype == cpu::Dtype::BFloat16 && &kernels() == &cpu::kAvx512) {
+    static const bool enabled = enable_amx();
+    if (enabled) return cpu::kAmxLayer;
+  }
+#endif
+  return kernels().gin_layer;
 }
 
 STABLE_TORCH_LIBRARY(fused_ops, m) { m.def("cpu_capability() -> str"); }

@@ -53,16 +53,16 @@ Tensor gin_layer(const Tensor& x, const Tensor& edge_index, const Tensor& csr, i
   Tensor out = allocate(leading_shape(x, 2, {num_rows, second.out_width}), out_dtype);
   if (out.numel() == 0) return out;
   const cpu::Matrix rows = operands.view(out, "out", num_rows, second.out_width);
+  const cpu::LayerKernels& layer = layer_kernels(dtype);
   // Packed at every call: nothing can tell whether a weight has been written through `.data`.
-  const cpu::PackedLinear packed_first = kernels().pack_linear(first, dtype);
-  const cpu::PackedLinear packed_second = kernels().pack_linear(second, dtype);
+  const cpu::PackedLinear packed_first = layer.pack(first, dtype);
+  const cpu::PackedLinear packed_second = layer.pack(second, dtype);
 
   constexpr int64_t kProductsPerLoad = 8;  // multiply-adds in the time of one gathered element
   const int64_t products = first.out_width * (job.width + second.out_width);
   run_aggregation(job, operands.batches(), 3 + products / (kProductsPerLoad * (job.width + 1)),
                   [&](const cpu::Aggregation& part, int64_t batch, int64_t begin, int64_t end) {
-                    kernels().gin_layer(part, packed_first, packed_second, begin, end,
-                                        rows.batch(batch));
+                    layer.run(part, packed_first, packed_second, begin, end, rows.batch(batch));
                   });
   return out;
 }

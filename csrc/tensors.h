@@ -20,6 +20,7 @@ using Shape = std::vector<int64_t>;
 
 // The loops for the best instruction set that the CPU has and the environment allows.
 const cpu::Kernels& kernels();
+const cpu::LayerKernels& layer_kernels(cpu::Dtype dtype);
 
 // Throws what Python sees as a ValueError.
 template <class... Parts>

@@ -16,9 +16,10 @@ from samples import (
 )
 from torch.nn.functional import linear
 
-from fused_ops import gin_aggregate, gin_layer, reference
+from fused_ops import cpu_capability, gin_aggregate, gin_layer, reference
 
 pytestmark = [pytest.mark.kernel, pytest.mark.big]
+HAS_AMX = torch.cpu.get_capabilities().get("amx_bf16") and cpu_capability() == "avx512"
 
 
 def parameters(width, hidden, out, dtype=torch.float32):
@@ -80,6 +81,21 @@ def test_nan_stays_in_its_rows(dtype):
     out = gin_layer(x, torch.tensor([[7], [50]]), *parameters(9, 20, 5, dtype), final_relu=True)
     assert out.isnan().sum(1).nonzero().flatten().tolist() == [7, 50]
     assert out[[7, 50]].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_an_infinity_does_not_reach_the_padding(dtype):
+    x, weight = torch.full((3, 5), torch.inf, dtype=dtype), torch.ones(5, 5, dtype=dtype)
+    out = gin_layer(x, torch.tensor([[0], [1]]), -weight, None, weight, weight[0])
+    assert out.eq(1).all()
+
+
+@pytest.mark.skipif(not HAS_AMX, reason="needs AMX")
+def test_bfloat16_products_run_on_tiles():
+    """AMX alone takes a subnormal number for zero."""
+    x, one = torch.tensor([[2.0**-130], [3.0]]).bfloat16(), torch.ones(1, 1)
+    out = gin_layer(x, torch.zeros(2, 0).long(), one, None, one, None)
+    assert out.flatten().tolist() == [0, 3]
 
 
 def test_wide_layers_use_the_product_of_torch():

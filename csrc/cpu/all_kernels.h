@@ -9,5 +9,7 @@
 #include "gin_layer.h"
 #include "row_dot.h"
 
-#define FUSED_OPS_KERNELS(name) \
-  {name, col_sum, sum_edges, aggregate, edge_gate, row_dot, pack_linear, gin_layer}
+#define FUSED_OPS_KERNELS(name)                                                         \
+  {                                                                                     \
+    name, col_sum, sum_edges, aggregate, edge_gate, row_dot, { pack_linear, gin_layer } \
+  }

@@ -15,6 +15,12 @@
 
 const fused_ops::cpu::Kernels fused_ops::cpu::kAvx512 = FUSED_OPS_KERNELS("avx512");
 
+#ifdef FUSED_OPS_AMX
+#include "gin_layer_amx.h"
+
+const fused_ops::cpu::LayerKernels fused_ops::cpu::kAmxLayer = {pack_for_tiles, gin_layer_on_tiles};
+#endif
+
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

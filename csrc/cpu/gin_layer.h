@@ -13,30 +13,6 @@ constexpr int kProductVectors = kVectorBytes >= 64 ? 4 : 2;
 // Enough rows to repay bringing a panel of weights into L1.
 constexpr int64_t kLayerTileRows = 48;
 
-// A packed Linear is its bias, scale and shift, each padded with zeros to whole vectors, and then
-// its weights in panels of kProductVectors vectors, each panel [in_width, its columns].
-template <class A>
-struct PackedView {
-  static constexpr int64_t kPanelColumns = kProductVectors * kLanes<A>;
-
-  explicit PackedView(const PackedLinear& packed)
-      : linear(packed.source),
-        stride(round_up(linear.out_width, kLanes<A>)),
-        bias(static_cast<A*>(packed.values.get())),
-        scale(bias + stride),
-        shift(scale + stride) {}
-
-  static int64_t length(const Linear& linear) {
-    return (3 + linear.in_width) * round_up(linear.out_width, kLanes<A>);
-  }
-  A* panel(int64_t col) const { return shift + stride + col * linear.in_width; }
-  int64_t panel_columns(int64_t col) const { return std::min(kPanelColumns, stride - col); }
-
-  const Linear& linear;
-  int64_t stride;
-  A *bias, *scale, *shift;
-};
-
 // Rounds to the nearest value of T, in place.
 template <class T, class A, int Lanes = kLanes<A>>
 FUSED_OPS_INLINE Vec<A, Lanes> round_to(Vec<A, Lanes> v) {
@@ -65,6 +41,58 @@ void with_layer_types(Dtype dtype, const F& f) {
   with_element<float>(dtype, [&](auto element) { f(element, float{}); });
 }
 
+// A packed Linear begins with its bias, scale and shift, each padded with zeros to `stride`.
+template <class A>
+struct PackedVectors {
+  PackedVectors(const PackedLinear& packed, int64_t multiple)
+      : in_width(packed.source.in_width),
+        out_width(packed.source.out_width),
+        stride(round_up(out_width, multiple)),
+        bias(static_cast<A*>(packed.values.get())),
+        normed(packed.source.scale),
+        rectified(packed.source.relu) {}
+
+  A* weights() const { return bias + 3 * stride; }
+
+  template <class T>
+  void fill(const Linear& linear) const {
+    std::fill(bias, weights(), A{});
+    if (linear.bias) read_row(linear.bias, out_width, bias);
+    if (linear.scale) read_row(linear.scale, out_width, bias + stride);
+    if (linear.shift) read_row(linear.shift, out_width, bias + 2 * stride);
+    round_all<T>(bias, stride);
+  }
+
+  // From the sums of products in columns `col` onwards to outputs, but for their last rounding.
+  template <class T, int Lanes = kLanes<A>>
+  FUSED_OPS_INLINE Vec<A, Lanes> finish(Vec<A, Lanes> sums, int64_t col) const {
+    const A* at = bias + col;
+    Vec<A, Lanes> y = sums + load<A, Lanes>(at);
+    if (normed) {
+      y = round_to<T, A, Lanes>(y) * load<A, Lanes>(at + stride) + load<A, Lanes>(at + 2 * stride);
+    }
+    return rectified ? relu(y) : y;
+  }
+
+  int64_t in_width, out_width, stride;
+  A* bias;
+  bool normed, rectified;
+};
+
+// The weights follow in panels of kProductVectors vectors, each panel [in_width, its columns].
+template <class A>
+struct PackedView : PackedVectors<A> {
+  static constexpr int64_t kPanelColumns = kProductVectors * kLanes<A>;
+
+  explicit PackedView(const PackedLinear& packed) : PackedVectors<A>(packed, kLanes<A>) {}
+
+  static int64_t length(const Linear& linear) {
+    return (3 + linear.in_width) * round_up(linear.out_width, kLanes<A>);
+  }
+  A* panel(int64_t col) const { return this->weights() + col * this->in_width; }
+  int64_t panel_columns(int64_t col) const { return std::min(kPanelColumns, this->stride - col); }
+};
+
 PackedLinear pack_linear(const Linear& linear, Dtype dtype) {
   PackedLinear packed{linear, nullptr};
   with_layer_types(dtype, [&](auto element, auto zero) {
@@ -73,10 +101,7 @@ PackedLinear pack_linear(const Linear& linear, Dtype dtype) {
     using View = PackedView<A>;
     packed.values = make_buffer<A>(View::length(linear));
     const View view(packed);
-    std::fill(view.bias, view.panel(0), zero);
-    if (linear.bias) read_row(linear.bias, linear.out_width, view.bias);
-    if (linear.scale) read_row(linear.scale, linear.out_width, view.scale);
-    if (linear.shift) read_row(linear.shift, linear.out_width, view.shift);
+    view.template fill<T>(linear);
     // A few rows at a time, so that the transposition stores vectors.
     constexpr int kRows = 16 / sizeof(A);
     const int64_t depth = linear.in_width;
@@ -98,7 +123,6 @@ PackedLinear pack_linear(const Linear& linear, Dtype dtype) {
         store<A, kRows>(to + in * columns, column);
       }
     }
-    round_all<T>(view.bias, view.stride);
     round_all<T>(view.panel(0), view.stride * linear.in_width);
   });
   return packed;
@@ -110,7 +134,7 @@ template <class T, int Vectors, class A>
                                     int64_t in_stride, A* out) {
   Vec<A> sums[kProductRows][Vectors] = {};
   const A* weights = view.panel(col);
-  const int64_t depth = view.linear.in_width;
+  const int64_t depth = view.in_width;
   for (int64_t k = 0; k < depth; ++k, weights += Vectors * kLanes<A>) {
     for (int r = 0; r < kProductRows; ++r) {
       const Vec<A> input = splat(in[r * in_stride + k]);
@@ -120,17 +144,12 @@ template <class T, int Vectors, class A>
     }
   }
   const PackedView<A> local = view;  // cannot alias `out`
-  const bool normed = bool(view.linear.scale), rectified = view.linear.relu;
   FUSED_OPS_UNROLL
   for (int r = 0; r < kProductRows; ++r) {
     FUSED_OPS_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const int64_t c = col + v * kLanes<A>;
-      Vec<A> y = round_to<T, A>(sums[r][v] + load<A>(local.bias + c));
-      if (normed) {
-        y = round_to<T, A>(multiply_add<A>(y, load<A>(local.scale + c), load<A>(local.shift + c)));
-      }
-      store<A>(out + r * local.stride + c, rectified ? relu(y) : y);
+      store<A>(out + r * local.stride + c, round_to<T, A>(local.template finish<T>(sums[r][v], c)));
     }
   }
 }
@@ -155,7 +174,7 @@ void gin_layer(const Aggregation& job, const PackedLinear& first_linear,
     const auto sums = make_buffer<A>(kLayerTileRows * job.width);
     const auto hidden = make_buffer<A>(kLayerTileRows * first.stride);
     const auto result = make_buffer<A>(kLayerTileRows * second.stride);
-    const int64_t out_width = second.linear.out_width;
+    const int64_t out_width = second.out_width;
 
     for (int64_t row = begin; row < end; row += kLayerTileRows) {
       const int64_t rows = std::min(kLayerTileRows, end - row);

@@ -86,6 +86,12 @@ struct PackedLinear {
   Buffer<void> values;
 };
 
+struct LayerKernels {
+  PackedLinear (*pack)(const Linear&, Dtype dtype);
+  void (*run)(const Aggregation&, const PackedLinear& first, const PackedLinear& second,
+              int64_t row_begin, int64_t row_end, Matrix out);
+};
+
 // col_sum never gives a kernel more columns than this, so that their sums stay in L1.
 constexpr int64_t kMaxSumColumns = 4096;
 
@@ -99,14 +105,16 @@ struct Kernels {
   void (*aggregate)(const Aggregation&, int64_t row_begin, int64_t row_end, Matrix out);
   void (*edge_gate)(const EdgeGate&, int64_t begin, int64_t end);
   void (*row_dot)(const RowDot&, int64_t begin, int64_t end);
-  PackedLinear (*pack_linear)(const Linear&, Dtype dtype);
-  void (*gin_layer)(const Aggregation&, const PackedLinear& first, const PackedLinear& second,
-                    int64_t row_begin, int64_t row_end, Matrix out);
+  LayerKernels gin_layer;
 };
 
 extern const Kernels kBaseline;
 #ifdef __x86_64__
 extern const Kernels kAvx2, kAvx512;
+#if __GNUC__ >= 11 || __clang_major__ >= 12
+#define FUSED_OPS_AMX
+extern const LayerKernels kAmxLayer;  // for bfloat16 alone
+#endif
 #endif
 
 }  // namespace fused_ops::cpu

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fused_ops import _torch
 from fused_ops._checks import check_floats
+from fused_ops._library import cpu_capability
 from fused_ops.graph import Graph
 from fused_ops.ops._register import accumulator, library, register_autograd_kernel
 from fused_ops.ops.aggregate import Aggregate, check_aggregate
@@ -24,6 +25,7 @@ from fused_ops.ops.gin_aggregate import (
 )
 
 _op = torch.ops.fused_ops.gin_layer.default
+ONLY_ON_THE_CPU = "the whole layer fuses only on the CPU"
 
 
 def _widest_layers() -> dict[torch.dtype, int]:
@@ -33,6 +35,8 @@ def _widest_layers() -> dict[torch.dtype, int]:
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
         if any(cpu.get(feature) for feature in (name, f"amx_{name}", f"avx512_{name}")):
             widest[dtype] = 128  # it multiplies in 16 bits, and we in 32
+    if cpu.get("amx_bf16") and cpu_capability() == "avx512":
+        widest[torch.bfloat16] = 256  # on tiles, as it does
     return widest
 
 
@@ -122,7 +126,7 @@ def _mixes_float64(a: Aggregate, tensors: list[Tensor]) -> bool:
 def why_not_one_pass(a: Aggregate, first: Linear, second: Linear) -> str | None:
     tensors = _tensors(a, first, second)
     if not a.x.is_cpu:
-        return "the whole layer fuses only on the CPU"
+        return ONLY_ON_THE_CPU
     if _torch.transforms_active() or (
         torch.is_grad_enabled()
         and any(it is not None and it.requires_grad for it in (a.eps, *tensors))
