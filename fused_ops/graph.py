@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_ops import _library, _torch
+from fused_ops import _torch
 from fused_ops._checks import check_edge_index, check_limit, is_count
 
 _sort_edges = torch.ops.fused_ops.sort_edges.default
-_same_edges = torch.ops.fused_ops.same_edges.default
 _PICKLE_FORMAT = 1
 
 
@@ -52,12 +51,9 @@ class Graph:
 
     _edge_index: Tensor  # int32, in the caller's order
     _extent: Tensor  # [N_src, N_dst, 0]: as a shape, the size can be dynamic in a traced graph
-    _by_target: Tensor | None
-    _by_source: Tensor | None
-    _with_ids = True
-    _sorted_axis: int | None = None
-    _crosses_streams = True
-    _reversed_ready: torch.cuda.Event | None = None
+    _by_target: Tensor
+    _by_source: Tensor | None = None  # sorted when a gradient first needs it
+    _by_source_ready: tuple[Any, torch.cuda.Event] | None = None  # on which stream, and when
 
     def __init__(self, edge_index: Tensor, size: int | tuple[int, int]) -> None:
         check_edge_index(edge_index)
@@ -65,15 +61,10 @@ class Graph:
         if edge_index.is_cuda and can_keep(edge_index):
             _check_indices_now(edge_index, pair)
         with _outside_inference_mode():
-            self._take(edge_index, pair, transposed=False)
+            # Sorting checks the indices, so it comes before they are narrowed.
+            self._by_target = Edges.sort(edge_index, pair, with_ids=True).csr
+            self._edge_index = snapshot(edge_index)
             self._extent = self._edge_index.new_empty((*pair, 0))
-
-    def _take(self, edge_index: Tensor, size: tuple[int, int], transposed: bool) -> None:
-        # Sorting checks the indices, so it comes before they are narrowed.
-        csr = Edges.sort(edge_index, size, transposed, self._with_ids, self._sorted_axis).csr
-        self._by_target, self._by_source = (None, csr) if transposed else (csr, None)
-        narrowed = edge_index.int().contiguous()
-        self._edge_index = edge_index.clone() if narrowed is edge_index else narrowed
 
     @property
     def size(self) -> tuple[int, int]:
@@ -110,7 +101,7 @@ class Graph:
         Eager code does so by itself when a gradient first needs them. Compiled code cannot store
         them, and sorts at every step unless this was called.
         """
-        self._csr(transposed=True)
+        self._reversed()
         return self
 
     def _map(self, function: Any) -> "Graph":
@@ -118,29 +109,30 @@ class Graph:
         with _outside_inference_mode():
             return _assemble(*(None if tensor is None else function(tensor) for tensor in held))
 
-    def _csr(self, transposed: bool) -> Tensor:
-        csr = self._by_source if transposed else self._by_target
-        if csr is not None:
-            if csr.is_cuda and transposed and can_keep(csr) and self._reversed_ready is not None:
-                self._reversed_ready.wait(torch.cuda.current_stream(csr.device))
-            return csr
-        how = transposed, self._with_ids, self._sorted_axis
-        with _outside_inference_mode():
-            csr = Edges.sort(self._edge_index, self.size, *how).csr
-        if can_keep(self._edge_index):
-            setattr(self, "_by_source" if transposed else "_by_target", csr)
-            if transposed and csr.is_cuda and self._crosses_streams:
-                self._reversed_ready = torch.cuda.current_stream(csr.device).record_event()
+    def _reversed(self) -> Tensor:
+        csr = self._by_source
+        if csr is None:
+            with _outside_inference_mode():
+                csr = Edges.sort(self._edge_index, self.size, True, with_ids=True).csr
+            if can_keep(csr):
+                if csr.is_cuda:
+                    ready = torch.cuda.current_stream(csr.device).record_event()
+                    self._by_source_ready = _torch.current_stream(csr), ready
+                self._by_source = csr
+        elif csr.is_cuda and can_keep(csr) and self._by_source_ready is not None:
+            stream, ready = self._by_source_ready
+            if stream != _torch.current_stream(csr):
+                ready.wait(torch.cuda.current_stream(csr.device))
         return csr
 
     def _edges(self, transposed: bool, for_backward: bool) -> Edges:
+        num_src, num_dst, _ = self._extent.shape
+        if transposed:
+            return Edges(self._edge_index, self._reversed(), self._by_target, num_src, True)
         csr_t = None
         if for_backward:
-            csr_t = self._by_target if transposed else self._by_source
-            if can_keep(self._edge_index):
-                csr_t = self._csr(not transposed)
-        num_rows = self.size[0 if transposed else 1]
-        return Edges(self._edge_index, self._csr(transposed), csr_t, num_rows, transposed)
+            csr_t = self._reversed() if can_keep(self._edge_index) else self._by_source
+        return Edges(self._edge_index, self._by_target, csr_t, num_dst, False)
 
     def __repr__(self) -> str:
         return f"Graph(size={self.size}, num_edges={self.num_edges}, device='{self.device}')"
@@ -168,42 +160,10 @@ class Graph:
         self._by_source = None
 
 
-class FollowingGraph(Graph):
-    """A graph that a patched model made for itself, and can bring up to date. It never waits for a
-    GPU, so a bad index there ends in a device assertion."""
-
-    _crosses_streams = False
-
-    def __init__(
-        self,
-        edge_index: Tensor,
-        size: tuple[int, int],
-        transposed: bool,
-        with_ids: bool,
-        sorted_axis: int | None,
-    ) -> None:
-        self._size, self._with_ids, self._sorted_axis = size, with_ids, sorted_axis
-        self._take(edge_index, size, transposed)
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self._size
-
-    def follow(self, edge_index: Tensor) -> bool:
-        """Compares the contents, and returns whether this graph now holds those edges."""
-        if not edge_index.is_cuda:
-            return _same_edges(edge_index, self._edge_index)
-        if self.num_edges:  # the host cannot learn the answer, so the GPU sorts again if it must
-            _library.triton_module("sort_edges").sort_edges(
-                edge_index,
-                self.size,
-                self._by_target,
-                self._by_source,
-                self._with_ids,
-                self._sorted_axis,
-                snapshot=self._edge_index,
-            )
-        return True
+def snapshot(edge_index: Tensor) -> Tensor:
+    """A contiguous int32 copy."""
+    narrowed = edge_index.int().contiguous()
+    return edge_index.clone() if narrowed is edge_index else narrowed
 
 
 def can_keep(edge_index: Tensor) -> bool:

@@ -9,6 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from samples import INTERPRETED, route_cpu_tensors_to_triton
 
+from fused_ops import _torch
+
 settings.register_profile(
     "seeded",
     max_examples=int(os.environ.get("FUSED_OPS_TEST_EXAMPLES", 25)),
@@ -34,6 +36,8 @@ def _interpreter():
     tl.sort = sort
     options = {"debug": True, "sanitize_overflow": False}  # as launch.py compiles
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, **options)
+    plain = "CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU"
+    _torch._UNUSUAL_IN_TENSOR = _torch._all_keys_but(*plain)  # so that `is_plain_cuda` holds
     with route_cpu_tensors_to_triton():
         yield
 

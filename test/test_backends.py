@@ -20,7 +20,7 @@ KERNEL_TESTS = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m"
 @pytest.mark.skipif(
     Version(triton.__version__) < Version("3.7"), reason="older interpreters fail with new NumPy"
 )
-@pytest.mark.parametrize("stem", ["aggregate", "col_sum", "sort_edges"])
+@pytest.mark.parametrize("stem", ["aggregate", "col_sum", "sort_edges", "shortcut"])
 def test_triton_kernels_in_the_interpreter(stem):
     selection = "kernel and not big and not cuda", f"test/test_{stem}.py"
     run_python(*KERNEL_TESTS, *selection, TRITON_INTERPRET="1", FUSED_OPS_TEST_EXAMPLES="2")
@@ -38,9 +38,13 @@ def test_each_lower_instruction_set(capability):
 def launches(monkeypatch):
     """Records what the CUDA kernels would launch on an H100, given CPU tensors."""
     recorded = set()
-    monkeypatch.setattr(launch.Launch, "__call__", lambda it, *_: recorded.add((it.kernel, it.key)))
-    for module in (aggregate, col_sum, sort_edges):
-        monkeypatch.setattr(module, "_prepare", module._prepare.__wrapped__)
+
+    def record(it, programs, scalars, *tensors):
+        recorded.add((it.kernel, it.key(scalars)))
+
+    monkeypatch.setattr(launch.Launch, "__call__", record)
+    for module, cached in ((aggregate, "_describe"), (col_sum, "_prepare")):
+        monkeypatch.setattr(module, cached, getattr(module, cached).__wrapped__)
     pretend(monkeypatch, overlaps_launches=True)
     return recorded
 
@@ -61,14 +65,23 @@ def test_every_kernel_compiles(architecture, launches, monkeypatch):
         out = fused_ops.gin_aggregate(out, edges, edge_weight=weight)
         out.backward(out.detach())
         fused_ops.col_sum(torch.ones(9000, 3))
+        kept = edges.int()
+        sort_edges.Sorter((9, 9), 90, 1, False, None, x.device).follow(edges, kept, kept, kept)
     names = {kernel.jit.__name__ for kernel, _ in launches}
-    assert names == {"_sort", "_sum_runs", "_sum_pieces", "_sum_chunks", "_row_dot", "_edge_gate"}
+    assert names == {
+        "radix_sort",
+        "sum_runs",
+        "sum_pieces",
+        "_sum_chunks",
+        "_row_dot",
+        "_edge_gate",
+    }
     for kernel, key in launches:
         ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
         assert f".target sm_{architecture}" in ptx
         atomics = [line for line in ptx.splitlines() if "atom." in line or "red." in line]
         assert not [line for line in atomics if ".f32" in line or ".f64" in line or "f16" in line]
-        if kernel.jit.__name__ == "_sum_runs":
+        if kernel.jit.__name__ == "sum_runs":
             assert "ld.global.v4.b32" in ptx
 
 
@@ -86,8 +99,7 @@ def test_a_thousand_shapes_need_few_kernels(launches):
 
 def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches):
     x = torch.empty(2, 2**31 + 64, dtype=torch.bfloat16, device="meta")
-    csr, options = x.new_empty(5, dtype=torch.int32), (None, None, False, None, None, False)
-    aggregate.aggregate(x, csr, torch.empty_like(x), 1, 0.0, *options, None, None, False)
+    aggregate.aggregate(x, x.new_empty(5, dtype=torch.int32), torch.empty_like(x), 1, 0.0, None)
     assert [key[2] for _, key in launches] == [True, True]
 
 

@@ -14,7 +14,7 @@ from samples import operator_calls, random_edges, run_python
 from torch import nn
 
 from fused_ops import explain, patch, unpatch
-from fused_ops.graph import FollowingGraph
+from fused_ops.pyg.following import FollowingGraph
 
 
 @pytest.fixture
@@ -208,7 +208,7 @@ def test_threads_share_a_model(models, x):
 @pytest.mark.parametrize("dropped", ["the edges", "the patch", "the model"])
 def test_nothing_keeps_a_graph_alive(x, dropped):
     def sorted_graphs():
-        return [weakref.ref(it) for it in gc.get_objects() if type(it) is FollowingGraph]
+        return [weakref.ref(it) for it in gc.get_objects() if issubclass(type(it), FollowingGraph)]
 
     held = {"the model": patch(pyg.GIN(4, 4, 2).to(x.device))}
     held["the edges"] = random_edges(20, 20, 60, x.device)

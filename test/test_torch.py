@@ -5,6 +5,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from fused_ops import _torch
 
@@ -38,9 +39,28 @@ def test_ways_of_running():
     assert observed(lambda _: _torch.transforms_active()) == {"grad", "vmap"}
     assert observed(lambda _: _torch.may_carry_tangent(None)) == {"grad", "vmap", "dual"}
     assert observed(lambda x: _torch.has_tangent([x, None, 1])) == {"grad", "vmap", "dual"}
+    assert observed(lambda _: _torch.nothing_intercepts()) == {"eager", "no_grad"}
     recorded = observed(lambda x: _torch.records_gradient([None, x]))
     assert {"eager", "grad"} <= recorded
     assert "no_grad" not in recorded
+
+
+def test_modes_and_tracers_intercept():
+    for mode in (torch.device("cpu"), FlopCounterMode(display=False)):
+        with mode:
+            assert not _torch.nothing_intercepts()
+    with torch.inference_mode(), torch.autocast("cpu"), torch.autograd.profiler.profile():
+        assert _torch.nothing_intercepts()
+
+
+def test_only_dense_cuda_memory_is_plain(device):
+    x = torch.ones(2, 2, device=device)
+    with torch.inference_mode():
+        plain = [x, x.t(), nn.Parameter(x), x.clone()]
+    assert [_torch.is_plain_cuda(it) for it in plain] == [device == "cuda"] * 4
+    subclass = x.as_subclass(type("Subclass", (torch.Tensor,), {}))
+    others = [None, x.to("meta"), x.to_sparse(), x._neg_view(), subclass]
+    assert not any(map(_torch.is_plain_cuda, others))
 
 
 def test_below_autograd_records_nothing():

@@ -1,270 +1,34 @@
-"""Neighbour sums without atomics.
+"""Chooses the tiles of the aggregation kernels, and launches them."""
 
-Each slot of a program adds one run of edges in order: a whole short row, which it then finishes,
-or one piece of a long row. Pieces are cut at multiples of a fixed number of edges, so the k-th is
-found from `marks` alone, and the host never has to learn the degrees. A second kernel adds each
-long row's pieces in order.
-"""
-
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from triton_ops.csr import MARK_SPACING, audit, clamp, edges_of, unpack
+from triton_ops.aggregate_kernels import sum_pieces, sum_runs
 from triton_ops.launch import (
+    CACHED_LAUNCHES,
     Gpu,
     Kernel,
     Launch,
-    Matrix,
+    Layout,
     between,
     ceil_div,
     describe,
+    layout_of,
     next_power_of_2,
     once_per_layout,
 )
 from triton_ops.tiles import (
-    addresses,
     as_batches,
-    in_range,
-    load_rows,
     needs_float64,
-    store_rounded,
-    sum_in_pairs,
     view_matrices,
     with_dense_rows,
 )
 
-_AUDIT_STEP = tl.constexpr(4)  # entries that a thread checks at once
-_PIECES_AT_ONCE, _FINISH_WARPS = 12, 4
-
-
-@triton.jit
-def _read_ahead(indices: tl.tensor, remaining: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
-    values: tl.tuple = ()
-    for k in tl.static_range(UNROLL):
-        values += (tl.load(indices + k, k < remaining),)
-    return values
-
-
-@triton.jit
-def _gather(
-    matrix: tl.tensor,
-    batch: tl.tensor,
-    rows: tl.tuple,
-    num_rows: tl.tensor,
-    spans: tl.tuple,
-    remaining: tl.tensor,
-    VEC: tl.constexpr,
-) -> tl.tuple:
-    """Each span of each row. Nothing uses a value yet, so all the loads are in flight at once."""
-    tiles: tl.tuple = ()
-    for k in tl.static_range(len(rows)):
-        for span in tl.static_range(len(spans)):
-            pointers = addresses(matrix, batch, clamp(rows[k], num_rows - 1), spans[span][0], VEC)
-            tiles += (tl.load(pointers, spans[span][1] & (k < remaining), other=0.0),)
-    return tiles
-
-
-@triton.jit
-def _finish(
-    sums: tl.tensor,
-    degree: tl.tensor,
-    own: tl.tensor,
-    self_eps: tl.tensor,
-    eps: tl.tensor,
-    MEAN: tl.constexpr,
-) -> tl.tensor:
-    if MEAN:
-        count = tl.maximum(degree, 1).to(sums.dtype)
-        sums = sums / count if sums.dtype == tl.float64 else tl.div_rn(sums, count)
-    if own is not None:
-        scale = 1 + tl.full((1,), self_eps, sums.dtype)
-        if eps is not None:
-            scale += tl.load(eps).to(sums.dtype)
-        sums += scale * own
-    return sums
-
-
-@Kernel
-def _sum_runs(
-    x: tl.tensor,
-    x_dst: tl.tensor,
-    out: tl.tensor,
-    partials: tl.tensor,
-    csr: tl.tensor,
-    eps: tl.tensor,
-    weight: tl.tensor,
-    attr: tl.tensor,
-    gate_x: tl.tensor,
-    gate_attr: tl.tensor,
-    num_rows: tl.tensor,
-    num_cols: tl.tensor,
-    num_edges: tl.tensor,
-    vectors: tl.tensor,
-    piece_edges: tl.tensor,
-    self_eps: tl.tensor,
-    VEC: tl.constexpr,
-    DOUBLE: tl.constexpr,
-    MEAN: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    LANES: tl.constexpr,
-    SLOTS: tl.constexpr,
-    SPANS: tl.constexpr,
-    UNROLL: tl.constexpr,
-    RELU: tl.constexpr,
-    GATE_BY_ROW: tl.constexpr,
-) -> None:
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
-    rowptr, marks, col, ids = unpack(csr, num_rows, num_edges)
-    num_pieces = tl.cdiv(num_edges, piece_edges)
-    piece_groups = tl.cdiv(num_pieces, SLOTS)
-    groups = piece_groups + tl.cdiv(num_rows, SLOTS)
-    tiles = tl.cdiv(vectors, SPANS * LANES)
-    # Pieces take longest, so they go first. A tile of columns is done for every row before the
-    # next is begun, which keeps that slab of x in L2.
-    group, slab = tl.program_id(0) % groups, tl.program_id(0) // groups
-    batch = slab // tiles
-    # Tensors are [threads, VEC], which leaves the compiler no layouts to convert between.
-    # A slot is LANES threads, and each of them makes SPANS accesses to a row for one index.
-    thread = tl.arange(0, SLOTS * LANES)[:, None]
-    vector = slab % tiles * SPANS * LANES + thread % LANES
-    spans: tl.tuple = ()
-    for _ in tl.static_range(SPANS):
-        spans += ((vector * VEC + tl.arange(0, VEC)[None, :], vector < vectors),)
-        vector += LANES
-
-    has_pieces = group < piece_groups
-    slot = tl.where(has_pieces, group, group - piece_groups) * SLOTS + thread // LANES
-    live = slot < tl.where(has_pieces, num_pieces, num_rows)
-    mark = tl.load(marks + slot * (piece_edges // MARK_SPACING), live & has_pieces, other=0)
-    row = clamp(tl.where(has_pieces, mark, slot), num_rows - 1)
-    start, degree = edges_of(rowptr, row, live, num_edges)
-    mine = live & ((degree > piece_edges) == has_pieces)
-    # A row's first piece also takes the edges before it, so a piece never spans two rows.
-    cut = tl.where(has_pieces, slot * piece_edges - start, 0)
-    skipped = tl.where(cut >= piece_edges, cut, 0)
-    length = tl.where(mine, tl.minimum(cut + piece_edges, degree) - skipped, 0).to(tl.int32)
-    first = start + skipped
-
-    if x_dst is not None:
-        whole = mine & ~has_pieces
-        own = [load_rows(x_dst, batch, row, it[0], whole & it[1], VEC, DOUBLE) for it in spans]
-
-    SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
-    WITH_IDS: tl.constexpr = weight is not None or attr is not None or gate_attr is not None
-    sums: tl.tuple = [tl.zeros(it[0].shape, SUM) for it in spans]
-    # Indices are read a step ahead, so that a step waits for memory once and not twice.
-    nodes = _read_ahead(col + first, length, UNROLL)
-    edges = _read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes
-    for step in range(0, tl.max(length), UNROLL):
-        left = length - step
-        sources = _gather(x, batch, nodes, num_cols, spans, left, VEC)
-        if weight is not None:
-            factors = _gather(weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
-        if attr is not None:
-            attrs = _gather(attr, batch, edges, num_edges, spans, left, VEC)
-        if gate_attr is not None:
-            gate_attrs = _gather(gate_attr, batch, edges, num_edges, spans, left, VEC)
-            if GATE_BY_ROW:
-                gates = _gather(gate_x, batch, (row,), num_rows, spans, left, VEC)
-            else:
-                gates = _gather(gate_x, batch, nodes, num_cols, spans, left, VEC)
-        nodes = _read_ahead(col + first + step + UNROLL, left - UNROLL, UNROLL)
-        if WITH_IDS:
-            edges = _read_ahead(ids + first + step + UNROLL, left - UNROLL, UNROLL)
-
-        added: tl.tuple = ()
-        for span in tl.static_range(SPANS):
-            total = sums[span]
-            for at in tl.static_range(span, UNROLL * SPANS, SPANS):
-                message = sources[at].to(SUM)
-                if weight is not None:
-                    message *= factors[at // SPANS].to(SUM)
-                if attr is not None:
-                    message += attrs[at].to(SUM)
-                if RELU:
-                    message = tl.where(message < 0, 0, message)
-                if gate_attr is not None:
-                    gate = gates[span if GATE_BY_ROW else at].to(SUM) + gate_attrs[at].to(SUM)
-                    message = tl.where(gate <= 0, 0, message)
-                total += message
-            added += (total,)
-        sums = added
-
-    for span in tl.static_range(SPANS):
-        cols, mask = spans[span][0], spans[span][1] & mine
-        if has_pieces:
-            tl.store(addresses(partials, batch, slot, cols, VEC), sums[span], mask)
-        else:
-            self_term = None if x_dst is None else own[span]
-            result = _finish(sums[span], degree, self_term, self_eps, eps, MEAN)
-            store_rounded(addresses(out, batch, row, cols, VEC), result, mask)
-
-
-@Kernel
-def _sum_pieces(
-    partials: tl.tensor,
-    x_dst: tl.tensor,
-    out: tl.tensor,
-    csr: tl.tensor,
-    eps: tl.tensor,
-    num_rows: tl.tensor,
-    num_cols: tl.tensor,
-    num_edges: tl.tensor,
-    vectors: tl.tensor,
-    piece_edges: tl.tensor,
-    self_eps: tl.tensor,
-    VEC: tl.constexpr,
-    DOUBLE: tl.constexpr,
-    MEAN: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    SUM_VEC: tl.constexpr,
-    LANES: tl.constexpr,
-    SLOTS: tl.constexpr,
-    UNROLL: tl.constexpr,
-    WITH_IDS: tl.constexpr,
-) -> None:
-    """Each slot watches one piece, and finishes the long row that begins with it."""
-    # The first kernel lets this one start only once the csr is final, so it may be read early.
-    audit(csr, num_rows, num_cols, num_edges, WITH_IDS, _AUDIT_STEP * SLOTS * LANES)
-    rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
-    num_pieces = tl.cdiv(num_edges, piece_edges)
-    vectors *= VEC // SUM_VEC  # fewer partial sums than 16-bit features fill an access
-    groups, tiles = tl.maximum(tl.cdiv(num_pieces, SLOTS), 1), tl.cdiv(vectors, LANES)
-    group, slab = tl.program_id(0) % groups, tl.program_id(0) // groups
-    batch, thread = slab // tiles, tl.arange(0, SLOTS * LANES)[:, None]
-    vector = slab % tiles * LANES + thread % LANES
-    cols = vector * SUM_VEC + tl.arange(0, SUM_VEC)[None, :]
-
-    first = group * SLOTS + thread // LANES
-    row = tl.load(marks + first * (piece_edges // MARK_SPACING), first < num_pieces, other=-1)
-    start, degree = edges_of(rowptr, row, in_range(row, num_rows), num_edges)
-    mine = (degree > piece_edges) & in_range(first * piece_edges - start, piece_edges)
-    mine &= vector < vectors
-    count = tl.where(mine, (start + degree - 1) // piece_edges + 1 - first, 0).to(tl.int32)
-    longest = tl.max(count)
-    own = None
-    if x_dst is not None:
-        own = load_rows(x_dst, batch, row, cols, mine, VEC, DOUBLE)
-    if OVERLAP:
-        gdc_wait()
-
-    SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
-    totals = tl.zeros(cols.shape, tl.float64)
-    for step in range(0, longest, UNROLL):
-        terms: tl.tuple = ()
-        for k in tl.static_range(UNROLL):
-            due = k < count - step
-            terms += (load_rows(partials, batch, first + step + k, cols, due, VEC, DOUBLE),)
-        totals += sum_in_pairs(terms, SUM).to(tl.float64)
-    result = _finish(totals.to(SUM), degree, own, self_eps, eps, MEAN)
-    store_rounded(addresses(out, batch, row, cols, VEC), result, mine)
+_PIECES_AT_ONCE, _FINISH_WARPS = 8, 2
 
 
 class Plan(NamedTuple):
@@ -276,26 +40,39 @@ class Plan(NamedTuple):
     piece_edges: int
 
 
-def choose_plan(
-    x: Tensor, num_rows: int, num_edges: int, vec: int, edge_features: bool, gpu: Gpu
-) -> Plan:
-    access = vec * x.element_size()
-    vectors, degree = x.shape[-1] // vec, num_edges / num_rows
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operands:
+    """What stays the same from one graph to the next."""
+
+    batches: int
+    width: int
+    vec: int
+    access: int  # the bytes of x in a vector
+    sum_dtype: torch.dtype
+    edge_features: bool
+    gpu: Gpu
+    for_runs: tuple[list[Layout | None], dict[str, Any]]  # a kernel's operands and settings
+    for_pieces: tuple[list[Layout | None], dict[str, Any]]
+
+
+def choose_plan(operands: Operands, num_rows: int, num_cols: int, num_edges: int) -> Plan:
+    vec, access = operands.vec, operands.access
+    vectors, degree = operands.width // vec, num_edges / num_rows
     # A program lasts as long as its longest row, so it takes as few rows as will repay its launch.
     warps = 1 if vec == 8 or degree >= 32 else 2
-    lanes, spans, unroll = 32, 1, 8 if degree >= 16 else 4
+    lanes, spans, unroll = 32, 1, 8 if degree >= 16 else 6
     if degree < 4:  # an index buys two accesses, or there would be too little in flight
         lanes, spans, unroll = 32 if access <= 4 else 8 if vectors % 32 else 16, 2, 2
-    elif access == 16 and x.shape[-2] * vectors * access > 0.6 * gpu.l2_bytes:
+    elif access == 16 and num_cols * vectors * access > 0.6 * operands.gpu.l2_bytes:
         lanes = 16  # a narrower slab of x is likelier to stay in L2
     elif access <= 4 and vectors > 128:
         spans, unroll = 4, 4
     lanes = min(lanes, next_power_of_2(vectors))
     spans = spans if vectors > lanes else 1
-    if edge_features:
+    if operands.edge_features:
         unroll, registers = min(unroll, 4, 8 // spans), 112
     else:
-        registers = 64 if (unroll, spans) == (4, 1) else 72
+        registers = 64 if unroll < 8 and spans == 1 else 72
     # Longer pieces mean fewer partial sums, and a longer wait for the last of them.
     piece_edges = between(128, next_power_of_2(num_edges >> 14), 2048) if num_edges >> 16 else 64
     return Plan(lanes, spans, unroll, warps, registers, piece_edges)
@@ -308,32 +85,35 @@ def aggregate(
     num_edges: int,
     self_eps: float | None,
     eps: Tensor | None,
-    x_dst: Tensor | None,
-    mean: bool,
-    weight: Tensor | None,
-    attr: Tensor | None,
-    relu: bool,
-    gate_x: Tensor | None,
-    gate_attr: Tensor | None,
-    gate_by_row: bool,
+    x_dst: Tensor | None = None,
+    mean: bool = False,
+    weight: Tensor | None = None,
+    attr: Tensor | None = None,
+    relu: bool = False,
+    gate_x: Tensor | None = None,
+    gate_attr: Tensor | None = None,
+    gate_by_row: bool = False,
 ) -> None:
     """Fills `out` [..., rows, F], which is not empty; see `fused_ops::aggregate`."""
-    operands: list[Any] = [with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr]
-    weight = None if weight is None else weight.unsqueeze(-1)
+    tensors: list[Any] = [with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr, None]
+    if weight is not None:
+        tensors[-1] = weight.unsqueeze(-1)
     if x.dim() > 3:
-        *operands, weight = (it if it is None else as_batches(it) for it in (*operands, weight))
-    x, x_dst, out, attr, gate_x, gate_attr = operands
-    size, dtype, sum_runs, sum_pieces = _prepare(
-        *operands, weight, csr, eps, num_edges, self_eps, mean, relu, gate_by_row
-    )
+        tensors = [it if it is None else as_batches(it) for it in tensors]
+    x, x_dst, out, attr, gate_x, gate_attr, weight = tensors
+    *batches, num_rows, width = out.shape
+    options = self_eps is not None, mean, relu, gate_by_row
+    operands = _describe(*tensors, csr, eps, *options, width, *batches)
+    size, sizes, run, finish = _schedule(operands, num_rows, x.shape[-2], num_edges)
     own = x if self_eps is not None and x_dst is None else x_dst
-    partials = out.new_empty(size, dtype=dtype)
-    sum_runs(x, own, out, partials, csr, eps, weight, attr, gate_x, gate_attr)
-    sum_pieces(partials, own, out, csr, eps)
+    partials = out.new_empty(size, dtype=operands.sum_dtype)
+    scalars = *sizes, float(self_eps or 0)
+    run(scalars, x, own, out, partials, csr, eps, weight, attr, gate_x, gate_attr)
+    finish(scalars, partials, own, out, csr, eps)
 
 
 @once_per_layout
-def _prepare(
+def _describe(
     x: Tensor,
     x_dst: Tensor | None,
     out: Tensor,
@@ -343,68 +123,75 @@ def _prepare(
     weight: Tensor | None,
     csr: Tensor,
     eps: Tensor | None,
-    num_edges: int,
-    self_eps: float | None,
+    self_term: bool,
     mean: bool,
     relu: bool,
     gate_by_row: bool,
-) -> tuple[int, torch.dtype, Launch, Launch]:
-    """The size and dtype of the partial sums, and the two launches."""
-    num_rows, width = out.shape[-2:]
-    num_cols, batches = x.shape[-2], out.numel() // (num_rows * width)
+    width: int,
+    batches: int = 1,
+) -> Operands:
     double = needs_float64(x, out, x_dst, weight, attr, gate_x, gate_attr)
-    vec, (sources, targets, results, attrs, gate_nodes, gate_attrs) = view_matrices(
-        x, x_dst, out, attr, gate_x, gate_attr
-    )
-    if self_eps is not None and x_dst is None:
+    vec, matrices = view_matrices(x, x_dst, out, attr, gate_x, gate_attr)
+    sources, targets, results, *features = map(layout_of, matrices)
+    if self_term and x_dst is None:
         targets = sources
-    weights = None if weight is None else view_matrices(weight)[1][0]
-
-    vectors = width // vec
+    weights = None if weight is None else layout_of(view_matrices(weight)[1][0])
+    sum_dtype, vectors = torch.float64 if double else torch.float32, width // vec
+    partials = Layout(sum_dtype, strides=(vectors, batches * vectors, 1))
+    graph = layout_of(csr), layout_of(eps)
     gpu, edge_features = describe(x.device), attr is not None or gate_attr is not None
-    plan = choose_plan(x, num_rows, num_edges, vec, edge_features, gpu)
-    pieces = ceil_div(num_edges, plan.piece_edges)
-    sums = out.new_empty(0, dtype=torch.float64 if double else torch.float32)
-    partials = Matrix(sums, pieces * vectors, vectors, 1)
     overlap = gpu.overlaps_launches
-    sizes = (num_rows, num_cols, num_edges, vectors, plan.piece_edges, float(self_eps or 0.0))
-    shared = {
-        "VEC": vec,
-        "DOUBLE": double,
-        "MEAN": mean,
-        "OVERLAP": overlap,
-        "launch_pdl": overlap,
-    }
-    slots = 32 * plan.warps // plan.lanes
-    groups = ceil_div(pieces, slots) + ceil_div(num_rows, slots)
-    sum_runs = _sum_runs.prepare(
-        batches * ceil_div(vectors, plan.lanes * plan.spans) * groups,
-        (sources, targets, results, partials, csr, eps, weights, attrs, gate_nodes, gate_attrs),
-        sizes,
-        LANES=plan.lanes,
-        SLOTS=slots,
-        SPANS=plan.spans,
-        UNROLL=plan.unroll,
-        RELU=relu,
-        GATE_BY_ROW=gate_by_row,
-        num_warps=plan.warps,
-        maxnreg=plan.registers,
-        **shared,
+    shared = {"VEC": vec, "DOUBLE": double, "MEAN": mean, "OVERLAP": overlap, "launch_pdl": overlap}
+    for_runs = (
+        [sources, targets, results, partials, *graph, weights, *features],
+        shared | {"RELU": relu, "GATE_BY_ROW": gate_by_row},
     )
-    sum_vec = min(vec, 16 // sums.element_size())
-    lanes = between(8, next_power_of_2(width // sum_vec), 32)  # narrower leaves too few to audit
-    slots = 32 * _FINISH_WARPS // lanes
-    sum_pieces = _sum_pieces.prepare(
-        batches * ceil_div(width, lanes * sum_vec) * max(ceil_div(pieces, slots), 1),
-        (partials, targets, results, csr, eps),
-        sizes,
-        SUM_VEC=sum_vec,
-        LANES=lanes,
-        SLOTS=slots,
-        UNROLL=_PIECES_AT_ONCE,
-        maxnreg=96,
-        WITH_IDS=weight is not None or edge_features,
-        num_warps=_FINISH_WARPS,
-        **shared,
+    for_pieces = (
+        [partials, targets, results, *graph],
+        shared | {"WITH_IDS": weight is not None or edge_features},
     )
-    return batches * pieces * width, sums.dtype, sum_runs, sum_pieces
+    access = vec * x.element_size()
+    return Operands(
+        batches, width, vec, access, sum_dtype, edge_features, gpu, for_runs, for_pieces
+    )
+
+
+@functools.lru_cache(CACHED_LAUNCHES)
+def _schedule(operands: Operands, num_rows: int, num_cols: int, num_edges: int) -> tuple[Any, ...]:
+    """The number of partial sums, the kernels' sizes, and each launch with its programs."""
+    plan = choose_plan(operands, num_rows, num_cols, num_edges)
+    runs, pieces = _tilings(operands, plan)
+    num_pieces = ceil_div(num_edges, plan.piece_edges)
+    run_groups = ceil_div(num_pieces, runs.slots) + ceil_div(num_rows, runs.slots)
+    piece_groups = max(ceil_div(num_pieces, pieces.slots), 1)
+    return (
+        num_pieces * operands.batches * operands.width,
+        (num_rows, num_cols, num_edges, operands.width // operands.vec, plan.piece_edges),
+        functools.partial(runs.launch, runs.slabs * run_groups),
+        functools.partial(pieces.launch, pieces.slabs * piece_groups),
+    )
+
+
+class Tiling(NamedTuple):
+    launch: Launch
+    slots: int
+    slabs: int  # batches times tiles of columns
+
+
+@functools.lru_cache(CACHED_LAUNCHES)
+def _tilings(operands: Operands, plan: Plan) -> tuple[Tiling, Tiling]:
+    def tiling(
+        kernel: Kernel, given: Any, lanes: int, columns: int, warps: int, **settings: int
+    ) -> Tiling:
+        (layouts, shared), slots = given, 32 * warps // lanes
+        settings |= {"LANES": lanes, "SLOTS": slots, "num_warps": warps}
+        launch = Launch(kernel, layouts, **shared, **settings)
+        return Tiling(launch, slots, operands.batches * ceil_div(operands.width, lanes * columns))
+
+    lanes, spans, unroll, warps, registers, _ = plan
+    settings = {"SPANS": spans, "UNROLL": unroll, "maxnreg": registers}
+    runs = tiling(sum_runs, operands.for_runs, lanes, spans * operands.vec, warps, **settings)
+    vec = min(operands.vec, 16 // operands.sum_dtype.itemsize)
+    lanes = between(8, next_power_of_2(operands.width // vec), 32)  # fewer are too few to audit
+    settings = {"SUM_VEC": vec, "UNROLL": _PIECES_AT_ONCE, "maxnreg": 64}
+    return runs, tiling(sum_pieces, operands.for_pieces, lanes, vec, _FINISH_WARPS, **settings)

@@ -15,6 +15,7 @@ from triton_ops.launch import (
     Matrix,
     ceil_div,
     describe,
+    layout_of,
     next_power_of_2,
     once_per_layout,
 )
@@ -154,6 +155,8 @@ def _column_axes(x: Tensor, out: Tensor) -> list[Axis]:
 
 class Pass(NamedTuple):
     launch: Launch
+    programs: int
+    sizes: tuple[int, ...]
     lead: int
     partials: tuple[tuple[int, int], torch.dtype] | None  # what it writes, if not the result
 
@@ -220,10 +223,12 @@ def _prepare_passes(
         target = Matrix(partials, width, lines * width, 1)
     else:
         target = Matrix(out, out_line_stride, 0, out_col_stride)
-    launch = _sum_chunks.prepare(
-        chunks * lines * ceil_div(lead + width, tile_cols),
-        (Matrix(_earlier(x, lead), line_stride // vec, row_stride, col_stride), target),
-        (rows, ks, width, lines, lead, tail),
+    source = Matrix(_earlier(x, lead), line_stride // vec, row_stride, col_stride)
+    programs = chunks * lines * ceil_div(lead + width, tile_cols)
+    sizes = rows, ks, width, lines, lead, tail
+    launch = Launch(
+        _sum_chunks,
+        (layout_of(source), layout_of(target)),
         DENSE_AXIS=dense_axis,
         VEC=vec,
         ROWS=tile_rows,
@@ -236,10 +241,10 @@ def _prepare_passes(
         launch_pdl=gpu.overlaps_launches,
     )
     if not two_passes:
-        return [Pass(launch, lead, None)]
+        return [Pass(launch, programs, sizes, lead, None)]
     axes = [Axis(lines, cols, out_line_stride), Axis(cols, 1, out_col_stride)]
     second = _prepare_passes(partials, out, axes if lines > 1 else axes[1:], None, False, True)
-    return [Pass(launch, lead, ((chunks * fold, lines * cols), kept)), *second]
+    return [Pass(launch, programs, sizes, lead, ((chunks * fold, lines * cols), kept)), *second]
 
 
 def _earlier(x: Tensor, elements: int) -> Tensor:
@@ -247,7 +252,9 @@ def _earlier(x: Tensor, elements: int) -> Tensor:
 
 
 @once_per_layout
-def _prepare(x: Tensor, out: Tensor, ks: int | None, may_lead: bool) -> list[Pass] | None:
+def _prepare(
+    x: Tensor, out: Tensor, _shape: torch.Size, ks: int | None, may_lead: bool
+) -> list[Pass] | None:
     axes = _column_axes(x, out)
     return _prepare_passes(x, out, axes, ks, may_lead, False) if len(axes) <= 2 else None
 
@@ -257,13 +264,13 @@ def col_sum(x: Tensor, ks: int | None, out: Tensor) -> None:
     # Whether the aligned address before x is still in its storage.
     misaligned = x.data_ptr() % 16
     may_lead = not misaligned or misaligned <= x.storage_offset() * x.element_size()
-    passes = _prepare(x, out, ks, may_lead)
+    passes = _prepare(x, out, x.shape, ks, may_lead)
     if passes is None:  # more strides than the kernel takes: peel off the shortest dimension
         _, dim = min((size, dim) for dim, size in enumerate(out.shape) if size > 1)
         for part, result in zip(x.unbind(dim + 1), out.unbind(dim), strict=True):
             col_sum(part, ks, result)
         return
-    for launch, lead, partials in passes:
+    for launch, programs, sizes, lead, partials in passes:
         sums = out if partials is None else out.new_empty(size=partials[0], dtype=partials[1])
-        launch(_earlier(x, lead), sums)
+        launch(programs, sizes, _earlier(x, lead), sums)
         x = sums

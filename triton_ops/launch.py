@@ -6,7 +6,8 @@ This is the one module that uses Triton's interfaces below `triton.jit`.
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,11 +17,13 @@ from triton.compiler import ASTSource
 from triton.runtime import driver
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+CACHED_LAUNCHES = 1024
 # Half of int32's range, so that a kernel may add two of its integers without widening them.
 _INT32_BOUND = 1 << 30
 _MAX_PROGRAMS = (1 << 31) - 1
-_CACHED_LAYOUTS = 1024
-_PLAIN = frozenset((type(None), bool, int, float, tuple))  # asking for a Tensor is slower
+_PLAIN = frozenset(
+    (type(None), bool, int, float, tuple, torch.Size)
+)  # asking for a Tensor is slower
 _POINTER_TYPES = {
     torch.float64: "*fp64",
     torch.float32: "*fp32",
@@ -43,8 +46,16 @@ class Matrix(NamedTuple):
     col_stride: int
 
 
-Operands = tuple[Tensor | Matrix | None, ...]
+class Layout(NamedTuple):
+    """All that a launch needs to know of an operand but its address."""
+
+    dtype: torch.dtype
+    aligned: bool = True  # to 16 bytes, as every new tensor is
+    strides: tuple[int, ...] = ()  # of a Matrix
+
+
 Key = tuple[Any, ...]  # what a kernel is specialised on
+Scalars = tuple[int | float, ...]
 Prepared = TypeVar("Prepared")
 
 
@@ -76,20 +87,27 @@ def between(lowest: int, value: int, highest: int) -> int:
     return min(max(lowest, value), highest)
 
 
+def layout_of(operand: Tensor | Matrix | None) -> Layout | None:
+    if operand is None:
+        return None
+    tensor, *strides = operand if isinstance(operand, Matrix) else (operand,)
+    return Layout(tensor.dtype, tensor.data_ptr() % 16 == 0, tuple(strides))
+
+
 def once_per_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
-    """Caches a function that looks at no more of its tensors than their layouts, and keeps none."""
+    """Caches a function that keeps none of its tensors, and looks only at their device, strides,
+    dtypes and alignment. The sizes that it depends on must be arguments of their own."""
     cache: dict[tuple[Any, ...], Prepared] = {}
 
     @functools.wraps(prepare)
     def lookup(*args: Any) -> Prepared:
         layouts = [
-            it if type(it) in _PLAIN else (it.shape, it.stride(), it.dtype, it.data_ptr() % 16)
-            for it in args
+            it if type(it) in _PLAIN else (it.stride(), it.dtype, it.data_ptr() % 16) for it in args
         ]
         key = (args[0].get_device(), *layouts)
         prepared = cache.get(key)
         if prepared is None:
-            if len(cache) >= _CACHED_LAYOUTS:
+            if len(cache) >= CACHED_LAUNCHES:
                 cache.clear()
             prepared = cache[key] = prepare(*args)
         return prepared
@@ -98,47 +116,62 @@ def once_per_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]
 
 
 class Launch:
-    """A kernel with all of its arguments but the addresses of its tensors."""
+    """A kernel that is ready for operands of these layouts, on one device.
 
-    def __init__(
-        self,
-        kernel: "Kernel",
-        key: Key,
-        programs: int,
-        strides: list[Any],
-        scalars: tuple[Any, ...],
-    ) -> None:
-        self.kernel, self.key, self.programs = kernel, key, programs
-        self.strides, self.scalars = strides, scalars
-        self._bound: tuple[Any, ...] | None = None
+    `settings` holds the kernel's CONSTANTS and, in lower case, Triton's compiler options.
+    """
 
-    def __call__(self, *tensors: Any) -> None:
+    def __init__(self, kernel: "Kernel", layouts: Sequence[Layout | None], **settings: Any) -> None:
+        self.kernel, self._layouts, self._settings = kernel, layouts, settings
+        self._strides = [layout and layout.strides for layout in layouts]
+        bound = _INT32_BOUND // settings.get("VEC", 1)  # sizes may count vectors
+        wide = any(max(strides) >= bound for strides in self._strides if strides)
+        self._wide_from = -math.inf if wide else bound
+        self._bound: list[Any] = [None, None]  # with 32-bit integers, and with 64
+
+    def __call__(self, programs: int, scalars: Scalars, *tensors: Any) -> None:
         """Runs on the current stream of the first tensor's device."""
-        operands = zip(tensors, self.strides, strict=False)
+        if programs > _MAX_PROGRAMS:
+            raise ValueError(f"the input needs {programs} GPU programs, more than one launch has")
+        operands = zip(tensors, self._strides, strict=False)
         if INTERPRETED:
             plain = [(it, *strides) if strides else it for it, strides in operands]
-            constants = {name: value for name, value in self.key[3:] if name.isupper()}
-            self.kernel.jit[(self.programs,)](*plain, *self.scalars, **constants)
+            constants = {name: value for name, value in self._settings.items() if name.isupper()}
+            self.kernel.jit[(programs,)](*plain, *scalars, **constants)
             return
-        device = tensors[0].get_device()
-        if device != torch.cuda.current_device():
+        bound = self._bound[max(scalars) >= self._wide_from] or self._bind(scalars, tensors[0])
+        device, has_siblings, run, stream_of, before, after = bound
+        if has_siblings and device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self(*tensors)
-        run, stream_of, before, after = self._bound or self._bind(device)
+                return self(programs, scalars, *tensors)
         addresses = [
             None if it is None else (it.data_ptr(), *strides) if strides else it.data_ptr()
             for it, strides in operands
         ]
-        run(self.programs, 1, 1, stream_of(device), *before, *addresses, *after)
+        run(programs, 1, 1, stream_of(device), *before, *addresses, *scalars, *after)
 
-    def _bind(self, device: int) -> tuple[Any, ...]:
+    def key(self, scalars: Scalars) -> Key:
+        types = tuple(it and (it.dtype, it.aligned, not it.strides) for it in self._layouts)
+        wide = max(scalars) >= self._wide_from
+        return types, tuple(map(type, scalars)), wide, *self._settings.items()
+
+    def _bind(self, scalars: Scalars, first: Tensor) -> tuple[Any, ...]:
         """Looks up what every call needs, since Triton keeps it behind slow properties."""
-        binary = self.kernel.binary(device, self.key)
-        constants = len(self.kernel.jit.arg_names) - len(self.strides) - len(self.scalars)
+        _, _, wide, *_ = key = self.key(scalars)
+        with torch.cuda.device(device := first.get_device()):
+            binary = self.kernel.binary(device, key)
         before = binary.function, binary.packed_metadata, None, None, None  # and no hooks
-        after = *self.scalars, *[None] * constants
-        self._bound = binary.run, driver.active.get_current_stream, before, after
-        return self._bound
+        after = [None] * (len(self.kernel.jit.arg_names) - len(self._layouts) - len(scalars))
+        has_siblings = torch.cuda.device_count() > 1
+        self._bound[wide] = (
+            device,
+            has_siblings,
+            binary.run,
+            driver.active.get_current_stream,
+            before,
+            after,
+        )
+        return self._bound[wide]
 
 
 class Kernel:
@@ -149,31 +182,15 @@ class Kernel:
         self.binaries: dict[tuple[int, Key], Any] = {}
 
     def __call__(
-        self, programs: int, operands: Operands, scalars: tuple[int | float, ...], **settings: Any
+        self,
+        programs: int,
+        operands: Sequence[Tensor | Matrix | None],
+        scalars: Scalars,
+        **settings: Any,
     ) -> None:
+        """The simple way. Where the host's time counts, keep a `Launch`."""
         tensors = [it.data if isinstance(it, Matrix) else it for it in operands]
-        self.prepare(programs, operands, scalars, **settings)(*tensors)
-
-    def prepare(
-        self, programs: int, operands: Operands, scalars: tuple[int | float, ...], **settings: Any
-    ) -> Launch:
-        """`settings` holds the kernel's CONSTANTS and, in lower case, Triton's compiler options."""
-        if programs > _MAX_PROGRAMS:
-            raise ValueError(f"the input needs {programs} GPU programs, more than one launch has")
-        types: list[Any] = []
-        all_strides = []
-        largest = max(scalars)
-        for operand in operands:
-            strides = operand[1:] if isinstance(operand, Matrix) else ()
-            tensor = operand.data if isinstance(operand, Matrix) else operand
-            largest = max((largest, *strides))
-            all_strides.append(strides)
-            types.append(
-                None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0, not strides)
-            )
-        wide = largest * settings.get("VEC", 1) >= _INT32_BOUND  # sizes may count vectors
-        key = (tuple(types), tuple(map(type, scalars)), wide, *settings.items())
-        return Launch(self, key, programs, all_strides, scalars)
+        Launch(self, [*map(layout_of, operands)], **settings)(programs, scalars, *tensors)
 
     def binary(self, device: int, key: Key) -> Any:
         binary = self.binaries.get((device, key))

@@ -3,8 +3,15 @@
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops.launch import Kernel, ceil_div
-from triton_ops.tiles import in_range, load_rows, needs_float64, tile_shape, view_matrices
+from triton_ops.launch import Kernel, Launch, ceil_div, layout_of, once_per_layout
+from triton_ops.tiles import (
+    as_batches,
+    in_range,
+    load_rows,
+    needs_float64,
+    tile_shape,
+    view_matrices,
+)
 
 _WARPS = 4
 _ACCESSES = 2  # for each thread and operand
@@ -53,17 +60,23 @@ def row_dot(
     a: Tensor, b: Tensor, a_index: Tensor | None, b_index: Tensor | None, out: Tensor
 ) -> None:
     """Fills `out` [..., pairs], which is not empty; see `fused_ops::row_dot`."""
-    num_pairs, width = out.shape[-1], a.shape[-1]
+    a, b, num_pairs = as_batches(a), as_batches(b), out.shape[-1]
+    launch, rows, vectors = _prepare(a, b, out, a_index, b_index, a.shape[-1])
+    strides = [0 if index is None else index.stride(0) for index in (a_index, b_index)]
+    programs = out.numel() // num_pairs * ceil_div(num_pairs, rows)
+    sizes = *strides, num_pairs, a.shape[-2], b.shape[-2], vectors
+    launch(programs, sizes, a, b, out, a_index, b_index)
+
+
+@once_per_layout
+def _prepare(
+    a: Tensor, b: Tensor, out: Tensor, a_index: Tensor | None, b_index: Tensor | None, width: int
+) -> tuple[Launch, int, int]:
     vec, matrices = view_matrices(a, b)
     rows, cols = tile_shape(width, vec, _WARPS * _ACCESSES)
-    strides = [0 if index is None else index.stride(0) for index in (a_index, b_index)]
-    _row_dot(
-        out.numel() // num_pairs * ceil_div(num_pairs, rows),
-        (*matrices, out, a_index, b_index),
-        (*strides, num_pairs, a.shape[-2], b.shape[-2], width // vec),
-        VEC=vec,
-        ROWS=rows,
-        COLS=cols,
-        DOUBLE=needs_float64(out),
-        num_warps=_WARPS,
+    layouts = [layout_of(it) for it in (*matrices, out, a_index, b_index)]
+    double = needs_float64(out)
+    launch = Launch(
+        _row_dot, layouts, VEC=vec, ROWS=rows, COLS=cols, DOUBLE=double, num_warps=_WARPS
     )
+    return launch, rows, width // vec

@@ -24,6 +24,19 @@ Function: Any = torch.autograd.function._SingleLevelFunction
 transforms_active = torch._C._are_functorch_transforms_active
 _BEFORE_2_12 = torch.__version__.startswith("2.11")
 _PYTHON = torch._C.DispatchKey.Python
+# Names a stretch of code in a profile, and costs next to nothing when there is none.
+profiled = torch._C._profiler._RecordFunctionFast
+
+
+def _all_keys_but(*names: str) -> int:
+    bits = 0
+    for name in names:
+        bits |= Keys(getattr(torch._C.DispatchKey, name)).raw_repr()
+    return ~bits
+
+
+_UNUSUAL_IN_THREAD = _all_keys_but("BackendSelect", "ADInplaceOrView")
+_UNUSUAL_IN_TENSOR = _all_keys_but("CUDA", "ADInplaceOrView", "AutogradCUDA", "AutocastCUDA")
 
 
 def may_carry_tangent(keys: Keys | None) -> bool:
@@ -93,6 +106,23 @@ def runs_plainly() -> bool:
     return not torch._C._len_torch_dispatch_stack() or not any(
         type(mode).__module__.startswith("torch.") and "flop_counter" not in type(mode).__module__
         for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def nothing_intercepts() -> bool:
+    """Whether no mode, tracer, transform or forward derivative would act on an operator's call."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_IN_THREAD
+        or torch._C._is_torch_function_mode_enabled()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_plain_cuda(tensor: Any) -> bool:
+    """Whether it is dense CUDA memory and no more: no subclass, wrapper or lazy negation."""
+    return type(tensor) in (Tensor, nn.Parameter) and not (
+        torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_IN_TENSOR
     )
 
 

@@ -32,7 +32,7 @@ from fused_ops.ops._register import (
     register_derivatives,
     register_kernels,
 )
-from fused_ops.ops.sort_edges import csr_length, degrees
+from fused_ops.ops.sort_edges import check_csr, degrees
 
 _ops = torch.ops.fused_ops
 _op = _ops.aggregate.default
@@ -64,6 +64,9 @@ class Aggregate(NamedTuple):
     def run(self) -> Tensor:
         return _call(*self)
 
+    def gradients(self, wanted: set[str], grad: Tensor) -> Derivatives:
+        return _backward(self, wanted, grad)
+
 
 def _needs_ids(a: Aggregate) -> bool:
     return a.weight is not None or a.attr is not None or a.gate_attr is not None
@@ -78,7 +81,7 @@ def check_aggregate(a: Aggregate) -> None:
     check_limit(a.num_rows, "nodes")
     check_limit(num_cols, "nodes")
     check_limit(num_edges, "edges")
-    _check_csr(a, num_edges)
+    check_csr(a.csr, a.num_rows, num_cols, num_edges, _needs_ids(a))
     if a.self_eps is None:
         if a.eps is not None or a.x_dst is not None:
             raise ValueError("eps and x_dst need self_eps")
@@ -99,22 +102,6 @@ def check_aggregate(a: Aggregate) -> None:
     check_operand("attr", a.attr, x, (num_edges, width))
     check_operand("gate_attr", a.gate_attr, x, (num_edges, width))
     check_operand("gate_x", a.gate_x, x, (a.num_rows if a.gate_by_row else num_cols, width))
-
-
-def _check_csr(a: Aggregate, num_edges: int) -> None:
-    length = a.csr.numel()
-    if not isinstance(length + a.num_rows + num_edges, int):
-        return  # symbolic sizes are checked when the kernel runs
-    with_ids = length == csr_length(a.num_rows, num_edges, True)
-    if (
-        (a.csr.dtype, a.csr.dim()) != (torch.int32, 1)
-        or not a.csr.is_contiguous()
-        or length != csr_length(a.num_rows, num_edges, with_ids)
-        or (num_edges > 0 and 0 in (a.num_rows, a.x.shape[-2]))
-    ):
-        raise ValueError("csr is damaged, or was sorted for a graph of another size")
-    if _needs_ids(a) and not with_ids:
-        raise ValueError("edge weights and features need a csr that was sorted with ids")
 
 
 def _allocate(a: Aggregate) -> Tensor:

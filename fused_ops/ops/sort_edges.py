@@ -32,6 +32,22 @@ def degrees(csr: Tensor, num_rows: int) -> Tensor:
     return csr.narrow(0, 1, num_rows) - csr.narrow(0, 0, num_rows)
 
 
+def check_csr(csr: Tensor, num_rows: int, num_cols: int, num_edges: int, needs_ids: bool) -> None:
+    length = csr.numel()
+    if not isinstance(length + num_rows + num_edges, int):
+        return  # symbolic sizes are checked when the kernel runs
+    with_ids = length == csr_length(num_rows, num_edges, True)
+    if (
+        (csr.dtype, csr.dim()) != (torch.int32, 1)
+        or not csr.is_contiguous()
+        or not (with_ids or length == csr_length(num_rows, num_edges, False))
+        or (num_edges > 0 and 0 in (num_rows, num_cols))
+    ):
+        raise ValueError("csr is damaged, or was sorted for a graph of another size")
+    if needs_ids and not with_ids:
+        raise ValueError("edge weights and features need a csr that was sorted with ids")
+
+
 def _allocate(args: SortEdges) -> Tensor:
     check_edge_index(args.edge_index)
     num_edges = args.edge_index.shape[1]
@@ -43,17 +59,14 @@ def _allocate(args: SortEdges) -> Tensor:
 
 
 def _launch(args: SortEdges, csr: Tensor) -> None:
-    if args.edge_index.shape[1] == 0:
+    edge_index, num_rows, num_cols, transposed, with_ids, presorted = args
+    num_edges = edge_index.shape[1]
+    if num_edges == 0:
         csr.zero_()
         return
-    results: tuple[Tensor | None, Tensor | None]
-    if args.transposed:
-        axis, size, results = 0, (args.num_rows, args.num_cols), (None, csr)
-    else:
-        axis, size, results = 1, (args.num_cols, args.num_rows), (csr, None)
-    triton_module("sort_edges").sort_edges(
-        args.edge_index, size, *results, args.with_ids, axis if args.presorted else None
-    )
+    axis, size = (0, (num_rows, num_cols)) if transposed else (1, (num_cols, num_rows))
+    how = size, num_edges, axis, with_ids, axis if presorted else None, csr.device
+    triton_module("sort_edges").sorter(*how).sort(edge_index, csr)
 
 
 register_kernels(_op, SortEdges, _allocate, _launch)

@@ -25,14 +25,14 @@ class Adjacency(NamedTuple):
 
     def edges(self, layer: MessagePassing, nodes: Nodes, with_ids: bool) -> Edges:
         graph = self.graph
-        if not isinstance(graph, Graph):
-            size = nodes.size[::-1] if self.transposed else nodes.size
-            how = size, self.transposed, with_ids, self.sorted_axis
-            if not recent.can_remember(graph):
-                return Edges.sort(graph, *how)
-            owner = graph if self.owner is None else self.owner
-            graph = recent.recall(layer, graph, owner, self.stamp, *how)
-        return graph._edges(self.transposed, nodes.needs_transpose())
+        if isinstance(graph, Graph):
+            return graph._edges(self.transposed, nodes.needs_transpose())
+        size = nodes.size[::-1] if self.transposed else nodes.size
+        how = size, self.transposed, with_ids, self.sorted_axis
+        if not recent.can_remember(graph):
+            return Edges.sort(graph, *how)
+        owner = graph if self.owner is None else self.owner
+        return recent.recall(layer, graph, owner, self.stamp, *how).edges(nodes.needs_transpose())
 
 
 def read_adjacency(layer: MessagePassing, given: Any, size: Any, mean: bool) -> Adjacency:

@@ -7,11 +7,14 @@ from torch import Tensor
 from torch_geometric.nn import GINConv, GINEConv, MessagePassing, aggr
 
 from fused_ops import _torch
-from fused_ops._checks import check_operand
-from fused_ops.graph import Graph
+from fused_ops._checks import INDICES, check_operand
+from fused_ops.graph import Graph, can_keep
+from fused_ops.ops import shortcut
 from fused_ops.ops.aggregate import Aggregate
 from fused_ops.ops.gin_aggregate import Nodes, autocast_dtype, check_edge_attr, check_nodes
-from fused_ops.ops.gin_layer import check_linears, one_pass, why_not_one_pass
+from fused_ops.ops.gin_layer import ONLY_ON_THE_CPU, check_linears, one_pass, why_not_one_pass
+from fused_ops.ops.sort_edges import check_csr
+from fused_ops.pyg import recent
 from fused_ops.pyg.adjacency import Adjacency, read_adjacency
 from fused_ops.pyg.mlp import first_linear, read_mlp
 from fused_ops.pyg.report import record
@@ -36,19 +39,22 @@ def fused_forward(
     """The layer's output, or None if the stock code must run."""
     try:
         mean = _check_layer(layer, gine)
+    except ValueError as error:
+        return _left_to_stock(layer, error)
+    if not (gine or mean) and size is None and _torch.nothing_intercepts():
+        out = _usual_gpu_call(layer, x, edge_index)
+        if out is not None:
+            return out
+    try:
         adjacency = read_adjacency(layer, edge_index, size, mean)
         nodes = _read_nodes(layer, x, adjacency)
         if gine:
             nodes, edge_attr = _read_gine(layer, nodes, edge_attr, adjacency)
     except (TypeError, ValueError) as error:
-        if not torch.compiler.is_compiling():
-            record(layer, "stock", str(error))
-        return None
+        return _left_to_stock(layer, error)
 
-    dtype = _stock_dtype(nodes, edge_attr)
-    network, lowered = layer.nn, autocast_dtype(nodes.x, dtype)
-    if lowered != dtype and first_linear(network) is not None:  # which would cast it at once
-        dtype = lowered
+    network = layer.nn
+    dtype = _dtype_for(network, nodes.x, _stock_dtype(nodes, edge_attr))
     edges = adjacency.edges(layer, nodes, with_ids=gine or adjacency.weight is not None)
     aggregation = nodes.aggregation(
         edges, dtype, mean, weight=adjacency.weight, attr=edge_attr, relu=gine
@@ -59,6 +65,52 @@ def fused_forward(
         return whole
     record(layer, "fused aggregation", whole)
     return network(aggregation.run())
+
+
+def _left_to_stock(layer: MessagePassing, error: Exception) -> Any:
+    if not torch.compiler.is_compiling():
+        record(layer, "stock", str(error))
+
+
+def _usual_gpu_call(layer: MessagePassing, x: Any, graph: Any) -> Tensor | None:
+    """A sum of [N, F] features by the shortcut, or None for any other call, bad ones included."""
+    if not _torch.is_plain_cuda(x) or layer.flow != "source_to_target" or layer.node_dim != -2:
+        return None
+    eps = layer.eps
+    if not shortcut.fits(x, eps):
+        return None
+    size, for_backward = (x.shape[0],) * 2, x.requires_grad and torch.is_grad_enabled()
+    if type(graph) is Graph:
+        csr = graph._by_target
+        fits = _torch.is_plain_cuda(csr) and (graph.size, csr.device) == (size, x.device)
+        if not fits or (for_backward and not can_keep(csr)):
+            return None
+        check_csr(csr, *size, graph.num_edges, needs_ids=False)
+        edges = graph._edges(False, for_backward)
+    elif _is_edge_index(graph, x) and recent.can_remember(graph):
+        edges = recent.recall(layer, graph, graph, None, size, False, False, None).edges(
+            for_backward
+        )
+    else:
+        return None
+    network = layer.nn
+    dtype = _dtype_for(network, x, torch.promote_types(x.dtype, eps.dtype))
+    record(layer, "fused aggregation", ONLY_ON_THE_CPU)
+    return network(shortcut.aggregate(x, eps, edges, dtype))
+
+
+def _is_edge_index(graph: Any, x: Tensor) -> bool:
+    return (
+        type(graph) is Tensor
+        and graph.dtype in INDICES
+        and (graph.shape[:-1], graph.get_device()) == ((2,), x.get_device())
+    )
+
+
+def _dtype_for(network: Any, x: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Autocast's dtype in place of `dtype`, if `network` would cast its input at once."""
+    lowered = autocast_dtype(x, dtype)
+    return lowered if lowered != dtype and first_linear(network) is not None else dtype
 
 
 def _check_layer(layer: MessagePassing, gine: bool) -> bool:
@@ -139,7 +191,7 @@ def _whole_layer(network: Any, aggregation: Aggregate) -> Tensor | str:
     """The result of `gin_layer`, or why it does not apply."""
     x = aggregation.x
     if not x.is_cpu:
-        return "the whole layer fuses only on the CPU"
+        return ONLY_ON_THE_CPU
     if aggregation.attr is not None or aggregation.weight is not None:
         return "the messages have edge features or weights"
     if torch.is_grad_enabled():  # the usual cases, before the slower look at everything

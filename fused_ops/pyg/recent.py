@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fused_ops import _torch
-from fused_ops.graph import FollowingGraph, can_keep
+from fused_ops.graph import can_keep
+from fused_ops.pyg.following import FollowingGpuGraph, FollowingGraph
 
 
 class _Entry:
@@ -26,7 +27,9 @@ _by_layer: weakref.WeakKeyDictionary[nn.Module, _Entry] = weakref.WeakKeyDiction
 
 
 def can_remember(edge_index: Tensor) -> bool:
-    return can_keep(edge_index) and type(edge_index) is Tensor and not edge_index.is_meta
+    if not can_keep(edge_index) or type(edge_index) is not Tensor or edge_index.shape[1] == 0:
+        return False
+    return edge_index.is_cpu or _torch.is_plain_cuda(edge_index)
 
 
 def recall(
@@ -51,7 +54,8 @@ def recall(
     entry = _by_key.get(key)
     graph = entry.held.get("graph") if entry else None
     if entry is None or graph is None or not graph.follow(edge_index):
-        graph = FollowingGraph(edge_index, *how)
+        kind = FollowingGpuGraph if _torch.is_plain_cuda(edge_index) else FollowingGraph
+        graph = kind(edge_index, *how)
         entry = _by_key[key] = _Entry(graph, owner)
     _by_layer[layer] = entry
     return graph
