@@ -187,6 +187,18 @@ def test_a_different_graph_for_each_layer(models, x, in_place):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_autograd_after_an_eager_forward_pass(models, x):
+    edges = random_edges(20, 20, 60, x.device)
+    ours, theirs = (model(x, edges).square().mean() for model in models)
+    with operator_calls() as calls, torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: ours.backward(), backend="aot_eager")()
+    assert calls["aggregate"] >= 2  # tracing counts too
+    theirs.backward()
+    grads = ([it.grad for it in model.parameters()] for model in models)
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
 def test_an_exception_in_mid_forward(models, x):
     edges = random_edges(20, 20, 60, x.device)
     failing = models[0].convs[1].register_forward_hook(lambda *_: 1 / 0)

@@ -106,6 +106,16 @@ def test_a_checkpoint_may_recompute_the_other_way(launches, train_eps):
         assert launches.call_count == expected_launches
 
 
+def test_no_gradient_stays_no_gradient(launches):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda *_: None)
+
+    layer, x, edges = make(train_eps=True)
+    Stop.apply(layer(x, edges)).sum().backward()
+    assert (x.grad, layer.eps.grad, launches.call_count) == (None, None, 1)
+
+
 def test_a_write_to_eps_before_the_backward_pass_is_an_error():
     layer, x, edges = make()
     out = layer(x, edges)

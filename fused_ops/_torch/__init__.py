@@ -17,9 +17,15 @@ __all__ = ["pytree"]
 
 Operator = torch._ops.OpOverload
 Keys = torch._C.DispatchKeySet
-# Unlike autograd.Function it acts on one torch.func level at a time, as torch's own operators do,
-# so it can be used inside the dispatcher.
-Function: Any = torch.autograd.function._SingleLevelFunction
+
+
+class Function(torch.autograd.function._SingleLevelFunction):
+    """Unlike autograd.Function it acts on one torch.func level at a time, as torch's own operators
+    do, so it can be used inside the dispatcher."""
+
+    apply: Any
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
 
 transforms_active = torch._C._are_functorch_transforms_active
 _BEFORE_2_12 = torch.__version__.startswith("2.11")

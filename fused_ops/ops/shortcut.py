@@ -63,10 +63,13 @@ class Shortcut(_torch.Function):
         for_x = (edges.edge_index, eps) if x.requires_grad else (None, None)
         ctx.save_for_backward(x if eps.requires_grad else None, *for_x)
         ctx.rest = edges.csr_t, edges.transposed, x.dtype, eps.dtype
+        ctx.set_materialize_grads(False)
         return _launch(x, eps, edges.csr, edges.edge_index, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
         x, edge_index, eps = ctx.saved_tensors
         csr_t, transposed, x_dtype, eps_dtype = ctx.rest
         x_grad = eps_grad = None
