@@ -77,16 +77,17 @@ def main(bench: Benchmark) -> None:
             errors = [row["results"][name]["error"] for name in ("ours", "eager")]
             row["notes"]["error, ours / eager"] = " / ".join(f"{error:.1e}" for error in errors)
 
-    for mode in ("inference", "training"):
+    for mode in ("inference", "training", "training eps too"):
         for _ in bench.cases([f"tiny {mode}"]):
             tiny_layer(bench, mode)
 
 
 def tiny_layer(bench: Benchmark, mode: str) -> None:
     x, edges = workloads.uniform(10, 30, 64, bench.device)
-    layer = GINConv(nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))).to(x.device)
+    mlp = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    layer = GINConv(mlp, train_eps="eps" in mode).to(x.device)
     layers = {"ours": fused_ops.patch(copy.deepcopy(layer)), "eager": layer}
-    training = mode == "training"
+    training = mode != "inference"
     exact = exact_step(layer, x, edges, training)
     for labels, dtype in bench.settings(["fp32"]):
         for graph, turns in (("the same", [edges]), ("a new one", [edges, edges.clone()])):
