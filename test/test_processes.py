@@ -23,8 +23,9 @@ def results(x, edges):
 
 
 def in_a_worker(batch):
+    """No backward pass: torch refuses one after a fork if the parent's has used a GPU."""
     ((x, edges),) = batch
-    return results(x, edges), Graph(edges, NODES)
+    return (gin_aggregate(x, edges), col_sum(x)), Graph(edges, NODES).prepare_backward()
 
 
 def inputs():
@@ -40,7 +41,9 @@ def test_workers_give_the_same_bits_after_a_call_in_the_parent(method):
         batches = list(DataLoader([(x, edges)] * 2, collate_fn=in_a_worker, **options))
     assert len(batches) == 2
     for theirs, graph in batches:
-        torch.testing.assert_close((theirs, results(x, graph)), (expected,) * 2, rtol=0, atol=0)
+        torch.testing.assert_close(
+            (*theirs, *results(x, graph)), (*expected[:2], *expected), rtol=0, atol=0
+        )
 
 
 def test_eight_threads_give_the_same_bits(device):
