@@ -154,11 +154,16 @@ template <class T, int Vectors, class A>
   }
 }
 
+// Meanwhile fetches `destination`, if any, so that the stores to it will not wait for memory.
 template <class T, class A>
-void linear_tile(const PackedView<A>& view, int64_t rows, const A* in, int64_t in_stride, A* out) {
+void linear_tile(const PackedView<A>& view, int64_t rows, const A* in, int64_t in_stride, A* out,
+                 const Matrix& destination = {}) {
   for (int64_t col = 0; col < view.stride; col += view.kPanelColumns) {
     with_constant<kProductVectors>(view.panel_columns(col) / kLanes<A>, [&](auto vectors) {
       for (int64_t r = 0; r < rows; r += kProductRows) {
+        for (int64_t ahead = r; destination && ahead < r + kProductRows; ++ahead) {
+          prefetch_columns(destination, ahead, col, vectors * kLanes<A>, sizeof(T));
+        }
         linear_block<T, vectors>(view, col, in + r * in_stride, in_stride, out + r * view.stride);
       }
     });
@@ -184,7 +189,7 @@ void gin_layer(const Aggregation& job, const PackedLinear& first_linear,
       std::fill(sums.get() + rows * job.width,
                 sums.get() + round_up(rows, kProductRows) * job.width, zero);
       linear_tile<T>(first, rows, sums.get(), job.width, hidden.get());
-      linear_tile<T>(second, rows, hidden.get(), first.stride, result.get());
+      linear_tile<T>(second, rows, hidden.get(), first.stride, result.get(), out.from(row));
       if (second.stride == out_width) {
         write_row(result.get(), rows * out_width, out.from(row));
       } else {
