@@ -99,7 +99,7 @@ def test_a_thousand_shapes_need_few_kernels(launches):
 
 def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches):
     x = torch.empty(2, 2**31 + 64, dtype=torch.bfloat16, device="meta")
-    aggregate.aggregate(x, x.new_empty(5, dtype=torch.int32), torch.empty_like(x), 1, 0.0, None)
+    aggregate.aggregate_plainly(x, x.new_empty(5, dtype=torch.int32), 1, x[0, :1], x.dtype)
     assert [key[2] for _, key in launches] == [True, True]
 
 

@@ -28,7 +28,7 @@ from triton_ops.tiles import (
     with_dense_rows,
 )
 
-_PIECES_AT_ONCE, _FINISH_WARPS = 8, 2
+_PIECES_AT_ONCE, _FINISH_WARPS = 12, 2
 
 
 class Plan(NamedTuple):
@@ -85,14 +85,14 @@ def aggregate(
     num_edges: int,
     self_eps: float | None,
     eps: Tensor | None,
-    x_dst: Tensor | None = None,
-    mean: bool = False,
-    weight: Tensor | None = None,
-    attr: Tensor | None = None,
-    relu: bool = False,
-    gate_x: Tensor | None = None,
-    gate_attr: Tensor | None = None,
-    gate_by_row: bool = False,
+    x_dst: Tensor | None,
+    mean: bool,
+    weight: Tensor | None,
+    attr: Tensor | None,
+    relu: bool,
+    gate_x: Tensor | None,
+    gate_attr: Tensor | None,
+    gate_by_row: bool,
 ) -> None:
     """Fills `out` [..., rows, F], which is not empty; see `fused_ops::aggregate`."""
     tensors: list[Any] = [with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr, None]
@@ -110,6 +110,30 @@ def aggregate(
     scalars = *sizes, float(self_eps or 0)
     run(scalars, x, own, out, partials, csr, eps, weight, attr, gate_x, gate_attr)
     finish(scalars, partials, own, out, csr, eps)
+
+
+def aggregate_plainly(
+    x: Tensor, csr: Tensor, num_edges: int, eps: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """`aggregate` for [N, F] features and `eps` alone, in half the host's time."""
+    x = with_dense_rows(x)
+    shape = x.shape
+    out = x.new_empty(size=shape, dtype=dtype)
+    misaligned = x.data_ptr() % 16, csr.data_ptr() % 16, eps.data_ptr() % 16
+    key = x.get_device(), shape[1], x.stride(0), x.dtype, dtype, eps.dtype, misaligned
+    operands = _plain_operands.get(key)
+    if operands is None:
+        tensors = x, None, out, None, None, None, None, csr, eps
+        operands = _plain_operands[key] = _describe(*tensors, True, False, False, False, shape[1])
+    size, sizes, run, finish = _schedule(operands, shape[0], shape[0], num_edges)
+    partials = out.new_empty(size, dtype=operands.sum_dtype)
+    scalars = *sizes, 0.0
+    run(scalars, x, x, out, partials, csr, eps, None, None, None, None)
+    finish(scalars, partials, x, out, csr, eps)
+    return out
+
+
+_plain_operands: dict[tuple[Any, ...], Operands] = {}
 
 
 @once_per_layout
@@ -193,5 +217,5 @@ def _tilings(operands: Operands, plan: Plan) -> tuple[Tiling, Tiling]:
     runs = tiling(sum_runs, operands.for_runs, lanes, spans * operands.vec, warps, **settings)
     vec = min(operands.vec, 16 // operands.sum_dtype.itemsize)
     lanes = between(8, next_power_of_2(operands.width // vec), 32)  # fewer are too few to audit
-    settings = {"SUM_VEC": vec, "UNROLL": _PIECES_AT_ONCE, "maxnreg": 64}
+    settings = {"SUM_VEC": vec, "UNROLL": _PIECES_AT_ONCE, "maxnreg": 96}
     return runs, tiling(sum_pieces, operands.for_pieces, lanes, vec, _FINISH_WARPS, **settings)

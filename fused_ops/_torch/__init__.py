@@ -41,7 +41,6 @@ def _all_keys_but(*names: str) -> int:
     return ~bits
 
 
-_UNUSUAL_IN_THREAD = _all_keys_but("BackendSelect", "ADInplaceOrView")
 _UNUSUAL_IN_TENSOR = _all_keys_but("CUDA", "ADInplaceOrView", "AutogradCUDA", "AutocastCUDA")
 
 
@@ -116,10 +115,11 @@ def runs_plainly() -> bool:
 
 
 def nothing_intercepts() -> bool:
-    """Whether no mode, tracer, transform or forward derivative would act on an operator's call."""
+    """Whether no compiler, mode, transform or forward derivative would act on an operator."""
     return not (
         torch.compiler.is_compiling()
-        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_IN_THREAD
+        or torch._C._len_torch_dispatch_stack()
+        or transforms_active()
         or torch._C._is_torch_function_mode_enabled()
         or forward_ad._current_level >= 0
     )

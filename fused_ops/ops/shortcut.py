@@ -41,9 +41,7 @@ def aggregate(x: Tensor, eps: Tensor, edges: Edges, dtype: torch.dtype) -> Tenso
 
 def _launch(x: Tensor, eps: Tensor, csr: Tensor, edge_index: Tensor, dtype: torch.dtype) -> Tensor:
     with _torch.profiled("fused_ops::aggregate"):
-        out = x.new_empty(size=x.shape, dtype=dtype)
-        triton_module("aggregate").aggregate(x, csr, out, edge_index.shape[1], 0.0, eps)
-    return out
+        return triton_module("aggregate").aggregate_plainly(x, csr, edge_index.shape[1], eps, dtype)
 
 
 def _eps_gradient(grad: Tensor, x: Tensor) -> Tensor:
@@ -76,7 +74,9 @@ class Shortcut(_torch.Function):
         if (
             not torch.is_grad_enabled()
             and _torch.nothing_intercepts()
-            and all(it is None or _torch.is_plain_cuda(it) for it in (grad, x, eps))
+            and _torch.is_plain_cuda(grad)
+            and (x is None or _torch.is_plain_cuda(x))  # a saved-tensor hook may return anything
+            and (eps is None or _torch.is_plain_cuda(eps))
         ):
             if eps is not None:
                 x_grad = _launch(grad, eps, csr_t, edge_index, x_dtype)

@@ -74,10 +74,8 @@ def _left_to_stock(layer: MessagePassing, error: Exception) -> Any:
 
 def _usual_gpu_call(layer: MessagePassing, x: Any, graph: Any) -> Tensor | None:
     """A sum of [N, F] features by the shortcut, or None for any other call, bad ones included."""
-    if not _torch.is_plain_cuda(x) or layer.flow != "source_to_target" or layer.node_dim != -2:
-        return None
     eps = layer.eps
-    if not shortcut.fits(x, eps):
+    if not shortcut.fits(x, eps) or layer.flow != "source_to_target" or layer.node_dim != -2:
         return None
     size, for_backward = (x.shape[0],) * 2, x.requires_grad and torch.is_grad_enabled()
     if type(graph) is Graph:
