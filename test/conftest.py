@@ -38,6 +38,7 @@ def _interpreter():
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, **options)
     plain = "CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU"
     _torch._UNUSUAL_IN_TENSOR = _torch._all_keys_but(*plain)  # so that `is_plain_cuda` holds
+    _torch.is_cuda = torch.is_tensor
     with route_cpu_tensors_to_triton():
         yield
 

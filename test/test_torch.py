@@ -58,6 +58,7 @@ def test_only_dense_cuda_memory_is_plain(device):
     with torch.inference_mode():
         plain = [x, x.t(), nn.Parameter(x), x.clone()]
     assert [_torch.is_plain_cuda(it) for it in plain] == [device == "cuda"] * 4
+    assert (_torch.is_cuda(x), _torch.is_cuda((x, x))) == (device == "cuda", False)
     subclass = x.as_subclass(type("Subclass", (torch.Tensor,), {}))
     others = [None, x.to("meta"), x.to_sparse(), x._neg_view(), subclass]
     assert not any(map(_torch.is_plain_cuda, others))

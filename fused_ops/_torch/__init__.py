@@ -125,6 +125,10 @@ def nothing_intercepts() -> bool:
     )
 
 
+def is_cuda(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cuda
+
+
 def is_plain_cuda(tensor: Any) -> bool:
     """Whether it is dense CUDA memory and no more: no subclass, wrapper or lazy negation."""
     return type(tensor) in (Tensor, nn.Parameter) and not (

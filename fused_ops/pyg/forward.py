@@ -41,7 +41,7 @@ def fused_forward(
         mean = _check_layer(layer, gine)
     except ValueError as error:
         return _left_to_stock(layer, error)
-    if not (gine or mean) and size is None and _torch.nothing_intercepts():
+    if _torch.is_cuda(x) and not (gine or mean) and size is None and _torch.nothing_intercepts():
         out = _usual_gpu_call(layer, x, edge_index)
         if out is not None:
             return out
@@ -86,9 +86,8 @@ def _usual_gpu_call(layer: MessagePassing, x: Any, graph: Any) -> Tensor | None:
         check_csr(csr, *size, graph.num_edges, needs_ids=False)
         edges = graph._edges(False, for_backward)
     elif _is_edge_index(graph, x) and recent.can_remember(graph):
-        edges = recent.recall(layer, graph, graph, None, size, False, False, None).edges(
-            for_backward
-        )
+        following = recent.recall(layer, graph, graph, None, size, False, False, None)
+        edges = following.edges(for_backward)
     else:
         return None
     network = layer.nn

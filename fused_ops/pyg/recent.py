@@ -54,7 +54,7 @@ def recall(
     entry = _by_key.get(key)
     graph = entry.held.get("graph") if entry else None
     if entry is None or graph is None or not graph.follow(edge_index):
-        kind = FollowingGpuGraph if _torch.is_plain_cuda(edge_index) else FollowingGraph
+        kind = FollowingGpuGraph if _torch.is_cuda(edge_index) else FollowingGraph
         graph = kind(edge_index, *how)
         entry = _by_key[key] = _Entry(graph, owner)
     _by_layer[layer] = entry
