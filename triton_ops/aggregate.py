@@ -115,7 +115,7 @@ def aggregate(
 def aggregate_plainly(
     x: Tensor, csr: Tensor, num_edges: int, eps: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """`aggregate` for [N, F] features and `eps` alone, in half the host's time."""
+    """`aggregate` for [N, F] features and `eps` alone, with less work for the host."""
     x = with_dense_rows(x)
     shape = x.shape
     out = x.new_empty(size=shape, dtype=dtype)
