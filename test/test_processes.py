@@ -23,9 +23,9 @@ def results(x, edges):
 
 
 def in_a_worker(batch):
-    """No backward pass: torch refuses one after a fork if the parent's has used a GPU."""
-    ((x, edges),) = batch
-    return (gin_aggregate(x, edges), col_sum(x)), Graph(edges, NODES).prepare_backward()
+    ((x, edges, backward),) = batch
+    theirs = results(x, edges) if backward else (gin_aggregate(x, edges), col_sum(x))
+    return theirs, Graph(edges, NODES).prepare_backward()
 
 
 def inputs():
@@ -35,15 +35,16 @@ def inputs():
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_give_the_same_bits_after_a_call_in_the_parent(method):
     x, edges = inputs()
+    # Torch refuses a backward pass after a fork once autograd has started its threads for a GPU.
+    backward = method == "spawn" or not torch.cuda.is_available()
     with threads(4):
         expected = results(x, edges)
         options = {"num_workers": 2, "multiprocessing_context": method, "timeout": 120}
-        batches = list(DataLoader([(x, edges)] * 2, collate_fn=in_a_worker, **options))
+        batches = list(DataLoader([(x, edges, backward)] * 2, collate_fn=in_a_worker, **options))
     assert len(batches) == 2
     for theirs, graph in batches:
-        torch.testing.assert_close(
-            (*theirs, *results(x, graph)), (*expected[:2], *expected), rtol=0, atol=0
-        )
+        torch.testing.assert_close(tuple(theirs), expected[: 2 + backward], rtol=0, atol=0)
+        torch.testing.assert_close(results(x, graph), expected, rtol=0, atol=0)
 
 
 def test_eight_threads_give_the_same_bits(device):

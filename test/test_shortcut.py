@@ -116,9 +116,10 @@ def test_no_gradient_stays_no_gradient(launches):
     assert (x.grad, layer.eps.grad, launches.call_count) == (None, None, 1)
 
 
-def test_a_write_to_eps_before_the_backward_pass_is_an_error():
+def test_a_write_to_eps_before_the_backward_pass_is_an_error(launches):
     layer, x, edges = make()
     out = layer(x, edges)
+    assert launches.called
     layer.eps += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
