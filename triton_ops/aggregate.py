@@ -12,14 +12,16 @@ from triton_ops.launch import (
     CACHED_LAUNCHES,
     Gpu,
     Kernel,
+    Key,
     Launch,
     Layout,
     between,
     ceil_div,
     describe,
+    layout_key,
     layout_of,
     next_power_of_2,
-    once_per_layout,
+    once_per,
 )
 from triton_ops.tiles import (
     as_batches,
@@ -119,12 +121,7 @@ def aggregate_plainly(
     x = with_dense_rows(x)
     shape = x.shape
     out = x.new_empty(size=shape, dtype=dtype)
-    misaligned = x.data_ptr() % 16, csr.data_ptr() % 16, eps.data_ptr() % 16
-    key = x.get_device(), shape[1], x.stride(0), x.dtype, dtype, eps.dtype, misaligned
-    operands = _plain_operands.get(key)
-    if operands is None:
-        tensors = x, None, out, None, None, None, None, csr, eps
-        operands = _plain_operands[key] = _describe(*tensors, True, False, False, False, shape[1])
+    operands = _describe_plain(x, out, csr, eps, shape[1])
     size, sizes, run, finish = _schedule(operands, shape[0], shape[0], num_edges)
     partials = out.new_empty(size, dtype=operands.sum_dtype)
     scalars = *sizes, 0.0
@@ -133,10 +130,19 @@ def aggregate_plainly(
     return out
 
 
-_plain_operands: dict[tuple[Any, ...], Operands] = {}
+def _plain_key(x: Tensor, out: Tensor, csr: Tensor, eps: Tensor, width: int) -> Key:
+    """Quicker than `layout_key`: `out` is new, and only x has a stride to tell."""
+    misaligned = x.data_ptr() % 16, csr.data_ptr() % 16, eps.data_ptr() % 16
+    return x.get_device(), width, x.stride(0), x.dtype, out.dtype, eps.dtype, misaligned
 
 
-@once_per_layout
+@once_per(_plain_key)
+def _describe_plain(x: Tensor, out: Tensor, csr: Tensor, eps: Tensor, width: int) -> Operands:
+    tensors = x, None, out, None, None, None, None, csr, eps
+    return _describe(*tensors, True, False, False, False, width)
+
+
+@once_per(layout_key)
 def _describe(
     x: Tensor,
     x_dst: Tensor | None,

@@ -15,9 +15,10 @@ from triton_ops.launch import (
     Matrix,
     ceil_div,
     describe,
+    layout_key,
     layout_of,
     next_power_of_2,
-    once_per_layout,
+    once_per,
 )
 from triton_ops.tiles import store_rounded, sum_in_pairs
 
@@ -251,7 +252,7 @@ def _earlier(x: Tensor, elements: int) -> Tensor:
     return x.as_strided((1,), (1,), x.storage_offset() - elements) if elements else x
 
 
-@once_per_layout
+@once_per(layout_key)
 def _prepare(
     x: Tensor, out: Tensor, _shape: torch.Size, ks: int | None, may_lead: bool
 ) -> list[Pass] | None:

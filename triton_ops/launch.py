@@ -21,9 +21,8 @@ CACHED_LAUNCHES = 1024
 # Half of int32's range, so that a kernel may add two of its integers without widening them.
 _INT32_BOUND = 1 << 30
 _MAX_PROGRAMS = (1 << 31) - 1
-_PLAIN = frozenset(
-    (type(None), bool, int, float, tuple, torch.Size)
-)  # asking for a Tensor is slower
+# Looking for these is quicker than asking whether an argument is a Tensor.
+_PLAIN = frozenset((type(None), bool, int, float, tuple, torch.Size))
 _POINTER_TYPES = {
     torch.float64: "*fp64",
     torch.float32: "*fp32",
@@ -54,7 +53,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...] = ()  # of a Matrix
 
 
-Key = tuple[Any, ...]  # what a kernel is specialised on
+Key = tuple[Any, ...]  # what a kernel or a launch is specialised on
 Scalars = tuple[int | float, ...]
 Prepared = TypeVar("Prepared")
 
@@ -94,25 +93,35 @@ def layout_of(operand: Tensor | Matrix | None) -> Layout | None:
     return Layout(tensor.dtype, tensor.data_ptr() % 16 == 0, tuple(strides))
 
 
-def once_per_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
-    """Caches a function that keeps none of its tensors, and looks only at their device, strides,
-    dtypes and alignment. The sizes that it depends on must be arguments of their own."""
-    cache: dict[tuple[Any, ...], Prepared] = {}
+def once_per(
+    key_of: Callable[..., Key],
+) -> Callable[[Callable[..., Prepared]], Callable[..., Prepared]]:
+    """Caches a function by `key_of` its arguments. It must keep none of its tensors."""
 
-    @functools.wraps(prepare)
-    def lookup(*args: Any) -> Prepared:
-        layouts = [
-            it if type(it) in _PLAIN else (it.stride(), it.dtype, it.data_ptr() % 16) for it in args
-        ]
-        key = (args[0].get_device(), *layouts)
-        prepared = cache.get(key)
-        if prepared is None:
-            if len(cache) >= CACHED_LAUNCHES:
-                cache.clear()
-            prepared = cache[key] = prepare(*args)
-        return prepared
+    def decorate(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
+        cache: dict[Key, Prepared] = {}
 
-    return lookup
+        @functools.wraps(prepare)
+        def lookup(*args: Any) -> Prepared:
+            key = key_of(*args)
+            prepared = cache.get(key)
+            if prepared is None:
+                if len(cache) >= CACHED_LAUNCHES:
+                    cache.clear()
+                prepared = cache[key] = prepare(*args)
+            return prepared
+
+        return lookup
+
+    return decorate
+
+
+def layout_key(*args: Any) -> Key:
+    """For a function that looks only at its tensors' device, strides, dtypes and alignment. The
+    sizes that it depends on must be arguments of their own."""
+    return args[0].get_device(), *[
+        it if type(it) in _PLAIN else (it.stride(), it.dtype, it.data_ptr() % 16) for it in args
+    ]
 
 
 class Launch:

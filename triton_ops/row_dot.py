@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops.launch import Kernel, Launch, ceil_div, layout_of, once_per_layout
+from triton_ops.launch import Kernel, Launch, ceil_div, layout_key, layout_of, once_per
 from triton_ops.tiles import (
     as_batches,
     in_range,
@@ -68,7 +68,7 @@ def row_dot(
     launch(programs, sizes, a, b, out, a_index, b_index)
 
 
-@once_per_layout
+@once_per(layout_key)
 def _prepare(
     a: Tensor, b: Tensor, out: Tensor, a_index: Tensor | None, b_index: Tensor | None, width: int
 ) -> tuple[Launch, int, int]:
