@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <vector>
 
 namespace fused_ops {
 
@@ -19,7 +20,8 @@ inline int64_t num_tasks(int64_t work) {
   return threads == 1 ? 1 : std::clamp<int64_t>(work / kMinTaskWork, 1, threads * kTasksPerThread);
 }
 
-// Calls f(task) for each task in [0, tasks). A thread that finishes one takes the next.
+// Calls f(task) for each task in [0, tasks). A thread starts on the same share of them at every
+// call, and so finds their data in its own cache. Then it helps with the others' shares.
 template <class F>
 void for_each_task(int64_t tasks, const F& f) {
   const int64_t workers = std::min(tasks, num_threads());
@@ -27,15 +29,25 @@ void for_each_task(int64_t tasks, const F& f) {
     for (int64_t task = 0; task < tasks; ++task) f(task);
     return;
   }
+  struct alignas(128) Share {  // on cache lines of its own
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  std::vector<Share> shares(workers);
+  for (int64_t worker = 0; worker < workers; ++worker) {
+    shares[worker].next.store(tasks * worker / workers, std::memory_order_relaxed);
+    shares[worker].end = tasks * (worker + 1) / workers;
+  }
   // An exception would lose its message on the way through the stable ABI.
   std::exception_ptr error;
   std::atomic<bool> failed = false;
-  std::atomic<int64_t> next = workers;
-  torch::stable::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {
+  torch::stable::parallel_for(0, workers, 1, [&](int64_t worker, int64_t) {
     try {
-      for (int64_t task = begin; task < end; ++task) f(task);
-      while (next.load(std::memory_order_relaxed) < tasks) {
-        if (const int64_t task = next++; task < tasks) f(task);
+      for (int64_t turn = 0; turn < workers; ++turn) {
+        Share& share = shares[(worker + turn) % workers];
+        while (share.next.load(std::memory_order_relaxed) < share.end) {
+          if (const int64_t task = share.next++; task < share.end) f(task);
+        }
       }
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
