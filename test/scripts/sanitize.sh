@@ -11,7 +11,9 @@ FUSED_OPS_BUILD_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recove
 
 # ASan must come first, and must find the C++ library to intercept exceptions.
 runtime="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
-sanitized() { LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=test python "$@"; }
+# With use-after-return checks, GCC misaligns AVX-512 locals in ASan's own stack frames.
+options=detect_leaks=0:detect_stack_use_after_return=0
+sanitized() { LD_PRELOAD=$runtime ASAN_OPTIONS=$options PYTHONPATH=test python "$@"; }
 available=$(sanitized -c '
 import fused_ops, samples
 assert "build/sanitize" in fused_ops.library_path()
