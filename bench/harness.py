@@ -202,6 +202,8 @@ class Benchmark:
         """Sets each thread count in turn, with each dtype, and gives their labels."""
         for threads in self.options.threads:
             torch.set_num_threads(threads)
+            # Inductor compiles for the thread count, which torch 2.11 leaves out of its cache keys.
+            torch.compiler.config.cache_key_tag = f"{threads} threads"
             for name in dtypes:
                 torch.compiler.reset()
                 yield (

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from samples import ROOT, run_python
+from samples import ROOT, run_python, threads
 
 
 @pytest.fixture
@@ -22,6 +22,14 @@ def test_a_wrong_output_is_not_timed(harness, name, factor):
     exact = torch.ones(9, dtype=torch.float64)
     with pytest.raises(AssertionError, match=f"{name} is off by"):
         harness.measure({name: lambda: exact * factor}, exact, 1e-3, "cpu", 0)
+
+
+def test_a_peer_is_compiled_afresh_for_each_thread_count(harness, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["script", "--threads", "1", "2"])
+    with threads(1), torch.compiler.config.patch(cache_key_tag=""):
+        settings = harness.Benchmark(None).settings(["fp32"])
+        tags = {torch.get_num_threads(): torch.compiler.config.cache_key_tag for _ in settings}
+    assert tags[1] != tags[2]
 
 
 def test_a_script_prints_a_table_and_saves_it(tmp_path):
