@@ -90,6 +90,18 @@ def test_accurate_and_the_same_bits_on_any_threads(device, shape):
 
 
 @pytest.mark.big
+@pytest.mark.parametrize("count", [2, 3, 16])
+@pytest.mark.parametrize("ks", [None, 7, 200])
+@pytest.mark.parametrize("shape", [(700, 3, 1100), (300, 5, 4, 90), (1000, 1, 4500)])
+def test_threads_share_chunks_lines_and_panels(shape, ks, count):
+    x = dyadic(*shape)[..., 1:]  # so that the axes cannot be merged
+    with threads(count):
+        assert_rounded_once(col_sum(x, ks), reference.col_sum(x))
+        swapped = x.transpose(1, -1)
+        assert_rounded_once(col_sum(swapped, ks), reference.col_sum(swapped))
+
+
+@pytest.mark.big
 @pytest.mark.parametrize("layout", ["dense", "transposed", "misaligned"])
 @pytest.mark.parametrize("shape", [(21, 191203), (4096, 1024), (5000, 3201), (40, 300000)])
 def test_each_kind_of_tile(device, shape, layout):
