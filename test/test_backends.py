@@ -43,7 +43,8 @@ def launches(monkeypatch):
         recorded.add((it.kernel, it.key(scalars)))
 
     monkeypatch.setattr(launch.Launch, "__call__", record)
-    for module, cached in ((aggregate, "_describe"), (col_sum, "_prepare")):
+    caches = (aggregate, "_describe"), (aggregate, "_describe_plain"), (col_sum, "_prepare")
+    for module, cached in caches:
         monkeypatch.setattr(module, cached, getattr(module, cached).__wrapped__)
     pretend(monkeypatch, overlaps_launches=True)
     return recorded
@@ -97,9 +98,14 @@ def test_a_thousand_shapes_need_few_kernels(launches):
     assert counts[1] <= 64, counts
 
 
-def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches):
+@pytest.mark.parametrize("plainly", [False, True])
+def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches, plainly):
     x = torch.empty(2, 2**31 + 64, dtype=torch.bfloat16, device="meta")
-    aggregate.aggregate_plainly(x, x.new_empty(5, dtype=torch.int32), 1, x[0, :1], x.dtype)
+    csr, options = x.new_empty(5, dtype=torch.int32), (None, None, False, None, None, False)
+    if plainly:
+        aggregate.aggregate_plainly(x, csr, 1, x[0, :1], x.dtype)
+    else:
+        aggregate.aggregate(x, csr, torch.empty_like(x), 1, 0.0, *options, None, None, False)
     assert [key[2] for _, key in launches] == [True, True]
 
 
