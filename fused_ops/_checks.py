@@ -1,7 +1,7 @@
-"""Argument checks shared by the public functions and by the fake and GPU kernels."""
+"""Argument checks. Each returns a `Refusal` or None: callers raise it, or run stock code."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,45 +14,65 @@ INDICES = (torch.int64, torch.int32)
 _LIMIT = 2**31 - 1
 
 
-def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:
+class Refusal(NamedTuple):
+    """Why a call cannot be served, and the error that says so to a direct caller."""
+
+    reason: str
+    error: type[Exception] = ValueError
+
+
+def require(refusal: Refusal | None) -> None:
+    if refusal is not None:
+        raise refusal.error(refusal.reason)
+
+
+def check_tensor(name: str, value: object, device: torch.device | None = None) -> Refusal | None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        return Refusal(f"{name} must be a tensor, got {type(value).__name__}", TypeError)
     if value.layout is not torch.strided:
-        raise ValueError(f"{name} must be a dense tensor, got layout {value.layout}")
+        return Refusal(f"{name} must be a dense tensor, got layout {value.layout}")
     if device is not None and value.device != device:
-        raise ValueError(f"{name} is on {value.device}, but x is on {device}")
+        return Refusal(f"{name} is on {value.device}, but x is on {device}")
+    return None
 
 
-def check_float_dtype(name: str, dtype: torch.dtype) -> None:
+def check_float_dtype(name: str, dtype: object) -> Refusal | None:
     if dtype not in FLOATS:
-        raise ValueError(f"{name} must be float64, float32, bfloat16 or float16, got {dtype}")
+        return Refusal(f"{name} must be float64, float32, bfloat16 or float16, got {dtype}")
+    return None
 
 
 def parse_float_type(name: str) -> torch.dtype:
     if name not in _NAMED_TYPES:
-        raise ValueError(f"out_type must be float64, float32, bfloat16 or float16, got {name}")
+        require(check_float_dtype("out_type", name))
     return _NAMED_TYPES[name]
 
 
-def check_floats(name: str, value: Any, device: torch.device | None = None) -> None:
-    check_tensor(name, value, device)
-    check_float_dtype(name, value.dtype)
+def check_floats(name: str, value: Tensor, device: torch.device | None = None) -> Refusal | None:
+    return check_tensor(name, value, device) or check_float_dtype(name, value.dtype)
 
 
-def check_features(name: str, value: Any, device: torch.device | None = None) -> None:
-    check_floats(name, value, device)
-    if value.dim() < 2:
-        raise ValueError(f"{name} must have shape [N, F] or [..., N, F], got {list(value.shape)}")
+def check_features(name: str, value: Tensor, device: torch.device | None = None) -> Refusal | None:
+    refusal = check_floats(name, value, device)
+    if refusal is None and value.dim() < 2:
+        return Refusal(f"{name} must have shape [N, F] or [..., N, F], got {list(value.shape)}")
+    return refusal
 
 
-def check_operand(name: str, value: Any, x: Tensor, shape: Sequence[int]) -> None:
+def check_operand(
+    name: str, value: Tensor | None, x: Tensor, shape: Sequence[int]
+) -> Refusal | None:
     """`value` is absent, or floats of `shape`, with or without the leading dimensions of `x`."""
     if value is None:
-        return
-    check_floats(name, value, x.device)
-    expected = tuple(shape) if value.dim() <= len(shape) else (*x.shape[:-2], *shape)
-    if value.dim() != len(expected) or _differ(value.shape, expected):
-        raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
+        return None
+    return check_floats(name, value, x.device) or check_shape(name, value.shape, x, shape)
+
+
+def check_shape(name: str, given: Sequence[int], x: Tensor, shape: Sequence[int]) -> Refusal | None:
+    expected = tuple(shape) if len(given) <= len(shape) else (*x.shape[:-2], *shape)
+    if len(given) != len(expected) or _differ(given, expected):
+        return Refusal(f"{name} must have shape {list(shape)}, got {list(given)}")
+    return None
 
 
 def _differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
@@ -64,37 +84,43 @@ def _differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
     return any(guard_or_false(a != b) for a, b in zip(shape, expected, strict=True))
 
 
-def check_eps(eps: Any, x: Tensor) -> None:
-    check_floats("eps", eps, x.device)
-    if eps.numel() != 1:
-        raise ValueError(f"eps must have one element, got shape {list(eps.shape)}")
+def check_eps(eps: Tensor, device: torch.device) -> Refusal | None:
+    refusal = check_floats("eps", eps, device)
+    if refusal is None and eps.numel() != 1:
+        return Refusal(f"eps must have one element, got shape {list(eps.shape)}")
+    return refusal
 
 
-def check_index(name: str, index: Tensor, x: Tensor, count: int) -> None:
-    check_tensor(name, index, x.device)
+def check_index(name: str, index: Tensor, x: Tensor, count: int) -> Refusal | None:
+    if refusal := check_tensor(name, index, x.device):
+        return refusal
     if index.dtype not in INDICES:
-        raise ValueError(f"{name} must be int64 or int32")
+        return Refusal(f"{name} must be int64 or int32")
     if index.dim() != 1 or index.shape[0] != count:
-        raise ValueError(f"{name} must have one entry per edge")
+        return Refusal(f"{name} must have one entry per edge")
+    return None
 
 
-def check_edge_index(edge_index: Any, device: torch.device | None = None) -> None:
-    check_tensor("edge_index", edge_index, device)
+def check_edge_index(edge_index: Tensor, device: torch.device | None = None) -> Refusal | None:
+    if refusal := check_tensor("edge_index", edge_index, device):
+        return refusal
     if edge_index.dtype not in INDICES:
-        raise ValueError(f"edge_index must be int64 or int32, got {edge_index.dtype}")
-    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
-        pairs = edge_index.dim() == 2 and edge_index.shape[1] == 2
-        mend = "; pass `edge_index.t()`" if pairs else ""
-        raise ValueError(f"edge_index must have shape [2, E], got {list(edge_index.shape)}{mend}")
+        return Refusal(f"edge_index must be int64 or int32, got {edge_index.dtype}")
+    shape = edge_index.shape
+    if len(shape) != 2 or shape[0] != 2:
+        mend = "; pass `edge_index.t()`" if len(shape) == 2 and shape[1] == 2 else ""
+        return Refusal(f"edge_index must have shape [2, E], got {list(shape)}{mend}")
+    return check_limit(shape[1], "edges")
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: object) -> bool:
     if isinstance(value, (int, torch.SymInt)):
         return True
     return hasattr(value, "__index__") and not (isinstance(value, Tensor) and value.dim())
 
 
-def check_limit(count: int | torch.SymInt, what: str) -> None:
+def check_limit(count: int | torch.SymInt, what: str) -> Refusal | None:
     # A guard on a symbolic count would cap an exported dimension; the kernel checks it instead.
     if isinstance(count, int) and not 0 <= count <= _LIMIT:
-        raise ValueError(f"the number of {what} must be in [0, 2^31 - 1], got {count}")
+        return Refusal(f"the number of {what} must be in [0, 2^31 - 1], got {count}")
+    return None

@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from samples import INTERPRETED, route_cpu_tensors_to_triton
 
-from fused_ops import _torch
+from fused_ops.graph import sharing
 
 settings.register_profile(
     "seeded",
@@ -36,9 +36,7 @@ def _interpreter():
     tl.sort = sort
     options = {"debug": True, "sanitize_overflow": False}  # as launch.py compiles
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, **options)
-    plain = "CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU"
-    _torch._UNUSUAL_IN_TENSOR = _torch._all_keys_but(*plain)  # so that `is_plain_cuda` holds
-    _torch.is_cuda = torch.is_tensor
+    sharing._compares_on_host = lambda _: False
     with route_cpu_tensors_to_triton():
         yield
 

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 import fused_ops
+from fused_ops.ops.operator import OPERATORS
 
 ROOT = Path(__file__).parent.parent
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -179,9 +180,9 @@ def operator_calls():
 def route_cpu_tensors_to_triton():
     with torch.library._scoped_library("fused_ops", "IMPL") as library, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in ("col_sum", "sort_edges", "aggregate", "edge_gate", "row_dot"):
-            launch = torch.library.get_kernel(f"fused_ops::{name}", "CUDA").call_boxed
-            library.impl(name, launch, "CPU", with_keyset=True, allow_override=True)
+        for op in (kind.op for kind in OPERATORS if hasattr(kind, "launch")):
+            launch = torch.library.get_kernel(op, "CUDA").call_boxed
+            library.impl(op, launch, "CPU", with_keyset=True, allow_override=True)
         yield
 
 

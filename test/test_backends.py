@@ -8,6 +8,7 @@ from packaging.version import Version
 from samples import CAPABILITIES, random_edges, route_cpu_tensors_to_triton, run_python
 
 import fused_ops
+from fused_ops.graph import followed
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
@@ -20,7 +21,7 @@ KERNEL_TESTS = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m"
 @pytest.mark.skipif(
     Version(triton.__version__) < Version("3.7"), reason="older interpreters fail with new NumPy"
 )
-@pytest.mark.parametrize("stem", ["aggregate", "col_sum", "sort_edges", "shortcut"])
+@pytest.mark.parametrize("stem", ["aggregate", "col_sum", "sort_edges", "sharing"])
 def test_triton_kernels_in_the_interpreter(stem):
     selection = "kernel and not big and not cuda", f"test/test_{stem}.py"
     run_python(*KERNEL_TESTS, *selection, TRITON_INTERPRET="1", FUSED_OPS_TEST_EXAMPLES="2")
@@ -43,7 +44,7 @@ def launches(monkeypatch):
         recorded.add((it.kernel, it.key(scalars)))
 
     monkeypatch.setattr(launch.Launch, "__call__", record)
-    caches = (aggregate, "_describe"), (aggregate, "_describe_plain"), (col_sum, "_prepare")
+    caches = (aggregate, "_describe"), (col_sum, "_prepare")
     for module, cached in caches:
         monkeypatch.setattr(module, cached, getattr(module, cached).__wrapped__)
     pretend(monkeypatch, overlaps_launches=True)
@@ -66,8 +67,7 @@ def test_every_kernel_compiles(architecture, launches, monkeypatch):
         out = fused_ops.gin_aggregate(out, edges, edge_weight=weight)
         out.backward(out.detach())
         fused_ops.col_sum(torch.ones(9000, 3))
-        kept = edges.int()
-        sort_edges.Sorter((9, 9), 90, 1, False, None, x.device).follow(edges, kept, kept, kept)
+        followed(fused_ops.Graph(edges, 9).prepare_backward(), edges, in_place=True)
     names = {kernel.jit.__name__ for kernel, _ in launches}
     assert names == {
         "radix_sort",
@@ -98,14 +98,10 @@ def test_a_thousand_shapes_need_few_kernels(launches):
     assert counts[1] <= 64, counts
 
 
-@pytest.mark.parametrize("plainly", [False, True])
-def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches, plainly):
+def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches):
     x = torch.empty(2, 2**31 + 64, dtype=torch.bfloat16, device="meta")
     csr, options = x.new_empty(5, dtype=torch.int32), (None, None, False, None, None, False)
-    if plainly:
-        aggregate.aggregate_plainly(x, csr, 1, x[0, :1], x.dtype)
-    else:
-        aggregate.aggregate(x, csr, torch.empty_like(x), 1, 0.0, *options, None, None, False)
+    aggregate.aggregate(x, csr, torch.empty_like(x), 1, 0.0, *options, None, None, False)
     assert [key[2] for _, key in launches] == [True, True]
 
 

@@ -45,7 +45,7 @@ def test_wrong_arguments(device, meta):
         lambda: gin_aggregate(x, edges.tolist() if not meta else []),
         lambda: gin_aggregate(x, edges, "0"),
         lambda: gin_aggregate(x, edges, reduce="max"),
-        lambda: gin_aggregate(x, edges, edge_weight=x[:4, :1]),
+        lambda: gin_aggregate(x, edges, edge_weight=x[:4, :2]),
         lambda: gin_aggregate(x, edges, size=(5, 6)),
         lambda: gin_aggregate(x, edges, size="5"),
         lambda: gin_aggregate((x, x[:, :2]), edges),
@@ -80,7 +80,7 @@ ValueError: the number of nodes must be in [0, 2^31 - 1], got 2147483648
 TypeError: edge_index must be a tensor, got list
 TypeError: eps must be a number or a one-element tensor, got str
 ValueError: reduce must be 'sum' or 'mean', got 'max'
-ValueError: edge_weight must have shape [4], got [4, 1]
+ValueError: edge_weight must have shape [4], got [4, 2]
 ValueError: size has 6 target nodes, but x has 5
 TypeError: size must be an integer or a pair (N_src, N_dst), got '5'
 ValueError: x_dst has shape [5, 2] and x_src [5, 3]; they may differ only in the number of nodes

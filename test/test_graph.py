@@ -43,7 +43,7 @@ def test_a_copy_needs_no_sort(device, how):
     with operator_calls() as calls:
         copy = COPIES[how](graph)
         out = gin_aggregate((x, None), copy)
-    assert calls == {"aggregate": 1}
+    assert calls.keys() - {"col_sum"} == {"aggregate"}
     assert torch.equal(out, gin_aggregate((x, None), edges, size=(9, 5)))
     assert repr(copy) == f"Graph(size=(9, 5), num_edges=30, device='{x.device}')"
 

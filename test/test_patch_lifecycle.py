@@ -13,8 +13,7 @@ from expecttest import assert_expected_inline
 from samples import operator_calls, random_edges, run_python
 from torch import nn
 
-from fused_ops import explain, patch, unpatch
-from fused_ops.pyg.following import FollowingGraph
+from fused_ops import Graph, explain, patch, unpatch
 
 
 @pytest.fixture
@@ -146,9 +145,9 @@ odd\\nname\\x1b  GINConv  not called""",
 def test_a_step_sorts_each_direction_once(models, x):
     with operator_calls() as calls:
         models[0](x, random_edges(20, 20, 60, x.device)).sum().backward()
-    assert (calls["sort_edges"], calls["aggregate"]) == (2, 5)
+    assert (calls["snapshot_edges"], calls["sort_edges"], calls["aggregate"]) == (1, 1, 5)
     with torch.inference_mode():
-        assert agree(models, x, random_edges(20, 20, 60, x.device))["sort_edges"] == 1
+        assert agree(models, x, random_edges(20, 20, 60, x.device))["snapshot_edges"] == 1
 
 
 def test_graphs_of_equal_size_made_and_freed_in_turn(models, x):
@@ -220,7 +219,7 @@ def test_threads_share_a_model(models, x):
 @pytest.mark.parametrize("dropped", ["the edges", "the patch", "the model"])
 def test_nothing_keeps_a_graph_alive(x, dropped):
     def sorted_graphs():
-        return [weakref.ref(it) for it in gc.get_objects() if issubclass(type(it), FollowingGraph)]
+        return [weakref.ref(it) for it in gc.get_objects() if issubclass(type(it), Graph)]
 
     held = {"the model": patch(pyg.GIN(4, 4, 2).to(x.device))}
     held["the edges"] = random_edges(20, 20, 60, x.device)

@@ -5,7 +5,6 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from torch.utils.flop_counter import FlopCounterMode
 
 from fused_ops import _torch
 
@@ -37,36 +36,34 @@ def observed(probe):
 def test_ways_of_running():
     assert observed(lambda _: _torch.runs_plainly()) == {"eager", "dual", "no_grad"}
     assert observed(lambda _: _torch.transforms_active()) == {"grad", "vmap"}
-    assert observed(lambda _: _torch.may_carry_tangent(None)) == {"grad", "vmap", "dual"}
+    assert observed(lambda _: _torch.may_carry_tangent()) == {"grad", "vmap", "dual"}
     assert observed(lambda x: _torch.has_tangent([x, None, 1])) == {"grad", "vmap", "dual"}
-    assert observed(lambda _: _torch.nothing_intercepts()) == {"eager", "no_grad"}
+    assert observed(lambda _: _torch.has_dispatch_modes()) == {"traced", "selective"}
     recorded = observed(lambda x: _torch.records_gradient([None, x]))
     assert {"eager", "grad"} <= recorded
     assert "no_grad" not in recorded
 
 
-def test_modes_and_tracers_intercept():
-    for mode in (torch.device("cpu"), FlopCounterMode(display=False)):
-        with mode:
-            assert not _torch.nothing_intercepts()
-    with torch.inference_mode(), torch.autocast("cpu"), torch.autograd.profiler.profile():
-        assert _torch.nothing_intercepts()
+def test_below_autograd_records_nothing(device):
+    x, sin = torch.ones(2, device=device, requires_grad=True), torch.ops.aten.sin.default
+    keys = torch._C._dispatch_keys(x).remove(torch._C.DispatchKey.ADInplaceOrView)
+    out = _torch.below_autograd(sin, lambda x: x.detach().cos(), keys, [x])
+    assert not out.requires_grad
+    assert torch.equal(out, x.cos() if device == "cuda" else x.sin())
 
 
-def test_only_dense_cuda_memory_is_plain(device):
-    x = torch.ones(2, 2, device=device)
-    with torch.inference_mode():
-        plain = [x, x.t(), nn.Parameter(x), x.clone()]
-    assert [_torch.is_plain_cuda(it) for it in plain] == [device == "cuda"] * 4
-    assert (_torch.is_cuda(x), _torch.is_cuda((x, x))) == (device == "cuda", False)
-    subclass = x.as_subclass(type("Subclass", (torch.Tensor,), {}))
-    others = [None, x.to("meta"), x.to_sparse(), x._neg_view(), subclass]
-    assert not any(map(_torch.is_plain_cuda, others))
+def test_schemas_are_read():
+    assert _torch.argument_names(torch.ops.aten.cat.default) == ("tensors", "dim")
+    assert _torch.ends_in_a_list(torch.ops.aten.hstack.default)
+    assert not _torch.ends_in_a_list(torch.ops.aten.cat.default)
+    assert _torch.records_gradient([[torch.ones(1, requires_grad=True)]])
 
 
-def test_below_autograd_records_nothing():
-    x = torch.ones(2, requires_grad=True)
-    assert not _torch.below_autograd(torch.ops.aten.sin.default, None, [x]).requires_grad
+def test_part_is_getattr():
+    norm = nn.BatchNorm1d(1, affine=False)
+    norm.child = nn.ReLU()
+    for name in ("weight", "running_mean", "child", "eps"):
+        assert _torch.part(norm, name) is getattr(norm, name)
 
 
 def test_version_follows_writes_through_views():
@@ -120,4 +117,9 @@ def test_children_keeps_repeats():
 
 def test_current_stream(device):
     stream = _torch.current_stream(torch.ones(1, device=device))
-    assert stream == ((0, torch.cuda.current_stream().cuda_stream) if device == "cuda" else None)
+    assert (stream is None) == (device == "cpu")
+    if stream is not None:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert _torch.current_stream(torch.ones(1, device=device)) != stream
+        torch.cuda._sleep(10**8)
+        assert not _torch.record_event(stream).query()

@@ -27,11 +27,13 @@ fused_ops::aggregate(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, Sym
 fused_ops::col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor
 fused_ops::cpu_capability() -> str
 fused_ops::edge_gate(Tensor x, Tensor index, Tensor? gate_x, Tensor? gate_index, Tensor? gate_attr, int summed_dims, str out_type) -> Tensor
+fused_ops::follow_edges(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, SymInt num_src, SymInt num_dst, bool with_ids) -> ()
 fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu) -> Tensor
 fused_ops::row_dot(Tensor a, Tensor b, Tensor? a_index, Tensor? b_index) -> Tensor
 fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
+fused_ops::snapshot_edges(Tensor edge_index, SymInt num_src, SymInt num_dst, bool with_ids, bool presorted) -> (Tensor, Tensor)
 fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor""",  # noqa: E501
     )
 

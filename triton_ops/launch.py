@@ -50,7 +50,8 @@ class Layout(NamedTuple):
 
     dtype: torch.dtype
     aligned: bool = True  # to 16 bytes, as every new tensor is
-    strides: tuple[int, ...] = ()  # of a Matrix
+    strides: tuple[int, ...] = ()  # of a Matrix, or other integers that follow the pointer
+    tensors: int = 0  # how many, if the operand is a tuple of them
 
 
 Key = tuple[Any, ...]  # what a kernel or a launch is specialised on
@@ -154,13 +155,21 @@ class Launch:
             with torch.cuda.device(device):
                 return self(programs, scalars, *tensors)
         addresses = [
-            None if it is None else (it.data_ptr(), *strides) if strides else it.data_ptr()
+            None
+            if it is None
+            else tuple(map(Tensor.data_ptr, it))
+            if type(it) is tuple
+            else (it.data_ptr(), *strides)
+            if strides
+            else it.data_ptr()
             for it, strides in operands
         ]
         run(programs, 1, 1, stream_of(device), *before, *addresses, *scalars, *after)
 
     def key(self, scalars: Scalars) -> Key:
-        types = tuple(it and (it.dtype, it.aligned, not it.strides) for it in self._layouts)
+        types = tuple(
+            it and (it.dtype, it.aligned, len(it.strides), it.tensors) for it in self._layouts
+        )
         wide = max(scalars) >= self._wide_from
         return types, tuple(map(type, scalars)), wide, *self._settings.items()
 
@@ -222,11 +231,12 @@ class Kernel:
             if described is None:
                 constants[name] = None
                 continue
-            dtype, aligned, bare = described
-            pointer = _POINTER_TYPES[dtype]
-            signature[name] = pointer if bare else (pointer, integer, integer, integer)
-            if aligned:
-                attributes[(place,) if bare else (place, 0)] = [["tt.divisibility", 16]]
+            dtype, aligned, integers, tensors = described
+            pointer, bare = _POINTER_TYPES[dtype], not (integers or tensors)
+            pointers = (pointer,) * (tensors or 1)
+            signature[name] = pointer if bare else pointers + (integer,) * integers
+            for at in range(len(pointers) if aligned else 0):
+                attributes[(place,) if bare else (place, at)] = [["tt.divisibility", 16]]
         for name, kind in zip(list(signature)[len(operand_types) :], scalar_types, strict=False):
             signature[name] = "fp64" if kind is float else integer
         # `debug` keeps device assertions. Without contraction the bits match the CPU's.

@@ -11,6 +11,7 @@ from triton_ops.launch import (
     INTERPRETED,
     Launch,
     Layout,
+    Scalars,
     ceil_div,
     describe,
 )
@@ -41,59 +42,92 @@ def choose_plan(num_rows: int, num_edges: int) -> Plan:
     return Plan(passes, bits, 512 if num_edges >> 15 else 256, 4, 4 if num_rows >> 15 else 8)
 
 
-class Sorter:
-    """Sorts at least one edge by `edge_index[row_axis]`; `size` is (sources, targets).
-
-    `edge_index[sorted_axis]` is ascending already, which is checked.
-    """
-
-    def __init__(
-        self,
-        size: tuple[int, int],
-        num_edges: int,
-        row_axis: int,
-        with_ids: bool,
-        sorted_axis: int | None,
-        device: torch.device,
-    ) -> None:
-        num_rows, num_cols = size[row_axis], size[1 - row_axis]
-        passes, bits, tile, warps, fan_out = choose_plan(num_rows, num_edges)
-        passes = 0 if sorted_axis == row_axis else passes
-        passes_t = 0 if sorted_axis == 1 - row_axis else ceil_div(_key_bits(num_cols), bits)
-        tiles, threads = ceil_div(num_edges, tile), 32 * warps
-        resident = describe(device).multiprocessors * (_RESIDENT_THREADS // threads)
-        useful = max(tiles, 1 << bits, ceil_div(num_rows, threads))
-        self._programs = 1 if INTERPRETED else min(useful, resident)  # it runs one at a time
-        self._scratch_size = max(tiles * ((4 + with_ids) * tile + (1 << bits)), self._programs)
-        self._by_library = passes * num_edges > _LIBRARY_SORT_WORK
-        self._row_axis, self._sizes = row_axis, (num_edges, num_rows, num_cols)
-        self._passes = passes, passes_t
-        self._variant = device, with_ids, tile, bits, warps, fan_out
-
-    def sort(self, edge_index: Tensor, csr: Tensor, snapshot: Tensor | None = None) -> None:
-        """Also copies the edges to the contiguous int32 `snapshot`."""
-        passes, permutation = self._passes, None
-        if self._by_library:
-            scratch, permutation = edge_index[self._row_axis].int().contiguous().sort(stable=True)
-            passes = 0, 0
-        else:
-            scratch = csr.new_empty(self._scratch_size)
-        present = False, snapshot is not None, self._by_library
-        launch = _launch(edge_index.dtype, *present, False, *self._variant)
-        scalars = *edge_index.stride(), self._row_axis, *self._sizes, *passes
-        launch(self._programs, scalars, edge_index, csr, None, scratch, snapshot, permutation)
-
-    def follow(
-        self, edge_index: Tensor, csr: Tensor, csr_t: Tensor | None, snapshot: Tensor
-    ) -> None:
-        """Redoes csr, its transpose and the snapshot, if edge_index differs from the snapshot."""
-        scratch = csr.new_empty(self._scratch_size)
-        launch = _launch(edge_index.dtype, csr_t is not None, True, False, True, *self._variant)
-        scalars = *edge_index.stride(), self._row_axis, *self._sizes, *self._passes
-        launch(self._programs, scalars, edge_index, csr, csr_t, scratch, snapshot, None)
+class _Schedule(NamedTuple):
+    programs: int  # that would have work
+    scratch_size: int
+    passes: tuple[int, int]  # by rows, and by columns
+    plan: Plan
 
 
-sorter = functools.lru_cache(CACHED_LAUNCHES)(Sorter)
+@functools.lru_cache(CACHED_LAUNCHES)
+def _schedule(num_rows: int, num_cols: int, num_edges: int, with_ids: bool) -> _Schedule:
+    passes, bits, tile, warps, _ = plan = choose_plan(num_rows, num_edges)
+    tiles = ceil_div(num_edges, tile)
+    programs = max(tiles, 1 << bits, ceil_div(num_rows, 32 * warps))
+    scratch_size = max(tiles * ((4 + with_ids) * tile + (1 << bits)), programs)
+    return _Schedule(programs, scratch_size, (passes, ceil_div(_key_bits(num_cols), bits)), plan)
+
+
+def sort_edges(
+    edge_index: Tensor,
+    num_rows: int,
+    num_cols: int,
+    transposed: bool,
+    with_ids: bool,
+    presorted: bool,
+    csr: Tensor,
+    snapshot: Tensor | None,
+) -> None:
+    """Fills `csr`, and copies the edges to the contiguous int32 `snapshot`."""
+    num_edges, row_axis = edge_index.shape[1], 0 if transposed else 1
+    if num_edges == 0:
+        csr.zero_()
+        return
+    programs, scratch_size, (passes, _), plan = _schedule(num_rows, num_cols, num_edges, with_ids)
+    passes, permutation = 0 if presorted else passes, None
+    if passes * num_edges > _LIBRARY_SORT_WORK:
+        scratch, permutation = edge_index[row_axis].int().contiguous().sort(stable=True)
+        passes = 0
+    else:
+        scratch = csr.new_empty(scratch_size)
+    present = False, snapshot is not None, permutation is not None
+    launch = _launch(edge_index.dtype, *present, False, csr.device, with_ids, *plan[1:])
+    scalars = *edge_index.stride(), row_axis, num_edges, num_rows, num_cols, passes, 0
+    _cooperate(
+        launch, programs, plan, scalars, edge_index, csr, None, scratch, snapshot, permutation
+    )
+
+
+def follow_edges(
+    edge_index: Tensor,
+    snapshot: Tensor,
+    csr: Tensor,
+    csr_t: Tensor | None,
+    num_src: int,
+    num_dst: int,
+    with_ids: bool,
+) -> None:
+    """Redoes the snapshot, csr and its transpose, if edge_index differs from the snapshot."""
+    if (num_edges := edge_index.shape[1]) == 0:
+        return
+    programs, scratch_size, passes, plan = _schedule(num_dst, num_src, num_edges, with_ids)
+    scratch, present = csr.new_empty(scratch_size), (csr_t is not None, True, False)
+    launch = _launch(edge_index.dtype, *present, True, csr.device, with_ids, *plan[1:])
+    scalars = *edge_index.stride(), 1, num_edges, num_dst, num_src, *passes
+    _cooperate(launch, programs, plan, scalars, edge_index, csr, csr_t, scratch, snapshot, None)
+
+
+# By device. Under MPS or a green context the process has fewer multiprocessors than the GPU.
+_resident_threads: dict[torch.device, int] = {}
+
+
+def _cooperate(
+    launch: Launch, programs: int, plan: Plan, scalars: Scalars, edges: Tensor, *rest: Tensor | None
+) -> None:
+    """Launches as many programs as are resident at once. Their number never changes the result."""
+    device = edges.device
+    threads = _resident_threads.get(device) or describe(device).multiprocessors * _RESIDENT_THREADS
+    _resident_threads[device] = threads
+    programs = (
+        1 if INTERPRETED else min(programs, threads // (32 * plan.warps))
+    )  # it runs them in turn
+    try:
+        launch(programs, scalars, edges, *rest)
+    except RuntimeError as error:
+        if "too many blocks in cooperative launch" not in str(error) or programs == 1:
+            raise
+        _resident_threads[device] = programs // 2 * 32 * plan.warps
+        _cooperate(launch, programs, plan, scalars, edges, *rest)
 
 
 @functools.lru_cache(CACHED_LAUNCHES)
@@ -105,8 +139,8 @@ def _launch(
     if_changed: bool,
     _device: torch.device,
     with_ids: bool,
-    tile: int,
     bits: int,
+    tile: int,
     warps: int,
     fan_out: int,
 ) -> Launch:

@@ -1,5 +1,6 @@
 // A stable counting sort of edges by row. Large or threaded sorts first deal the edges into
 // buckets of neighbouring rows, so that each bucket is then sorted by one thread in its own cache.
+// Another thread may be writing the edges, so no value is trusted to be the same when read again.
 #pragma once
 
 #include <string>
@@ -15,8 +16,18 @@ struct EdgeList {
   int64_t stride;
   int row_axis;  // which row of edge_index `rows` is, for error messages
 
-  int64_t row(int64_t edge) const { return rows[edge * stride]; }
-  int64_t col(int64_t edge) const { return cols[edge * stride]; }
+  // Atomic, or the compiler could read again between a check and a use.
+  int64_t row(int64_t edge) const {
+    return __atomic_load_n(rows + edge * stride, __ATOMIC_RELAXED);
+  }
+  int64_t col(int64_t edge) const {
+    return __atomic_load_n(cols + edge * stride, __ATOMIC_RELAXED);
+  }
+};
+
+// Two passes saw different edges. The caller may sort a copy instead.
+struct EdgesChanged : std::runtime_error {
+  EdgesChanged() : runtime_error("edge_index was written to while it was being sorted") {}
 };
 
 // `Parallel(tasks, f)` calls f(task) for each task, on any threads.
@@ -41,21 +52,38 @@ class EdgeSorter {
 
   // For edges that are in order already: one pass, which also checks that they are.
   void adopt() {
-    for_each_slice([this](int64_t slice, int64_t begin, int64_t end) {
-      if (begin > 0) check(begin - 1);
-      int64_t row = begin > 0 ? edges_.row(begin - 1) : -1;
+    std::vector<int64_t> rows_before(slices_, -1);
+    for (int64_t slice = 1; slice < slices_; ++slice) {
+      rows_before[slice] = read_row(slice_start(slice) - 1);
+    }
+    for_each_slice([&](int64_t slice, int64_t begin, int64_t end) {
+      int64_t row = rows_before[slice];
       for (int64_t edge = begin; edge < end; ++edge) {
-        check(edge);
-        if (edges_.row(edge) < row) throw_unsorted(edge);
-        while (row < edges_.row(edge)) csr_.rowptr[++row] = int32_t(edge);
-        csr_.col[edge] = int32_t(edges_.col(edge));
-        if (csr_.ids) csr_.ids[edge] = int32_t(edge);
+        const int64_t next = read_row(edge);
+        if (next < row) throw_unsorted(edge);
+        while (row < next) csr_.rowptr[++row] = int32_t(edge);
+        place(edge, edge);
         if (edge % Csr::kMarkSpacing == 0) csr_.marks[edge / Csr::kMarkSpacing] = int32_t(row);
       }
       if (slice == slices_ - 1) {
         while (row < csr_.num_rows) csr_.rowptr[++row] = int32_t(end);
+      } else if (row != rows_before[slice + 1]) {
+        throw EdgesChanged();
       }
     });
+  }
+
+  // Copies the checked edges to a contiguous [2, num_edges] array.
+  EdgeList<int32_t> copy_to(int32_t* copy) {
+    int32_t* rows = copy + edges_.row_axis * csr_.num_edges;
+    int32_t* cols = copy + (1 - edges_.row_axis) * csr_.num_edges;
+    for_each_slice([&](int64_t, int64_t begin, int64_t end) {
+      for (int64_t edge = begin; edge < end; ++edge) {
+        rows[edge] = read_row(edge);
+        cols[edge] = read_col(edge);
+      }
+    });
+    return {rows, cols, 1, edges_.row_axis};
   }
 
  private:
@@ -64,18 +92,20 @@ class EdgeSorter {
   static constexpr int64_t kBuckets = 128;            // each is up to three open write streams
   static constexpr int64_t kPrefetchEdges = 16;
 
+  int64_t slice_start(int64_t slice) const { return csr_.num_edges * slice / slices_; }
+
   template <class F>
   void for_each_slice(const F& f) {
-    parallel_(slices_, [&](int64_t slice) {
-      f(slice, csr_.num_edges * slice / slices_, csr_.num_edges * (slice + 1) / slices_);
-    });
+    parallel_(slices_,
+              [&](int64_t slice) { f(slice, slice_start(slice), slice_start(slice + 1)); });
   }
 
-  void check(int64_t edge) const {
-    if (!in_range(edges_.row(edge), csr_.num_rows) || !in_range(edges_.col(edge), csr_.num_cols)) {
-      throw_first_bad_index();
-    }
+  int32_t checked(int64_t index, int64_t size) const {
+    if (!in_range(index, size)) throw_first_bad_index();
+    return int32_t(index);
   }
+  int32_t read_row(int64_t edge) const { return checked(edges_.row(edge), csr_.num_rows); }
+  int32_t read_col(int64_t edge) const { return checked(edges_.col(edge), csr_.num_cols); }
 
   // Searches from the start, so that the message does not depend on which thread got there first.
   [[noreturn, gnu::cold, gnu::noinline]] void throw_first_bad_index() const {
@@ -90,7 +120,7 @@ class EdgeSorter {
                                 std::to_string(size) + ")");
       }
     }
-    throw std::runtime_error("edge_index was written to while it was being sorted");
+    throw EdgesChanged();
   }
 
   [[noreturn, gnu::cold, gnu::noinline]] void throw_unsorted(int64_t edge) const {
@@ -113,41 +143,39 @@ class EdgeSorter {
   void sort_directly() {
     int32_t* cursors = csr_.rowptr + 1;
     std::fill_n(cursors, csr_.num_rows, 0);
-    for (int64_t edge = 0; edge < csr_.num_edges; ++edge) {
-      if (!in_range(edges_.row(edge), csr_.num_rows)) throw_first_bad_index();
-      ++cursors[edges_.row(edge)];
-    }
+    const auto counted = make_buffer<int32_t>(csr_.num_edges);
+    int32_t* rows = counted.get();
+    for (int64_t edge = 0; edge < csr_.num_edges; ++edge) ++cursors[rows[edge] = read_row(edge)];
     counts_to_cursors(0, csr_.num_rows, 0);
     for (int64_t edge = 0; edge < csr_.num_edges; ++edge) {
       // Stores wait in order, so on Intel cores their misses would not overlap without this.
       const int64_t later = std::min(edge + kPrefetchEdges, csr_.num_edges - 1);
-      __builtin_prefetch(csr_.col + cursors[edges_.row(later)], 1);
-      if (!in_range(edges_.col(edge), csr_.num_cols)) throw_first_bad_index();
-      place(edge, cursors[edges_.row(edge)]++);
+      __builtin_prefetch(csr_.col + cursors[rows[later]], 1);
+      place(edge, cursors[rows[edge]]++);
     }
   }
 
   void place(int64_t edge, int64_t slot) {
-    csr_.col[slot] = int32_t(edges_.col(edge));
+    csr_.col[slot] = read_col(edge);
     if (csr_.ids) csr_.ids[slot] = int32_t(edge);
   }
 
-  // Leaves in cursors_[slice, bucket] where that slice's edges of that bucket go.
+  // Leaves in cursors_[slice, bucket] where that slice's edges of that bucket go, and in ends_
+  // where they stop.
   void count_buckets() {
     cursors_.resize(slices_ * buckets_);
     for_each_slice([this](int64_t slice, int64_t begin, int64_t end) {
       std::vector<int32_t> counts(buckets_);
       const int shift = shift_;
-      for (int64_t edge = begin; edge < end; ++edge) {
-        if (!in_range(edges_.row(edge), csr_.num_rows)) throw_first_bad_index();
-        ++counts[edges_.row(edge) >> shift];
-      }
+      for (int64_t edge = begin; edge < end; ++edge) ++counts[read_row(edge) >> shift];
       std::copy(counts.begin(), counts.end(), &cursors_[slice * buckets_]);
     });
+    ends_.resize(cursors_.size());
     int32_t edge = 0;
     for (int64_t bucket = 0; bucket < buckets_; ++bucket) {
       for (int64_t slice = 0; slice < slices_; ++slice) {
         edge += std::exchange(cursors_[slice * buckets_ + bucket], edge);
+        ends_[slice * buckets_ + bucket] = edge;
       }
     }
   }
@@ -159,9 +187,11 @@ class EdgeSorter {
       std::vector<int32_t> cursors(&cursors_[slice * buckets_],
                                    &cursors_[slice * buckets_] + buckets_);
       const int shift = shift_;
+      const int32_t* ends = &ends_[slice * buckets_];
       for (int64_t edge = begin; edge < end; ++edge) {
-        check(edge);
-        const int64_t row = edges_.row(edge), slot = cursors[row >> shift]++;
+        const int64_t row = read_row(edge), slot = cursors[row >> shift];
+        if (slot == ends[row >> shift]) throw EdgesChanged();  // if none overflows, all fill up
+        ++cursors[row >> shift];
         local_rows_.get()[slot] = uint16_t(row & ((1 << shift) - 1));
         place(edge, slot);
       }
@@ -201,7 +231,7 @@ class EdgeSorter {
   const int64_t slices_;
   int shift_ = 0;
   int64_t buckets_ = 0;
-  std::vector<int32_t> cursors_;
+  std::vector<int32_t> cursors_, ends_;
   Buffer<uint16_t> local_rows_;
 };
 

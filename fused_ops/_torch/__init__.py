@@ -1,11 +1,13 @@
 """Every private torch interface that the package uses. test/test_torch.py pins their behaviour."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.autograd_function import VmapInfo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
@@ -13,47 +15,55 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
-__all__ = ["pytree"]
+__all__ = ["VmapInfo", "pytree"]
 
-Operator = torch._ops.OpOverload
+Overload = torch._ops.OpOverload
 Keys = torch._C.DispatchKeySet
+Results = Tensor | tuple[Tensor, ...]
 
 
 class Function(torch.autograd.function._SingleLevelFunction):
     """Unlike autograd.Function it acts on one torch.func level at a time, as torch's own operators
     do, so it can be used inside the dispatcher."""
 
-    apply: Any
+    apply: Callable[..., Results]
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
+class Context(torch.autograd.function.FunctionCtx):
+    """What a Function's methods are given, for the type checker."""
+
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, ...]
+
+
 transforms_active = torch._C._are_functorch_transforms_active
-_BEFORE_2_12 = torch.__version__.startswith("2.11")
-_PYTHON = torch._C.DispatchKey.Python
-# Names a stretch of code in a profile, and costs next to nothing when there is none.
-profiled = torch._C._profiler._RecordFunctionFast
+_RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+# From this release a C++ std::invalid_argument reaches Python as a RuntimeError.
+LOSES_VALUE_ERRORS = _RELEASE >= (2, 15)
+_Key = torch._C.DispatchKey
+_PYTHON, _CPU, _CUDA = _Key.Python, _Key.CPU, _Key.CUDA
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset - Keys(_Key.BackendSelect)
 
 
-def _all_keys_but(*names: str) -> int:
-    bits = 0
-    for name in names:
-        bits |= Keys(getattr(torch._C.DispatchKey, name)).raw_repr()
-    return ~bits
+def argument_names(op: Overload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
 
 
-_UNUSUAL_IN_TENSOR = _all_keys_but("CUDA", "ADInplaceOrView", "AutogradCUDA", "AutocastCUDA")
+def ends_in_a_list(op: Overload) -> bool:
+    return str(op._schema.arguments[-1].type) == "List[Tensor]"
 
 
-def may_carry_tangent(keys: Keys | None) -> bool:
-    """A traced graph opens dual levels without telling Python."""
-    return (
-        forward_ad._current_level >= 0
-        or transforms_active()
-        or (keys is not None and keys.has(_PYTHON))
-    )
+def is_intercepted(keys: Keys) -> bool:
+    """Whether a dispatch mode or a tensor subclass will see this call."""
+    return keys.has(_PYTHON)
 
 
-def has_tangent(args: Sequence[Any]) -> bool:
+def may_carry_tangent() -> bool:
+    return forward_ad._current_level >= 0 or transforms_active()
+
+
+def has_tangent(args: Sequence[object]) -> bool:
     return transforms_active() or any(
         isinstance(arg, Tensor)
         and (forward_ad._current_level >= 0 or type(arg) is FunctionalTensor)
@@ -62,26 +72,37 @@ def has_tangent(args: Sequence[Any]) -> bool:
     )
 
 
-def records_gradient(args: Sequence[Any]) -> bool:
+def records_gradient(args: Sequence[object]) -> bool:
+    """Of tensors, and of lists of them."""
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
-def below_autograd(op: Operator, keys: Keys | None, args: Sequence[Any]) -> Tensor:
-    """Goes on from an Autograd kernel that was given `keys`, or starts a call that skips it."""
-    with torch._C._AutoDispatchBelowAutograd():
-        if keys is None:
-            return op(*args)
-        return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+def below_autograd(
+    op: Overload, on_cuda: Callable[..., Results], keys: Keys, args: Sequence[object]
+) -> Results:
+    """Goes on from a kernel that was given `keys`. `on_cuda` is the operator's CUDA kernel."""
+    keys = keys & _AFTER_AUTOGRAD
+    following = keys.highestPriorityTypeId()
+    if following == _CUDA:  # redispatching would only convert the arguments to C++ and back
+        return on_cuda(*args)
+    try:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys, *args)
+    except RuntimeError as error:
+        # Short of memory, the C++ kernels fail only on a bad argument.
+        if LOSES_VALUE_ERRORS and following == _CPU and "memory" not in str(error):
+            raise ValueError(str(error)) from None
+        raise
 
 
-def apply(function: Any, *args: Any) -> Tensor:
+def apply(function: type[Function], *args: object) -> Results:
     if not transforms_active():
         return function.apply(*args)
     with enable_single_level_autograd_function():
         return function.apply(*args)
 
 
-def tangents_enabled() -> Any:
+def tangents_enabled() -> AbstractContextManager[object]:
     """A context that undoes Function's switching off of forward AD, which outer levels need."""
     return forward_ad._set_fwd_grad_enabled(True)
 
@@ -95,10 +116,33 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def current_stream(tensor: Tensor) -> tuple[int, int] | None:
+Stream = tuple[int, int, int]
+
+
+def current_stream(tensor: Tensor) -> Stream | None:
     """Identifies the stream that work on `tensor` goes to, in a tenth of the public call's time."""
-    device = tensor.get_device()
-    return (device, torch._C._cuda_getCurrentRawStream(device)) if tensor.is_cuda else None
+    return torch._C._cuda_getCurrentStream(tensor.get_device()) if tensor.is_cuda else None
+
+
+def record_event(stream: Stream) -> torch.cuda.Event:
+    fields = dict(zip(("stream_id", "device_index", "device_type"), stream, strict=True))
+    return torch.cuda.Stream(**fields).record_event()
+
+
+def is_being_loaded(tensor: Tensor) -> bool:
+    """torch.load fills the tensors of its oldest file format after it has unpickled them all."""
+    return getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
+
+
+def has_dispatch_modes() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
+
+
+def count_flops(op: Overload, formula: Callable[..., int]) -> None:
+    """Teaches the active FlopCounterModes. Their module imports Triton, so it is not done ahead."""
+    for mode in _python_dispatch._get_current_dispatch_mode_stack():
+        if type(mode).__name__ == "_FlopCounterMode":
+            vars(mode)["counter"].flop_registry.setdefault(op.overloadpacket, formula)
 
 
 def runs_plainly() -> bool:
@@ -114,36 +158,14 @@ def runs_plainly() -> bool:
     )
 
 
-def nothing_intercepts() -> bool:
-    """Whether no compiler, mode, transform or forward derivative would act on an operator."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or transforms_active()
-        or torch._C._is_torch_function_mode_enabled()
-        or forward_ad._current_level >= 0
-    )
-
-
-def is_cuda(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_cuda
-
-
-def is_plain_cuda(tensor: Any) -> bool:
-    """Whether it is dense CUDA memory and no more: no subclass, wrapper or lazy negation."""
-    return type(tensor) in (Tensor, nn.Parameter) and not (
-        torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_IN_TENSOR
-    )
-
-
-def merge_traced_calls(op: Operator, library: torch.library.Library) -> None:
+def merge_traced_calls(op: Overload, library: torch.library.Library) -> None:
     """Makes a traced graph call `op(tensor, *scalars)` once for each distinct set of arguments.
 
     Inductor merges repeated calls only in training graphs. Under functionalization a write makes a
     new value, so the same value is proof of the same contents.
     """
 
-    def dispatch(mode: Any, func: Operator, types: Any, args: Any, kwargs: Any) -> Tensor:
+    def dispatch(mode: Any, func: Overload, types: Any, args: Any, kwargs: Any) -> Tensor:
         from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
 
         tensor, *scalars = args
@@ -162,7 +184,7 @@ def merge_traced_calls(op: Operator, library: torch.library.Library) -> None:
 
 def garbles_dtypes() -> bool:
     """Whether a call is being compiled by the AOTInductor that passes operators a wrong dtype."""
-    inductor = sys.modules.get("torch._inductor.virtualized") if _BEFORE_2_12 else None
+    inductor = sys.modules.get("torch._inductor.virtualized") if _RELEASE < (2, 12) else None
     return inductor is not None and inductor.V.aot_compilation
 
 
@@ -182,6 +204,20 @@ def children(module: nn.Module) -> list[Any]:
     return list(module._modules.values())
 
 
+def part(module: nn.Module, name: str) -> Any:
+    """`getattr` for a submodule, parameter or buffer, which torch finds only after a failure."""
+    if not torch.compiler.is_compiling():
+        for store in (module._parameters, module._modules, module._buffers):
+            if name in store:
+                return store[name]
+    return getattr(module, name)
+
+
+def is_from(method: object, owner: type) -> bool:
+    """Whether it was written in the module of `owner`. `functools.wraps` cannot feign that."""
+    return getattr(method, "__globals__", {}).get("__name__") == owner.__module__
+
+
 def has_own_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
@@ -189,11 +225,12 @@ def has_own_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or not is_from((kind := class_of(module)).forward, kind)
     )
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` does anything but run its class's `forward`."""
+    """Whether calling `module` does anything but run the `forward` that its class came with."""
     shared = nn.modules.module
     return has_own_hooks(module) or bool(
         shared._global_forward_hooks

@@ -133,7 +133,7 @@ def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> Node:
     given = [name for name, it in operands.items() if it is not None and it is not False]
     _log.info("fused %s as aggregate(%s)", found.result.name, ", ".join(["x", *given]))
     leading: Any = x, *edges, None, found.num_rows, False, TYPE_NAMES[value(found.result).dtype]
-    return insert(_ops.aggregate.default, *Aggregate(*leading, **operands))
+    return insert(_ops.aggregate.default, *Aggregate(*leading, **operands).values())
 
 
 def _row(index: Index, size: int | Node, insert: Any) -> Node:

@@ -8,37 +8,62 @@ gate(e) is 0 where `gate_x[i if gate_by_row else j] + gate_attr[e] <= 0`: the Re
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_ops._checks import (
     TYPE_NAMES,
+    Refusal,
     check_edge_index,
     check_eps,
     check_features,
-    check_limit,
     check_operand,
-    check_tensor,
     parse_float_type,
+    require,
 )
 from fused_ops._library import triton_module
-from fused_ops.graph import Edges
-from fused_ops.ops._register import (
-    Derivatives,
-    accumulator,
-    register_batching,
-    register_derivatives,
-    register_kernels,
-)
-from fused_ops.ops.sort_edges import check_csr, degrees
+from fused_ops._torch import Results
+from fused_ops.graph import Graph, sorted_edges
+from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
+from fused_ops.ops.register import register
+from fused_ops.ops.sort_edges import SortEdges, check_csr, degrees
+from fused_ops.ops.terms import Message, Nodes
 
+# These differentiate into each other, so this module reaches the others by their schemas.
 _ops = torch.ops.fused_ops
-_op = _ops.aggregate.default
 
 
-class Aggregate(NamedTuple):
+def reduce_neighbours(
+    nodes: Nodes, graph: Graph, message: Message, reduction: str, dtype: torch.dtype
+) -> Tensor:
+    """For terms that have been checked against each other."""
+    return aggregation(nodes, graph, message, reduction, dtype).run()
+
+
+def aggregation(
+    nodes: Nodes, graph: Graph, message: Message, reduction: str, dtype: torch.dtype
+) -> "Aggregate":
+    x, size, self_term = nodes
+    self_eps = eps = x_dst = None
+    if self_term is not None:
+        given, x_dst = self_term.eps, None if self_term.x_dst is x else self_term.x_dst
+        self_eps, eps = (0.0, given) if isinstance(given, Tensor) else (float(given), None)
+    edges = sorted_edges(graph, x.requires_grad and torch.is_grad_enabled())
+    rows = size[1], False, TYPE_NAMES[dtype]
+    return Aggregate(x, *edges, *rows, self_eps, eps, x_dst, reduction == "mean", *message)
+
+
+class Gate(NamedTuple):
+    gate_x: Tensor | None = None
+    gate_attr: Tensor | None = None
+    gate_by_row: bool = False
+
+
+@register(_ops.aggregate.default)
+class Aggregate(Operator):
     x: Tensor
     edge_index: Tensor
     csr: Tensor
@@ -57,174 +82,202 @@ class Aggregate(NamedTuple):
     gate_attr: Tensor | None = None
     gate_by_row: bool = False
 
-    @property
-    def out_dtype(self) -> torch.dtype:
-        return parse_float_type(self.out_type)
+    caches = ("csr_t",)
 
-    def run(self) -> Tensor:
-        return _call(*self)
+    def check(self) -> Refusal | None:
+        x = self.x
+        if refusal := check_features("x", x) or check_edge_index(self.edge_index, x.device):
+            return refusal
+        shape, num_edges = x.shape, self.edge_index.shape[1]
+        num_rows, num_cols, width, with_ids = self.num_rows, shape[-2], shape[-1], self._needs_ids()
+        return (
+            check_csr(self.csr, x.device, num_rows, num_cols, num_edges, with_ids)
+            or self._check_self_term(num_cols, width)
+            or self._check_message(num_cols, num_edges, width)
+        )
 
-    def gradients(self, wanted: set[str], grad: Tensor) -> Derivatives:
-        return _backward(self, wanted, grad)
+    def _check_self_term(self, num_cols: int, width: int) -> Refusal | None:
+        if self.self_eps is None and (self.eps is not None or self.x_dst is not None):
+            return Refusal("eps and x_dst need self_eps")
+        if self.self_eps is not None and self.x_dst is None and self.num_rows != num_cols:
+            return Refusal("x must have one row per target to be its own x_dst")
+        refusal = None if self.eps is None else check_eps(self.eps, self.x.device)
+        return refusal or check_operand("x_dst", self.x_dst, self.x, (self.num_rows, width))
+
+    def _check_message(self, num_cols: int, num_edges: int, width: int) -> Refusal | None:
+        if self.relu and (self.attr is None or self.gate_attr is not None):
+            return Refusal("relu needs attr and no gate")
+        if (self.gate_x is None) != (self.gate_attr is None):
+            return Refusal("gate_x and gate_attr go together")
+        if not self._needs_ids():
+            return None
+        if self.weight is not None and (self.attr is not None or self.gate_attr is not None):
+            return Refusal("weight cannot be combined with edge features")
+        x, gate_rows = self.x, self.num_rows if self.gate_by_row else num_cols
+        return (
+            check_operand("weight", self.weight, x, (num_edges,))
+            or check_operand("attr", self.attr, x, (num_edges, width))
+            or check_operand("gate_attr", self.gate_attr, x, (num_edges, width))
+            or check_operand("gate_x", self.gate_x, x, (gate_rows, width))
+        )
+
+    def allocate(self) -> Tensor:
+        require(self.check())
+        *leading, _, width = self.x.shape
+        # By keyword: torch first tries a positional tuple as an integer, which doubles the time.
+        size, dtype = (*leading, self.num_rows, width), parse_float_type(self.out_type)
+        return self.x.new_empty(size=size, dtype=dtype)
+
+    def launch(self, out: Tensor) -> None:
+        self_term = self.self_eps, self.eps, self.x_dst
+        message = self.weight, self.attr, self.relu, self.gate_x, self.gate_attr, self.gate_by_row
+        triton_module("aggregate").aggregate(
+            self.x, self.csr, out, self.edge_index.shape[1], *self_term, self.mean, *message
+        )
+
+    def decompose(self) -> Tensor:
+        dtype, (rows, cols) = parse_float_type(self.out_type), self._rows_and_cols()
+        x, rows, cols = self.x.to(accumulator(dtype, self.x.dtype)), rows.long(), cols.long()
+        messages = x.index_select(-2, cols)
+        messages = messages if self.attr is None else messages + self.attr
+        messages = messages.relu() if self.relu else messages
+        if self.gate_x is not None and self.gate_attr is not None:
+            gate = self.gate_x.index_select(-2, rows if self.gate_by_row else cols) + self.gate_attr
+            messages = messages.masked_fill(gate <= 0, 0)
+        messages = messages if self.weight is None else messages * self.weight.unsqueeze(-1)
+
+        def summed(terms: Tensor) -> Tensor:
+            zeros = terms.new_zeros((*terms.shape[:-2], self.num_rows, terms.shape[-1]))
+            return zeros.scatter_add(-2, rows.unsqueeze(-1).expand_as(terms), terms)
+
+        out = summed(messages)
+        if self.mean:
+            out = out / summed(torch.ones_like(messages[..., :1])).clamp(min=1)
+        if self.self_eps is not None:
+            out = out + self._self_scale(x) * self._self_features().to(x.dtype)
+        return out.to(dtype)
+
+    def saved(self, wanted: set[str]) -> list[str]:
+        names = []
+        if not wanted.isdisjoint(("x", "attr", "weight")):
+            names += ["edge_index", "csr"] if self.mean else ["edge_index"]
+        if "x" in wanted or "attr" in wanted:
+            names += ["x", "attr"] if self.relu else ["gate_x", "gate_attr"]
+        if "x" in wanted:
+            names += ["csr_t", "weight"]
+        if "x_dst" in wanted or ("x" in wanted and self.x_dst is None):
+            names.append("eps")
+        if "weight" in wanted or ("eps" in wanted and self.x_dst is None):
+            names.append("x")
+        if "eps" in wanted:
+            names.append("x_dst")
+        return names
+
+    def backward(self, wanted: set[str], grad: Tensor) -> Derivatives:
+        grads = {}
+        exact = accumulator(grad.dtype, self.x.dtype)
+        if "eps" in wanted and self.eps is not None:
+            dots = _ops.row_dot.default(grad, self._self_features(), None, None)
+            # Autograd casts it to the dtype of eps.
+            grads["eps"] = _ops.col_sum.default(dots.view(dots.numel(), *self.eps.shape))
+        if "x_dst" in wanted and self.x_dst is not None:
+            wide = grad.to(exact)
+            grads["x_dst"] = (wide * self._self_scale(wide)).to(self.x_dst.dtype)
+        if wanted.isdisjoint(("x", "attr", "weight")):
+            return grads
+
+        shared = grad  # what each edge into a row receives
+        if self.mean:
+            shared = grad / degrees(self.csr, self.num_rows).clamp(min=1).to(exact).unsqueeze(-1)
+        if "x" in wanted:
+            grads["x"] = self._reversed(shared, grad).run()
+        if "weight" in wanted and self.weight is not None:
+            dots = _ops.row_dot.default(shared, self.x, *self._rows_and_cols())
+            if dots.dim() > len(self.weight.shape):
+                dots = _ops.col_sum(dots.reshape(math.prod(dots.shape[:-1]), dots.shape[-1]))
+            grads["weight"] = dots.to(self.weight.dtype)
+        if "attr" in wanted and self.attr is not None:
+            (rows, cols), (gate_x, gate_attr, by_row) = self._rows_and_cols(), self._gate()
+            gate = gate_x, None if gate_x is None else rows if by_row else cols, gate_attr
+            summed_dims, out_type = grad.dim() - len(self.attr.shape), TYPE_NAMES[self.attr.dtype]
+            grads["attr"] = _ops.edge_gate.default(shared, rows, *gate, summed_dims, out_type)
+        return grads
+
+    def jvp(self, tangents: Derivatives) -> Tensor:
+        no_self_term = {"self_eps": None, "eps": None, "x_dst": None}
+        dtype = parse_float_type(self.out_type)
+        exact = self.replace(out_type=TYPE_NAMES[accumulator(dtype, self.x.dtype)])
+        linear = exact.replace(
+            x=tangents["x"] if "x" in tangents else zero_features(self.x, self.x.shape),
+            x_dst=tangents.get("x_dst"),
+            attr=tangents.get("attr"),
+            relu=False,
+            **self._gate()._asdict(),
+        )
+        if self.x_dst is not None and "x_dst" not in tangents:
+            linear = linear.replace(**no_self_term)
+        total = linear.run()
+        if "weight" in tangents:
+            total = total + exact.replace(weight=tangents["weight"], **no_self_term).run()
+        if "eps" in tangents:
+            scale = tangents["eps"].reshape(()).to(total.dtype)
+            total = total + scale * self._self_features().to(total.dtype)
+        return total.to(dtype)
+
+    def batch(self, size: int, batched: Collection[str]) -> Results:
+        trailing = {"x": 2, "x_dst": 2, "weight": 1, "attr": 2, "gate_x": 2, "gate_attr": 2}
+        return self.batch_as_leading(size, batched, trailing, "attr", "gate_attr")
+
+    def shardings(self) -> list[Sharding]:
+        return self.by_feature(self.x.ndim - 1, "x", "x_dst", "attr", "gate_x", "gate_attr")
+
+    def _needs_ids(self) -> bool:
+        return self.weight is not None or self.attr is not None or self.gate_attr is not None
+
+    def _rows_and_cols(self) -> tuple[Tensor, Tensor]:
+        return self.edge_index[int(not self.transposed)], self.edge_index[int(self.transposed)]
+
+    def _self_features(self) -> Tensor:
+        return self.x if self.x_dst is None else self.x_dst
+
+    def _self_scale(self, like: Tensor) -> Tensor:
+        scale = like.new_ones(()) + (self.self_eps or 0.0)
+        return scale if self.eps is None else scale + self.eps.reshape(()).to(like.dtype)
+
+    def _gate(self) -> Gate:
+        """The gate that derivatives pass through. Its own derivative is zero."""
+        x, attr = (self.x, self.attr) if self.relu else (self.gate_x, self.gate_attr)
+        if x is None or attr is None:
+            return Gate()
+        return Gate(x.detach(), attr.detach(), self.gate_by_row and not self.relu)
+
+    def _reversed(self, shared: Tensor, grad: Tensor) -> "Aggregate":
+        """The gradient of x is the same sum along the reversed edges, self term and all."""
+        rows, csr = (self.x.shape[-2], not self.transposed, TYPE_NAMES[self.x.dtype]), self.csr_t
+        if csr is None:
+            how = self.num_rows, not self.transposed, self._needs_ids(), False
+            csr = SortEdges(self.edge_index, rows[0], *how).run()
+        back = Aggregate(shared, self.edge_index, csr, None, *rows, weight=self.weight)
+        if self.self_eps is not None and self.x_dst is None:
+            back.self_eps, back.eps, back.x_dst = (
+                self.self_eps,
+                self.eps,
+                grad if self.mean else None,
+            )
+        back.gate_x, back.gate_attr, by_row = self._gate()
+        back.gate_by_row = back.gate_x is not None and not by_row
+        return back
 
 
-def _needs_ids(a: Aggregate) -> bool:
-    return a.weight is not None or a.attr is not None or a.gate_attr is not None
-
-
-def check_aggregate(a: Aggregate) -> None:
-    x = a.x
-    check_features("x", x)
-    check_edge_index(a.edge_index, x.device)
-    check_tensor("csr", a.csr, x.device)
-    (num_cols, width), num_edges = x.shape[-2:], a.edge_index.shape[1]
-    check_limit(a.num_rows, "nodes")
-    check_limit(num_cols, "nodes")
-    check_limit(num_edges, "edges")
-    check_csr(a.csr, a.num_rows, num_cols, num_edges, _needs_ids(a))
-    if a.self_eps is None:
-        if a.eps is not None or a.x_dst is not None:
-            raise ValueError("eps and x_dst need self_eps")
-    elif a.x_dst is None and a.num_rows != num_cols:
-        raise ValueError("x must have one row per target to be its own x_dst")
-    if a.eps is not None:
-        check_eps(a.eps, x)
-    if a.weight is not None and (a.attr is not None or a.gate_attr is not None):
-        raise ValueError("weight cannot be combined with edge features")
-    if a.relu and (a.attr is None or a.gate_attr is not None):
-        raise ValueError("relu needs attr and no gate")
-    if (a.gate_x is None) != (a.gate_attr is None):
-        raise ValueError("gate_x and gate_attr go together")
-    check_operand("x_dst", a.x_dst, x, (a.num_rows, width))
-    if not _needs_ids(a):
-        return
-    check_operand("weight", a.weight, x, (num_edges,))
-    check_operand("attr", a.attr, x, (num_edges, width))
-    check_operand("gate_attr", a.gate_attr, x, (num_edges, width))
-    check_operand("gate_x", a.gate_x, x, (a.num_rows if a.gate_by_row else num_cols, width))
-
-
-def _allocate(a: Aggregate) -> Tensor:
-    check_aggregate(a)
-    *leading, _, width = a.x.shape
-    # By keyword: torch first tries a positional tuple as an integer, which doubles the time.
-    return a.x.new_empty(size=(*leading, a.num_rows, width), dtype=a.out_dtype)
-
-
-def _launch(a: Aggregate, out: Tensor) -> None:
-    x, edge_index, csr, _, _, _, _, *options = a
-    triton_module("aggregate").aggregate(x, csr, out, edge_index.shape[1], *options)
-
-
-def _gate(a: Aggregate) -> dict[str, Any]:
-    """The gate that derivatives pass through. Its own derivative is zero."""
-    x, attr, by_row = (a.x, a.attr, False) if a.relu else (a.gate_x, a.gate_attr, a.gate_by_row)
-    if x is None or attr is None:
-        return {"gate_x": None, "gate_attr": None, "gate_by_row": False}
-    return {"gate_x": x.detach(), "gate_attr": attr.detach(), "gate_by_row": by_row}
-
-
-def _own(a: Aggregate) -> Tensor:
-    return a.x if a.x_dst is None else a.x_dst
+def sum_along(
+    x: Tensor, cols: Tensor, rows: Tensor, num_rows: int, dtype: torch.dtype
+) -> Aggregate:
+    """The sum along the edges `cols -> rows`, ready to be given a message."""
+    edge_index = torch.stack((cols, rows))
+    csr = SortEdges(edge_index, num_rows, x.shape[-2], False, True, False).run()
+    return Aggregate(x, edge_index, csr, None, num_rows, False, TYPE_NAMES[dtype])
 
 
 def zero_features(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Node features for an aggregation of edge features alone: one row of zeros, broadcast."""
     return like.new_zeros(shape[-1]).expand(shape)
-
-
-def _saved(a: Aggregate, wanted: set[str]) -> list[str]:
-    names = []
-    if wanted & {"x", "attr", "weight"}:
-        names += ["edge_index", "csr"] if a.mean else ["edge_index"]
-    if wanted & {"x", "attr"}:
-        names += ["x", "attr"] if a.relu else ["gate_x", "gate_attr"]
-    if "x" in wanted:
-        names += ["csr_t", "weight"]
-    if "x_dst" in wanted or ("x" in wanted and a.x_dst is None):
-        names.append("eps")
-    if "weight" in wanted or ("eps" in wanted and a.x_dst is None):
-        names.append("x")
-    if "eps" in wanted:
-        names.append("x_dst")
-    return names
-
-
-def _backward(a: Aggregate, wanted: set[str], grad: Tensor) -> Derivatives:
-    grads = {}
-    exact = accumulator(grad.dtype, a.x.dtype)
-    if "eps" in wanted and a.eps is not None:
-        dots = _ops.row_dot(grad, _own(a), None, None)
-        grads["eps"] = _ops.col_sum(dots.reshape(-1)).reshape(a.eps.shape).to(a.eps.dtype)
-    if "x_dst" in wanted and a.x_dst is not None:
-        scale = grad.new_ones((), dtype=exact) + (a.self_eps or 0.0)
-        if a.eps is not None:
-            scale = scale + a.eps.reshape(()).to(exact)
-        grads["x_dst"] = (grad.to(exact) * scale).to(a.x_dst.dtype)
-    if not wanted & {"x", "attr", "weight"}:
-        return grads
-
-    shared = grad  # what each edge into a row receives
-    if a.mean:
-        shared = grad / degrees(a.csr, a.num_rows).clamp(min=1).to(exact).unsqueeze(-1)
-    if "x" in wanted:
-        grads["x"] = _transposed(a, shared, grad).run()
-    if wanted & {"attr", "weight"}:
-        rows, cols = a.edge_index[0 if a.transposed else 1], a.edge_index[1 if a.transposed else 0]
-    if "weight" in wanted and a.weight is not None:
-        dots = _ops.row_dot(shared, a.x, rows, cols)
-        if dots.dim() > len(a.weight.shape):
-            dots = _ops.col_sum(dots.reshape(math.prod(dots.shape[:-1]), dots.shape[-1]))
-        grads["weight"] = dots.to(a.weight.dtype)
-    if "attr" in wanted and a.attr is not None:
-        gate_x, gate_attr, by_row = _gate(a).values()
-        gate_index = None if gate_x is None else rows if by_row else cols
-        summed_dims = grad.dim() - len(a.attr.shape)
-        grads["attr"] = _ops.edge_gate(
-            shared, rows, gate_x, gate_index, gate_attr, summed_dims, TYPE_NAMES[a.attr.dtype]
-        )
-    return grads
-
-
-def _transposed(a: Aggregate, shared: Tensor, grad: Tensor) -> Aggregate:
-    """The gradient of x is the same aggregation along the reversed edges, self term and all."""
-    num_cols = a.x.shape[-2]
-    if a.csr_t is not None:
-        edges = Edges(a.edge_index, a.csr_t, None, num_cols, not a.transposed)
-    else:
-        size = (a.num_rows, num_cols) if a.transposed else (num_cols, a.num_rows)
-        edges = Edges.sort(a.edge_index, size, not a.transposed, _needs_ids(a))
-    gate_x, gate_attr, by_row = _gate(a).values()
-    gate = gate_x, gate_attr, gate_x is not None and not by_row
-    own: Any = None, None, None
-    if a.self_eps is not None and a.x_dst is None:
-        own = a.self_eps, a.eps, grad if a.mean else None
-    options: Any = *own, False, a.weight, None, False, *gate
-    return Aggregate(shared, *edges, TYPE_NAMES[a.x.dtype], *options)
-
-
-def _jvp(a: Aggregate, tangents: Derivatives) -> Tensor:
-    no_self: dict[str, Any] = {"self_eps": None, "eps": None, "x_dst": None}
-    exact = a._replace(out_type=TYPE_NAMES[accumulator(a.out_dtype, a.x.dtype)])
-    linear = exact._replace(
-        x=tangents["x"] if "x" in tangents else zero_features(a.x, a.x.shape),
-        x_dst=tangents.get("x_dst"),
-        attr=tangents.get("attr"),
-        relu=False,
-        **_gate(a),
-    )
-    if a.x_dst is not None and "x_dst" not in tangents:
-        linear = linear._replace(**no_self)
-    total = linear.run()
-    if "weight" in tangents:
-        total = total + exact._replace(weight=tangents["weight"], **no_self).run()
-    if "eps" in tangents:
-        total = total + tangents["eps"].reshape(()).to(total.dtype) * _own(a).to(total.dtype)
-    return total.to(a.out_dtype)
-
-
-register_kernels(_op, Aggregate, _allocate, _launch)
-_call = register_derivatives(_op, Aggregate, _saved, _backward, _jvp)
-register_batching(
-    _op, Aggregate, {"x": 2, "x_dst": 2, "weight": 1, "attr": 2, "gate_x": 2, "gate_attr": 2}
-)

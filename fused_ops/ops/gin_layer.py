@@ -3,28 +3,30 @@
 With a derivative to record, or on a GPU, it is `aggregate` followed by torch's own operators.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fused_ops import _torch
-from fused_ops._checks import check_floats
+from fused_ops._checks import Refusal, check_floats, parse_float_type, require
 from fused_ops._library import cpu_capability
 from fused_ops.graph import Graph
-from fused_ops.ops._register import accumulator, library, register_autograd_kernel
-from fused_ops.ops.aggregate import Aggregate, check_aggregate
-from fused_ops.ops.gin_aggregate import (
+from fused_ops.ops.aggregate import Aggregate, aggregation
+from fused_ops.ops.operator import Operator, accumulator
+from fused_ops.ops.register import register
+from fused_ops.ops.terms import (
     Features,
+    Message,
     Size,
-    check_nodes,
-    is_mean,
+    as_graph,
+    require_nodes,
+    require_reduction,
     result_dtype,
-    sorted_edges,
 )
+from fused_ops.ops.traceable import traceable
 
-_op = torch.ops.fused_ops.gin_layer.default
 ONLY_ON_THE_CPU = "the whole layer fuses only on the CPU"
 
 
@@ -52,6 +54,15 @@ class Linear(NamedTuple):
     shift: Tensor | None = None
 
 
+class Mlp(NamedTuple):
+    """With a ReLU between the two."""
+
+    first: Linear
+    second: Linear
+    final_relu: bool
+
+
+@traceable
 def gin_layer(
     x: Features,
     graph: Tensor | Graph,
@@ -81,96 +92,73 @@ def gin_layer(
 
     The rest is as in `gin_aggregate`.
     """
-    nodes = check_nodes(x, graph, eps, size)
+    nodes, reduction = require_nodes(x, graph, eps, size), require_reduction(reduce)
+    if reduction not in ("sum", "mean"):
+        raise ValueError(f"reduce must be 'sum' or 'mean' in gin_layer, got {reduce!r}")
     for name, norm in (("norm1", norm1), ("norm2", norm2)):
         if norm is not None and not (isinstance(norm, (tuple, list)) and len(norm) == 2):
             raise ValueError(f"{name} must be a pair (scale, shift)")
-    first, second = Linear(weight1, bias1, *norm1 or ()), Linear(weight2, bias2, *norm2 or ())
-    check_linears(nodes.x, first, second)
-    dtype, mean = result_dtype(out_dtype, nodes.x, nodes.x_dst), is_mean(reduce)
-    aggregation = nodes.aggregation(sorted_edges(graph, nodes, with_ids=False), dtype, mean)
-    if why_not_one_pass(aggregation, first, second) is None:
-        return one_pass(aggregation, first, second, final_relu)
-    return _compose(aggregation, first, second, final_relu)
+    mlp = Mlp(
+        Linear(weight1, bias1, *norm1 or ()), Linear(weight2, bias2, *norm2 or ()), final_relu
+    )
+    require(check_mlp(nodes.x, mlp))
+    message, dtype = Message(), result_dtype(out_dtype, x)
+    sums = aggregation(nodes, as_graph(graph, nodes, message), message, reduction, dtype)
+    return _in_parts(sums, mlp) if why_not_one_pass(sums, mlp) else one_pass(sums, mlp)
 
 
-def check_linears(x: Tensor, first: Linear, second: Linear) -> None:
-    width = x.shape[-1]
-    for number, linear in enumerate((first, second), 1):
-        check_floats(f"weight{number}", linear.weight, x.device)
-        if linear.weight.dim() != 2 or linear.weight.shape[1] != width:
-            shape = list(linear.weight.shape)
-            raise ValueError(f"weight{number} must have shape [out, {width}], got {shape}")
-        width = linear.weight.shape[0]
-        if (linear.scale is None) != (linear.shift is None):
-            raise ValueError(f"norm{number} must be a pair (scale, shift)")
-        for name, vector in (("bias", linear.bias), ("norm", linear.scale), ("norm", linear.shift)):
+def check_mlp(x: Tensor, mlp: Mlp) -> Refusal | None:
+    width, device = x.shape[-1], x.device
+    for number, (weight, bias, scale, shift) in (("1", mlp.first), ("2", mlp.second)):
+        if refusal := check_floats("weight" + number, weight, device):
+            return refusal
+        if weight.dim() != 2 or weight.shape[1] != width:
+            return Refusal(
+                f"weight{number} must have shape [out, {width}], got {list(weight.shape)}"
+            )
+        width = weight.shape[0]
+        if (scale is None) != (shift is None):
+            return Refusal(f"norm{number} must be a pair (scale, shift)")
+        for name, vector in (("bias", bias), ("norm", scale), ("norm", shift)):
             if vector is None:
                 continue
-            check_floats(f"{name}{number}", vector, x.device)
+            if refusal := check_floats(name + number, vector, device):
+                return refusal
             if vector.dim() != 1 or vector.shape[0] != width:
-                shape = list(vector.shape)
-                raise ValueError(f"{name}{number} must have shape [{width}], got {shape}")
+                return Refusal(
+                    f"{name}{number} must have shape [{width}], got {list(vector.shape)}"
+                )
+    return None
 
 
-def _tensors(a: Aggregate, first: Linear, second: Linear) -> list[Tensor]:
-    return [tensor for tensor in (a.x, a.x_dst, *first, *second) if tensor is not None]
-
-
-def _mixes_float64(a: Aggregate, tensors: list[Tensor]) -> bool:
-    if a.out_dtype == torch.float64:
-        return a.x.dtype != torch.float64
-    return torch.float64 in [tensor.dtype for tensor in tensors]
-
-
-def why_not_one_pass(a: Aggregate, first: Linear, second: Linear) -> str | None:
-    tensors = _tensors(a, first, second)
-    if not a.x.is_cpu:
+def why_not_one_pass(sums: Aggregate, mlp: Mlp) -> str | None:
+    tensors = _tensors(sums, mlp)
+    if not sums.x.is_cpu:
         return ONLY_ON_THE_CPU
     if _torch.transforms_active() or (
         torch.is_grad_enabled()
-        and any(it is not None and it.requires_grad for it in (a.eps, *tensors))
+        and any(it is not None and it.requires_grad for it in (sums.eps, *tensors))
     ):
         return "a derivative is needed"
     if not all(map(_torch.is_ordinary, tensors)):
         return "an operand is of a tensor subclass"
-    if _mixes_float64(a, tensors):
+    if _mixes_float64(sums, tensors):
         return "float64 is mixed with other dtypes"
-    if _torch_multiplies_faster(a, first, second):
+    if _torch_multiplies_faster(sums, mlp):
         return "torch's matrix product is faster at this size"
     return None
 
 
-def _torch_multiplies_faster(a: Aggregate, first: Linear, second: Linear) -> bool:
-    """By the measurements of bench/gin_layer.py."""
-    widest = _WIDEST_LAYERS.get(a.out_dtype)
-    # Unlike ours, the bits of torch's product may depend on the number of threads.
-    if widest is None or torch.are_deterministic_algorithms_enabled():
-        return False
-    products = first.weight.numel() + second.weight.numel()
-    if products > 2 * widest**2:
-        return True
-    # Packing the weights takes many rows to repay. A traced graph must serve any number of them.
-    return not torch.compiler.is_compiling() and products > max(2 * 128**2, 256 * a.num_rows)
+def one_pass(sums: Aggregate, mlp: Mlp) -> Tensor:
+    edges = sums.edge_index, sums.csr, sums.num_rows, sums.transposed
+    rest = sums.out_type, sums.self_eps, sums.eps, sums.x_dst, sums.mean
+    return GinLayer(sums.x, *edges, *rest, *mlp.first, *mlp.second, mlp.final_relu).run()
 
 
-def one_pass(a: Aggregate, first: Linear, second: Linear, final_relu: bool) -> Tensor:
-    graph = a.edge_index, a.csr, a.num_rows, a.transposed
-    own = a.self_eps, a.eps, a.x_dst
-    return _call(a.x, *graph, a.out_type, *own, a.mean, *first, *second, final_relu)
-
-
-def _unpack(
-    x: Tensor, edge_index: Tensor, csr: Tensor, *rest: Any
-) -> tuple[Aggregate, Linear, Linear, bool]:
-    """The inverse of `one_pass`."""
-    aggregation = Aggregate(x, edge_index, csr, None, *rest[:7])
-    return aggregation, Linear(*rest[7:11]), Linear(*rest[11:15]), rest[15]
-
-
-def _compose(a: Aggregate, first: Linear, second: Linear, final_relu: bool) -> Tensor:
-    out, dtype = a.run(), a.out_dtype
-    for (weight, bias, scale, shift), relu in ((first, True), (second, final_relu)):
+def _in_parts(sums: Aggregate, mlp: Mlp) -> Tensor:
+    out = sums.run()
+    dtype = out.dtype
+    for (weight, bias, scale, shift), relu in ((mlp.first, True), (mlp.second, mlp.final_relu)):
         with torch.autocast("cuda" if out.is_cuda else "cpu", enabled=False):
             out = functional.linear(out, weight.to(dtype), None if bias is None else bias.to(dtype))
         if scale is not None and shift is not None:
@@ -181,23 +169,69 @@ def _compose(a: Aggregate, first: Linear, second: Linear, final_relu: bool) -> T
     return out
 
 
-def _allocate(*values: Any) -> Tensor:
-    a, first, second, _ = _unpack(*values)
-    check_aggregate(a)
-    check_linears(a.x, first, second)
-    if _mixes_float64(a, _tensors(a, first, second)):
-        raise ValueError("x, the parameters and out_dtype must all be float64, or none")
-    return a.x.new_empty((*a.x.shape[:-2], a.num_rows, second.weight.shape[0]), dtype=a.out_dtype)
+def _tensors(sums: Aggregate, mlp: Mlp) -> list[Tensor]:
+    return [it for it in (sums.x, sums.x_dst, *mlp.first, *mlp.second) if it is not None]
 
 
-def _differentiable(keys: _torch.Keys | None, *values: Any) -> Tensor:
-    if _torch.records_gradient(values) or (
-        _torch.may_carry_tangent(keys) and _torch.has_tangent(values)
-    ):
-        return _compose(*_unpack(*values))
-    return _torch.below_autograd(_op, keys, values)
+def _mixes_float64(sums: Aggregate, tensors: list[Tensor]) -> bool:
+    if sums.out_type == "float64":
+        return sums.x.dtype != torch.float64
+    return torch.float64 in [tensor.dtype for tensor in tensors]
 
 
-library.impl(_op, _allocate, "Meta")
-library.impl(_op, lambda *values: _compose(*_unpack(*values)), "CUDA")
-_call = register_autograd_kernel(_op, _differentiable)
+def _torch_multiplies_faster(sums: Aggregate, mlp: Mlp) -> bool:
+    """By the measurements of bench/gin_layer.py."""
+    widest = _WIDEST_LAYERS.get(parse_float_type(sums.out_type))
+    # Unlike ours, the bits of torch's product may depend on the number of threads.
+    if widest is None or torch.are_deterministic_algorithms_enabled():
+        return False
+    products = mlp.first.weight.numel() + mlp.second.weight.numel()
+    if products > 2 * widest**2:
+        return True
+    # Packing the weights takes many rows to repay. A traced graph must serve any number of them.
+    return not torch.compiler.is_compiling() and products > max(2 * 128**2, 256 * sums.num_rows)
+
+
+@register(torch.ops.fused_ops.gin_layer.default)
+class GinLayer(Operator):
+    x: Tensor
+    edge_index: Tensor
+    csr: Tensor
+    num_rows: int
+    transposed: bool
+    out_type: str
+    self_eps: float | None
+    eps: Tensor | None
+    x_dst: Tensor | None
+    mean: bool
+    weight1: Tensor
+    bias1: Tensor | None
+    scale1: Tensor | None
+    shift1: Tensor | None
+    weight2: Tensor
+    bias2: Tensor | None
+    scale2: Tensor | None
+    shift2: Tensor | None
+    final_relu: bool
+
+    def allocate(self) -> Tensor:
+        sums, mlp = self._parts()
+        require(sums.check() or check_mlp(self.x, mlp))
+        if _mixes_float64(sums, _tensors(sums, mlp)):
+            raise ValueError("x, the parameters and out_dtype must all be float64, or none")
+        size = *self.x.shape[:-2], self.num_rows, self.weight2.shape[0]
+        return self.x.new_empty(size, dtype=parse_float_type(self.out_type))
+
+    def decompose(self) -> Tensor:
+        return _in_parts(*self._parts())
+
+    def flops(self) -> int:
+        rows = self.x.shape[:-2].numel() * self.num_rows
+        return 2 * rows * (self.weight1.numel() + self.weight2.numel())
+
+    def _parts(self) -> tuple[Aggregate, Mlp]:
+        edges = self.edge_index, self.csr, None, self.num_rows, self.transposed
+        rest = self.out_type, self.self_eps, self.eps, self.x_dst, self.mean
+        first = Linear(self.weight1, self.bias1, self.scale1, self.shift1)
+        second = Linear(self.weight2, self.bias2, self.scale2, self.shift2)
+        return Aggregate(self.x, *edges, *rest), Mlp(first, second, self.final_relu)

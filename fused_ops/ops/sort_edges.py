@@ -1,26 +1,16 @@
-"""`sort_edges` groups a graph's edges by the row that receives them; see csrc/cpu/views.h."""
-
-from typing import NamedTuple
+"""The operators that group a graph's edges by the row that receives them; see csrc/cpu/views.h."""
 
 import torch
 from torch import Tensor
 
 from fused_ops import _torch
-from fused_ops._checks import check_edge_index, check_limit
+from fused_ops._checks import Refusal, check_edge_index, check_limit, check_tensor, require
 from fused_ops._library import triton_module
-from fused_ops.ops._register import library, register_batching, register_kernels
+from fused_ops.ops.operator import Operator
+from fused_ops.ops.register import library, register
 
-_op = torch.ops.fused_ops.sort_edges.default
+_ops = torch.ops.fused_ops
 _MARK_SPACING = 64
-
-
-class SortEdges(NamedTuple):
-    edge_index: Tensor
-    num_rows: int
-    num_cols: int
-    transposed: bool  # group by source, not by target
-    with_ids: bool  # also keep each edge's place in edge_index
-    presorted: bool  # they are grouped already, which is checked
 
 
 def csr_length(num_rows: int, num_edges: int, with_ids: bool) -> int:
@@ -32,43 +22,107 @@ def degrees(csr: Tensor, num_rows: int) -> Tensor:
     return csr.narrow(0, 1, num_rows) - csr.narrow(0, 0, num_rows)
 
 
-def check_csr(csr: Tensor, num_rows: int, num_cols: int, num_edges: int, needs_ids: bool) -> None:
-    length = csr.numel()
-    if not isinstance(length + num_rows + num_edges, int):
-        return  # symbolic sizes are checked when the kernel runs
-    with_ids = length == csr_length(num_rows, num_edges, True)
+def check_csr(
+    csr: Tensor, device: torch.device, num_rows: int, num_cols: int, num_edges: int, needs_ids: bool
+) -> Refusal | None:
+    if refusal := check_tensor("csr", csr, device) or _check_nodes(num_rows, num_cols):
+        return refusal
+    ids = csr.numel() - csr_length(num_rows, num_edges, False)
+    if not isinstance(ids, int):
+        return None  # symbolic sizes are checked when the kernel runs
     if (
-        (csr.dtype, csr.dim()) != (torch.int32, 1)
+        csr.dtype is not torch.int32
+        or csr.dim() != 1
         or not csr.is_contiguous()
-        or not (with_ids or length == csr_length(num_rows, num_edges, False))
+        or ids not in (0, num_edges)
         or (num_edges > 0 and 0 in (num_rows, num_cols))
     ):
-        raise ValueError("csr is damaged, or was sorted for a graph of another size")
-    if needs_ids and not with_ids:
-        raise ValueError("edge weights and features need a csr that was sorted with ids")
+        return Refusal("csr is damaged, or was sorted for a graph of another size")
+    if needs_ids and ids != num_edges:
+        return Refusal("edge weights and features need a csr that was sorted with ids")
+    return None
 
 
-def _allocate(args: SortEdges) -> Tensor:
-    check_edge_index(args.edge_index)
-    num_edges = args.edge_index.shape[1]
-    check_limit(num_edges, "edges")
-    check_limit(args.num_rows, "nodes")
-    check_limit(args.num_cols, "nodes")
-    length = csr_length(args.num_rows, num_edges, args.with_ids)
-    return args.edge_index.new_empty(length, dtype=torch.int32)
+def _check_nodes(num_rows: int, num_cols: int) -> Refusal | None:
+    return check_limit(num_rows, "nodes") or check_limit(num_cols, "nodes")
 
 
-def _launch(args: SortEdges, csr: Tensor) -> None:
-    edge_index, num_rows, num_cols, transposed, with_ids, presorted = args
-    num_edges = edge_index.shape[1]
-    if num_edges == 0:
-        csr.zero_()
-        return
-    axis, size = (0, (num_rows, num_cols)) if transposed else (1, (num_cols, num_rows))
-    how = size, num_edges, axis, with_ids, axis if presorted else None, csr.device
-    triton_module("sort_edges").sorter(*how).sort(edge_index, csr)
+@register(_ops.sort_edges.default)
+class SortEdges(Operator):
+    edge_index: Tensor
+    num_rows: int
+    num_cols: int
+    transposed: bool  # group by source, not by target
+    with_ids: bool  # also keep each edge's place in edge_index
+    presorted: bool  # they are grouped already, which is checked
+
+    def allocate(self) -> Tensor:
+        require(check_edge_index(self.edge_index) or _check_nodes(self.num_rows, self.num_cols))
+        length = csr_length(self.num_rows, self.edge_index.shape[1], self.with_ids)
+        return self.edge_index.new_empty(length, dtype=torch.int32)
+
+    def launch(self, csr: Tensor, snapshot: Tensor | None = None) -> None:
+        how = self.num_rows, self.num_cols, self.transposed, self.with_ids, self.presorted
+        triton_module("sort_edges").sort_edges(self.edge_index, *how, csr, snapshot)
 
 
-register_kernels(_op, SortEdges, _allocate, _launch)
-register_batching(_op, SortEdges, {})
-_torch.merge_traced_calls(_op, library)
+_torch.merge_traced_calls(SortEdges.op, library)
+
+
+@register(_ops.snapshot_edges.default)
+class SnapshotEdges(Operator):
+    """An int32 copy of the edges, and the csr of that very copy, by target."""
+
+    edge_index: Tensor
+    num_src: int
+    num_dst: int
+    with_ids: bool
+    presorted: bool
+
+    result_names = "snapshot", "csr"
+
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        csr = self._sort().allocate()
+        return csr.new_empty(size=self.edge_index.shape), csr
+
+    def launch(self, snapshot: Tensor, csr: Tensor) -> None:
+        self._sort().launch(csr, snapshot)
+
+    def _sort(self) -> SortEdges:
+        size = self.num_dst, self.num_src
+        return SortEdges(self.edge_index, *size, False, self.with_ids, self.presorted)
+
+
+@register(_ops.follow_edges.default)
+class FollowEdges(Operator):
+    """Redoes a snapshot and its csrs if `edge_index` differs, which only the GPU finds out."""
+
+    edge_index: Tensor
+    snapshot: Tensor
+    csr: Tensor
+    csr_t: Tensor | None
+    num_src: int
+    num_dst: int
+    with_ids: bool
+
+    result_names = ()
+
+    def allocate(self) -> None:
+        require(check_edge_index(self.edge_index) or _check_nodes(self.num_src, self.num_dst))
+        shape, device = self.edge_index.shape, self.edge_index.device
+        shapes = [
+            (self.snapshot, shape),
+            (self.csr, (csr_length(self.num_dst, shape[1], self.with_ids),)),
+            (self.csr_t, (csr_length(self.num_src, shape[1], self.with_ids),)),
+        ]
+        for it, wanted in shapes:
+            if it is not None and not (
+                (it.shape, it.dtype, it.device) == (wanted, torch.int32, device)
+                and it.is_contiguous()
+                and it.storage_offset() == 0
+            ):
+                raise ValueError("snapshot, csr and csr_t must come from edges of these sizes")
+
+    def launch(self) -> None:
+        held, size = (self.snapshot, self.csr, self.csr_t), (self.num_src, self.num_dst)
+        triton_module("sort_edges").follow_edges(self.edge_index, *held, *size, self.with_ids)

@@ -12,9 +12,11 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
-from fused_ops.pyg.forward import fused_forward, stock_edges
-from fused_ops.pyg.recent import forget
-from fused_ops.pyg.report import Row
+from fused_ops._checks import Refusal
+from fused_ops.graph.sharing import forget
+from fused_ops.pyg import gin
+from fused_ops.pyg.plan import stock_edges
+from fused_ops.pyg.report import Row, record
 
 __all__ = ["FUSED", "GINConv", "GINEConv", "describe", "forget"]
 
@@ -41,9 +43,10 @@ class GINConv(pyg.GINConv):
 
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         if not torch.jit.is_scripting():
-            out = fused_forward(self, x, edge_index, size, gine=False)
-            if out is not None:
-                return out
+            planned = gin.plan_gin(self, x, edge_index, size)
+            if not isinstance(planned, Refusal):
+                return gin.run(self, *planned)
+            record(self, "stock", planned.reason)
             edge_index, size = stock_edges(edge_index, size)
         return self._stock_forward(x, edge_index, size)
 
@@ -60,9 +63,10 @@ class GINEConv(pyg.GINEConv):
         size: Size = None,
     ) -> Tensor:
         if not torch.jit.is_scripting():
-            out = fused_forward(self, x, edge_index, size, gine=True, edge_attr=edge_attr)
-            if out is not None:
-                return out
+            planned = gin.plan_gine(self, x, edge_index, edge_attr, size)
+            if not isinstance(planned, Refusal):
+                return gin.run(self, *planned)
+            record(self, "stock", planned.reason)
             edge_index, size = stock_edges(edge_index, size)
         return self._stock_forward(x, edge_index, edge_attr, size)
 

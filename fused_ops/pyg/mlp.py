@@ -7,8 +7,8 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 from fused_ops import _torch
-from fused_ops.ops._register import accumulator
-from fused_ops.ops.gin_layer import Linear
+from fused_ops.ops.gin_layer import Linear, Mlp
+from fused_ops.ops.operator import accumulator
 
 _LINEARS = (nn.Linear, pyg.Linear)
 
@@ -24,14 +24,14 @@ def first_linear(module: Any) -> Any:
     return first_linear(parts[0]) if parts else None
 
 
-def read_mlp(module: Any, x: Tensor) -> tuple[Linear, Linear, bool] | None:
+def read_mlp(module: Any, x: Tensor) -> Mlp | None:
     """The two Linears and whether a ReLU comes last, if `module` is that and no more on `x`."""
     linears: list[Linear] = []
     rectified = False
     for step in _steps(module):
         kind = _torch.class_of(step)
         if kind in _LINEARS and (rectified or not linears):
-            linears.append(Linear(step.weight, step.bias))
+            linears.append(Linear(_torch.part(step, "weight"), _torch.part(step, "bias")))
             rectified = False
         elif kind is nn.ReLU and linears:
             rectified = True
@@ -44,7 +44,7 @@ def read_mlp(module: Any, x: Tensor) -> tuple[Linear, Linear, bool] | None:
             return None
     if len(linears) != 2 or any(type(it.weight) is nn.UninitializedParameter for it in linears):
         return None
-    return linears[0], linears[1], rectified
+    return Mlp(linears[0], linears[1], rectified)
 
 
 def _steps(module: Any) -> list[Any]:

@@ -1,19 +1,11 @@
-"""Each operator in plain torch, with the signatures of the real ones.
-
-These are slow and check nothing. They compute in float64 and cast at the end.
-"""
+"""Neighbour reductions, and the layer around one."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fused_ops.graph import Graph
-from fused_ops.ops.gin_aggregate import Features, Size, result_dtype
-
-
-def col_sum(x: Tensor, ks: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
-    return x.to(dtype).sum(0, dtype=torch.float64 if dtype.is_floating_point else None).to(dtype)
+from fused_ops.ops.terms import Features, Size, result_dtype
 
 
 def gin_aggregate(
@@ -108,4 +100,4 @@ def _scatter(
     if x_dst is not None:
         eps = eps.double().reshape(()) if isinstance(eps, Tensor) else eps
         out = out + (1 + eps) * x_dst.double()
-    return out.to(result_dtype(out_dtype, x_src, x_dst))
+    return out.to(result_dtype(out_dtype, x))

@@ -1,0 +1,72 @@
+"""The one place that decides whether layers may share the sort of a plain `edge_index`.
+
+Nothing but the contents can prove that two tensors hold the same edges, or that one is unchanged.
+So the sizes only find a candidate, which is then compared. A sorted graph lasts until its origin's
+memory is freed, or the last layer that used it moves on to another.
+"""
+
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from fused_ops import _torch
+from fused_ops.graph import Graph, can_keep, followed, holds, sort_for_one_call, sort_to_keep
+
+
+class _Entry:
+    __slots__ = ("__weakref__", "held", "memory", "stamp", "watch")
+
+    def __init__(
+        self, graph: Graph, memory: torch.UntypedStorage, stamp: Hashable, origin: Tensor
+    ) -> None:
+        self.held = held = [graph]  # the callback must not refer to the entry: a cycle
+        self.watch = weakref.ref(origin.untyped_storage(), lambda _: held.clear())
+        self.memory, self.stamp = weakref.ref(memory), stamp
+
+
+_by_sizes: weakref.WeakValueDictionary[Hashable, _Entry] = weakref.WeakValueDictionary()
+_by_layer: weakref.WeakKeyDictionary[nn.Module, _Entry] = weakref.WeakKeyDictionary()
+
+
+def shared_graph(
+    layer: nn.Module,
+    edge_index: Tensor,
+    size: tuple[int, int],
+    with_ids: bool,
+    sorted_axis: int | None,
+    origin: Tensor,
+) -> Graph:
+    """The edges, sorted only if need be. `origin` is the caller's tensor that they came from."""
+    if not can_keep(edge_index) or type(edge_index) is not Tensor or edge_index.is_meta:
+        return sort_for_one_call(edge_index, size, with_ids, sorted_axis)
+    sizes = edge_index.shape[1], size, with_ids, sorted_axis
+    key = sizes, _torch.current_stream(edge_index), torch.is_inference_mode_enabled()
+    memory = edge_index.untyped_storage()
+    stamp = edge_index.data_ptr(), edge_index.stride(), _torch.version(origin)
+
+    entry, graph = _by_sizes.get(key), None
+    for candidate in entry.held[:] if entry else ():
+        assert entry is not None
+        if _compares_on_host(edge_index):
+            graph = candidate if holds(candidate, edge_index) else None
+        elif entry.memory() is memory and entry.stamp == stamp:
+            # The host cannot wait for the answer, so the GPU may sort over the candidate. Only a
+            # write that autograd cannot see does that, and stock gradients would follow it too.
+            graph = followed(candidate, edge_index, in_place=True)
+        elif _by_layer.get(layer) is not entry:  # else a new pass has begun, likely on new edges
+            graph = followed(candidate, edge_index, in_place=False)
+    if entry is None or graph is None or graph not in entry.held:
+        graph = graph or sort_to_keep(edge_index, size, with_ids, sorted_axis)
+        entry = _by_sizes[key] = _Entry(graph, memory, stamp, origin)
+    _by_layer[layer] = entry
+    return graph
+
+
+def forget(layer: nn.Module) -> None:
+    _by_layer.pop(layer, None)
+
+
+def _compares_on_host(edge_index: Tensor) -> bool:
+    return edge_index.is_cpu

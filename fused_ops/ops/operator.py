@@ -1,0 +1,151 @@
+"""A subclass of `Operator` states the rules of one operator, and `@register` hands them to torch.
+
+An instance is one call, and its fields are the arguments of the schema that C++ defines.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import itemgetter
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from fused_ops import _torch
+from fused_ops._torch import Results
+
+# Gradients or tangents, by the name of their argument. Those of a `Tensor[]` are a list.
+Derivatives = dict[str, Tensor]
+# Of a DTensor: sharded along that dimension, a partial sum, or replicated.
+Placement = int | Literal["partial"] | None
+
+
+class Sharding(NamedTuple):
+    """A way to run on DTensors with no communication. Arguments left out are replicated."""
+
+    results: Sequence[Placement]
+    arguments: Mapping[str, Placement]
+
+
+class Operator:
+    op: ClassVar[_torch.Overload]
+    names: ClassVar[tuple[str, ...]]
+    # Arguments that may be at hand in one run and not in the next. Checkpointing needs both runs
+    # to save the same tensors, so these are held directly.
+    caches: ClassVar[Collection[str]] = ()
+    result_names: ClassVar[Sequence[str]] = ("out",)
+    constant_results: ClassVar[Collection[str]] = ()  # which have no derivative
+    results: Mapping[str, Tensor]  # in `backward` and `jvp`, those that `saved` named
+
+    # Two optional methods take a tensor for each result.
+    # `launch(*results)` fills them on a GPU, unless all are empty. Without it the call decomposes.
+    launch: ClassVar[Callable[..., None]]
+    # `backward(wanted, *grads)`. Of several results, one that nothing used has None for its own.
+    backward: ClassVar[Callable[..., Derivatives]]
+
+    def allocate(self) -> Results | None:
+        """Checks the arguments, and returns the empty results."""
+        raise NotImplementedError
+
+    def decompose(self) -> Results:
+        """The same by other operators, for TorchScript's tracer and ONNX, which cannot hold ours.
+
+        It also gives the derivatives of an operator that has no `backward`.
+        """
+        return self.op(*self.values())
+
+    def saved(self, wanted: set[str]) -> Collection[str]:
+        """The arguments and results that `backward` reads. Other tensors become an `Unsaved`."""
+        return ()
+
+    def jvp(self, tangents: Derivatives) -> Tensor | tuple[Tensor | None, ...] | None:
+        raise NotImplementedError
+
+    def batch(self, size: int, batched: Collection[str]) -> Results:
+        """vmap's rule. Its dimension is the first of the `batched` arguments and of the results."""
+        if not size:
+            raise ValueError(f"vmap over {', '.join(batched)} needs at least one sample")
+        tree_map, batches = _torch.pytree.tree_map, {name: getattr(self, name) for name in batched}
+        calls = (self.replace(**tree_map(itemgetter(i), batches)) for i in range(size))
+        return tree_map(lambda *each: torch.stack(each), *(call.dispatch() for call in calls))
+
+    def batch_as_leading(
+        self, size: int, batched: Collection[str], trailing_dims: Mapping[str, int], *large: str
+    ) -> Results:
+        """A `batch` rule: one call, where the arguments in `trailing_dims` take leading dimensions.
+
+        The first of them has those that the others have or leave out. The `large` ones must not
+        be half broadcast, which would copy them for each sample.
+        """
+        if not trailing_dims.keys() >= set(batched):
+            return Operator.batch(self, size, batched)
+        leading, changes = None, {}
+        for name, trailing in trailing_dims.items():
+            if (tensor := getattr(self, name)) is None:
+                continue
+            tensor = tensor if name in batched else tensor.unsqueeze(0)
+            if leading is None:
+                leading = (size, *tensor.shape[1:-trailing])
+            elif name not in batched and tensor.dim() == trailing + 1 and len(leading) > 1:
+                continue  # shared by every batch as it is, where expanding could mean a copy
+            while tensor.dim() < len(leading) + trailing:
+                tensor = tensor.unsqueeze(1)
+            if name in large and len(leading) > 1 and tensor.shape[:-trailing] != leading:
+                return Operator.batch(self, size, batched)
+            changes[name] = tensor.expand(*leading, *tensor.shape[-trailing:])
+        return self.replace(**changes).dispatch()
+
+    def shardings(self) -> list[Sharding]:
+        """Besides replicating everything. Here a tensor argument has only `ndim` and `shape`."""
+        return []
+
+    def by_feature(self, result: Placement, *names: str) -> list[Sharding]:
+        """A `shardings` rule: those arguments are sharded along their last dimension."""
+        given = {name: it for name in names if (it := getattr(self, name)) is not None}
+        return [Sharding([result], {name: it.ndim - 1 for name, it in given.items()})]
+
+    def flops(self) -> int:
+        """Of matrix products, which are all that FlopCounterMode counts."""
+        return 0
+
+    def values(self) -> list[object]:
+        return [getattr(self, name) for name in self.names]
+
+    def replace(self, **changes: object) -> Self:
+        return type(self)(**{name: getattr(self, name) for name in self.names} | changes)
+
+    def dispatch(self) -> Results:
+        """The one way to a kernel."""
+        if torch.jit.is_tracing():  # which would freeze the sizes that we pass as integers
+            return self.decompose()
+        values = self.values()
+        if not torch.compiler.is_compiling() and (
+            type(values[0]) is not Tensor or _torch.has_dispatch_modes()
+        ):
+            values = introduce(type(self), values)  # inference mode skips the Autograd kernel
+        return self.op(*values)
+
+    def run(self) -> Tensor:
+        """`dispatch`, for an operator with one result."""
+        return self.dispatch()  # type: ignore[return-value]
+
+
+OPERATORS: list[type[Operator]] = []
+
+
+def introduce(kind: type[Operator], values: Sequence[object]) -> list[object]:
+    """Gives the rules to the parts of torch that are too slow to import before they are in use."""
+    if kind.flops is not Operator.flops:
+        _torch.count_flops(kind.op, lambda *args, out_val: kind(*args).flops())
+    if "torch.distributed.tensor" not in sys.modules:
+        return list(values)
+    sharding = importlib.import_module("fused_ops.ops.sharding")
+    for each in OPERATORS:
+        sharding.register(each.op, len(each.result_names), each)
+    return sharding.replicate_the_rest(values)
+
+
+def accumulator(*dtypes: torch.dtype) -> torch.dtype:
+    return torch.float64 if torch.float64 in dtypes else torch.float32

@@ -1,0 +1,97 @@
+"""The one mechanism that registers an `Operator`. It knows none of them by name."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import dataclass_transform
+
+from fused_ops import _torch
+from fused_ops._torch import Results
+from fused_ops.ops.autograd import differentiable
+from fused_ops.ops.operator import OPERATORS, Operator, introduce
+
+library = torch.library.Library("fused_ops", "IMPL")
+Kind = TypeVar("Kind", bound=Operator)
+
+
+@dataclass_transform()
+def register(op: _torch.Overload) -> Callable[[type[Kind]], type[Kind]]:
+    """Gives `op` its fake and CUDA kernels, its derivatives and its other rules."""
+
+    def decorate(kind: type[Kind]) -> type[Kind]:
+        dataclasses.dataclass(kind, eq=False, repr=False)
+        kind.op, kind.names = op, _torch.argument_names(op)
+        OPERATORS.append(kind)
+        if kind.allocate is Operator.allocate:  # a composite, which has no kernel of its own
+            for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+                library.impl(op, lambda *values: kind(*values).decompose(), key)
+        else:
+            _register_kernels(kind)
+            _register_batching(kind)
+        return kind
+
+    return decorate
+
+
+def _register_kernels(kind: type[Operator]) -> None:
+    op, launches = kind.op, hasattr(kind, "launch")
+
+    def on_cuda(*values: object) -> Results:
+        call = kind(*values)
+        if not launches:
+            return call.decompose()
+        out = call.allocate()
+        if isinstance(out, Tensor):
+            if out.numel():
+                call.launch(out)
+        elif out is None or any(it.numel() for it in out):
+            call.launch(*out or ())
+        return out  # type: ignore[return-value]
+
+    def below_autograd(keys: _torch.Keys, *values: object) -> Results:
+        return _torch.below_autograd(op, on_cuda, keys, values)
+
+    function = differentiable(kind, below_autograd)
+    differentiates = hasattr(kind, "backward")
+    decomposes = kind.decompose is not Operator.decompose
+
+    def with_autograd(keys: _torch.Keys, *values: object) -> Results:
+        # A traced graph opens dual levels without telling Python.
+        tangents = _torch.may_carry_tangent()
+        if _torch.is_intercepted(keys):
+            if decomposes and torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+                return kind(*values).decompose()
+            values, tangents = tuple(introduce(kind, values)), True
+        if tangents or _torch.records_gradient(values):
+            if differentiates:
+                return function(keys, tangents, values)
+            if _torch.records_gradient(values) or _torch.has_tangent(values):
+                return kind(*values).decompose()
+        return _torch.below_autograd(op, on_cuda, keys, values)
+
+    library.impl(op, lambda *values: kind(*values).allocate(), "Meta")
+    library.impl(op, on_cuda, "CUDA")
+    if differentiates or decomposes:
+        library.impl(op, with_autograd, "Autograd", with_keyset=True)
+    if _torch.LOSES_VALUE_ERRORS:  # every call passes this key, and that function restores them
+        library.impl(op, below_autograd, "BackendSelect", with_keyset=True)
+
+
+def _register_batching(kind: type[Operator]) -> None:
+    def rule(info: _torch.VmapInfo, dims: Sequence[object], *values: object) -> tuple[Results, int]:
+        call = kind(*values)
+        size, moved = info.batch_size, {}
+
+        def batch_first(tensor: Tensor, dim: int | None) -> Tensor:
+            """In a list that holds a batch, every tensor is given one."""
+            return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+        for name, dim in zip(kind.names, dims, strict=False):
+            if any(it is not None for it in _torch.pytree.tree_leaves(dim)):
+                moved[name] = _torch.pytree.tree_map(batch_first, getattr(call, name), dim)
+        return call.replace(**moved).batch(size, moved.keys()), 0
+
+    torch.library.register_vmap(kind.op, rule, lib=library)

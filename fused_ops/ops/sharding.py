@@ -1,0 +1,53 @@
+"""Hands each operator's `shardings` to DTensor."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.experimental import register_sharding
+
+from fused_ops import _torch
+
+Strategy = tuple[list[Placement], list[Placement | None]]
+
+
+class Call(Protocol):
+    def shardings(
+        self,
+    ) -> Sequence[tuple[Sequence[int | str | None], Mapping[str, int | str | None]]]: ...
+
+
+def replicate_the_rest(values: Sequence[object]) -> list[object]:
+    """Beside a DTensor, a plain tensor, such as the graph, is taken to be the same on each rank."""
+    if not isinstance(values[0], DTensor):
+        return list(values)
+    mesh = values[0].device_mesh
+    return [
+        DTensor.from_local(it, mesh)
+        if isinstance(it, Tensor) and not isinstance(it, DTensor)
+        else it
+        for it in values
+    ]
+
+
+def _placement(given: int | str | None) -> Placement:
+    return Shard(given) if isinstance(given, int) else Partial() if given else Replicate()
+
+
+@functools.cache
+def register(op: _torch.Overload, num_results: int, kind: Callable[..., Call]) -> None:
+    @register_sharding(op)
+    def strategies(*values: object) -> list[Strategy]:
+        named = list(zip(_torch.argument_names(op), values, strict=False))
+        return [
+            (
+                [_placement(it) for it in results],
+                [
+                    _placement(given.get(n)) if hasattr(it, "placements") else None
+                    for n, it in named
+                ],
+            )
+            for results, given in [([None] * num_results, {}), *kind(*values).shardings()]
+        ]

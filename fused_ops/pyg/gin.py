@@ -1,0 +1,148 @@
+"""What `GINConv` and `GINEConv` fuse beyond their messages: the self term, and the whole layer."""
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+
+from fused_ops import _torch
+from fused_ops._checks import Refusal, check_floats, check_operand, check_shape
+from fused_ops.graph import Graph
+from fused_ops.ops.aggregate import aggregation, reduce_neighbours
+from fused_ops.ops.gin_layer import ONLY_ON_THE_CPU, Mlp, check_mlp, one_pass, why_not_one_pass
+from fused_ops.ops.terms import Features, Message, Nodes, autocast_dtype, count_edges
+from fused_ops.pyg.mlp import first_linear, read_mlp
+from fused_ops.pyg.plan import Plan, Size, read_plan, read_reduction
+from fused_ops.pyg.report import record
+
+Planned = tuple[Plan, Message] | Refusal
+
+
+def plan_gin(layer: pyg.GINConv, x: Features, given: Tensor | Graph, size: Size) -> Planned:
+    if isinstance(given, Tensor) and given.layout is not torch.strided:
+        return _plan_sparse(layer, x, given)
+    plan = _plan(layer, pyg.GINConv, x, given, size)
+    return plan if isinstance(plan, Refusal) else (plan, Message())
+
+
+def plan_gine(
+    layer: pyg.GINEConv, x: Features, given: Tensor | Graph, edge_attr: Tensor, size: Size
+) -> Planned:
+    plan = _plan(layer, pyg.GINEConv, x, given, size)
+    if isinstance(plan, Refusal):
+        return plan
+    features, lin = plan.nodes.x, layer.lin
+    if refusal := check_floats("edge_attr", edge_attr, features.device):
+        return refusal
+    # `lin` must not run until nothing can refuse, or the stock code would run it again.
+    if lin is not None and first_linear(lin) is not lin:
+        return Refusal("lin is not a plain Linear")
+    shape = edge_attr.shape if lin is None else (*edge_attr.shape[:-1], lin.weight.shape[0])
+    wanted = count_edges(plan.edges), features.shape[-1]
+    if refusal := check_shape("edge_attr", shape, features, wanted):
+        return refusal
+    if lin is None and not torch.compiler.is_compiling() and _is_unsavable(edge_attr, features):
+        return Refusal("edge_attr was made in inference mode")
+    return plan, Message(None, edge_attr if lin is None else lin(edge_attr), True)
+
+
+def _is_unsavable(edge_attr: Tensor, x: Tensor) -> bool:
+    return edge_attr.is_inference() and _torch.records_gradient((x,))
+
+
+def _plan(
+    layer: pyg.MessagePassing, stock: type, x: Features, given: Tensor | Graph, size: Size
+) -> Plan | Refusal:
+    reduction, kind, state = read_reduction(layer), type(layer), layer.__dict__
+    if isinstance(reduction, Refusal):
+        return reduction
+    for name, owner in (("message", stock), ("update", pyg.MessagePassing)):
+        if name in state or not _torch.is_from(getattr(kind, name), owner):
+            return Refusal(f"its {name} is overridden")
+    # An Explainer leaves PyG's own propagate bound on the instance.
+    if "propagate" in state and getattr(state["propagate"], "__func__", None) is not kind.propagate:
+        return Refusal("its propagate is overridden")
+    eps = _torch.part(layer, "eps")
+    if isinstance(eps, Tensor) and eps.dim() > 2:
+        return Refusal("eps has more than two dimensions")
+    return read_plan(layer, reduction, x, given, size, eps)
+
+
+def _plan_sparse(layer: pyg.GINConv, x: Features, adj_t: Tensor) -> Planned:
+    """A sparse matrix is multiplied, so its values are weights."""
+    multiplies = type(layer).message_and_aggregate
+    if "message_and_aggregate" in layer.__dict__ or not _torch.is_from(multiplies, pyg.GINConv):
+        return Refusal("its message_and_aggregate is overridden")
+    if not layer.fuse or layer.flow != "source_to_target":
+        return Refusal("this layer does not take a sparse adj_t as a matrix product")
+    if torch.compiler.is_exporting():
+        return Refusal("export cannot see the entries of a sparse adj_t")
+    if adj_t.dim() != 2 or adj_t.layout not in (torch.sparse_csr, torch.sparse_coo):
+        return Refusal("adj_t is not a two-dimensional CSR or COO matrix")
+    if adj_t.layout == torch.sparse_coo:
+        adj_t = adj_t.coalesce()
+        rows, cols = adj_t.indices()
+    else:
+        cols = adj_t.col_indices()
+        rows = torch.repeat_interleave(adj_t.crow_indices().diff(), output_size=cols.numel())
+    weight = adj_t.values().clone()  # Dynamo fails on a view of a sparse tensor
+    plan = _plan(layer, pyg.GINConv, x, torch.stack((cols, rows)), (adj_t.shape[1], adj_t.shape[0]))
+    if isinstance(plan, Refusal):
+        return plan
+    if layer.aggr not in {"sum": ("add", "sum"), "mean": ("mean",)}.get(plan.reduction, ()):
+        return Refusal("aggr, which PyG reads for a sparse adj_t, is not its aggregation module")
+    features = plan.nodes.x
+    if features.dim() != 2 or weight.dtype != features.dtype:
+        return Refusal("adj_t needs two-dimensional features of its own dtype")
+    refusal = check_operand("adj_t's values", weight, features, weight.shape[:1])
+    return refusal or (plan._replace(sorted_axis=1, origin=cols), Message(weight))
+
+
+def run(layer: pyg.MessagePassing, plan: Plan, message: Message) -> Tensor:
+    nodes, network, graph = plan.nodes, _torch.part(layer, "nn"), plan.graph(layer, message)
+    dtype = _dtype_for(network, nodes, message)
+    mlp = _whole_network(network, plan, message, dtype)
+    if not isinstance(mlp, str):
+        sums = aggregation(nodes, graph, message, plan.reduction, dtype)
+        reason = why_not_one_pass(sums, mlp)
+        if reason is None:
+            record(layer, "fused layer")
+            return one_pass(sums, mlp)
+        mlp = reason
+    record(layer, "fused aggregation", mlp)
+    if message.relu and _torch.records_gradient((nodes.x, message.attr)):
+        # The backward pass rebuilds the ReLU's mask from x, to which a residual may be added.
+        nodes = nodes if torch.compiler.is_compiling() else nodes._replace(x=nodes.x.clone())
+    return network(reduce_neighbours(nodes, graph, message, plan.reduction, dtype))
+
+
+def _dtype_for(network: nn.Module, nodes: Nodes, message: Message) -> torch.dtype:
+    """What PyG's layer hands to its `nn`, or autocast's dtype if that would cast it at once."""
+    dtype = nodes.x.dtype
+    for other in (message.attr, *(nodes.self_term or ())):
+        if isinstance(other, Tensor) and other.dtype != dtype and other.dim() > 0:
+            dtype = torch.promote_types(dtype, other.dtype)
+    lowered = autocast_dtype(nodes.x, dtype)
+    return lowered if lowered != dtype and first_linear(network) is not None else dtype
+
+
+def _whole_network(
+    network: nn.Module, plan: Plan, message: Message, dtype: torch.dtype
+) -> Mlp | str:
+    """The operands of `gin_layer`, or why it does not apply."""
+    x = plan.nodes.x
+    if not x.is_cpu:
+        return ONLY_ON_THE_CPU
+    if message.needs_ids() or plan.reduction not in ("sum", "mean"):
+        return "the whole layer fuses only around a plain sum or mean"
+    if torch.is_grad_enabled():  # the usual cases, before the slower look at everything
+        linear = None if x.requires_grad else first_linear(network)
+        if x.requires_grad or (linear is not None and linear.weight.requires_grad):
+            return "a derivative is needed"
+    mlp = read_mlp(network, x)
+    if mlp is None:
+        return "nn is not a plain two-layer MLP with ReLU in inference"
+    parameters = *mlp.first[:2], *mlp.second[:2]
+    for kept in {it.dtype for it in parameters if it is not None}:
+        if autocast_dtype(x, kept) != dtype:
+            return "nn has another dtype than the features"
+    return "nn does not fit the features" if check_mlp(x, mlp) else mlp

@@ -1,0 +1,60 @@
+"""Layers share a sort exactly when their edges are equal, on a GPU without a word to the host."""
+
+import pytest
+import torch
+from samples import INTERPRETED, dyadic, operator_calls, random_edges
+from torch import nn
+from torch_geometric.nn import GINConv
+
+from fused_ops import gin_aggregate, patch, reference
+from fused_ops.graph.sharing import shared_graph
+
+pytestmark = pytest.mark.kernel
+
+
+def share(layer, edges):
+    return shared_graph(layer, edges, (9, 9), False, None, edges)
+
+
+@pytest.mark.parametrize("same_tensor", [False, True])
+def test_equal_edges_are_not_sorted_again(device, same_tensor):
+    """The first sort is tampered with, which a second one would undo."""
+    first, second = nn.Identity(), nn.Identity()
+    edges, x = torch.tensor([[0, 1], [2, 2]], device=device), torch.arange(9.0, device=device)
+    share(first, edges)._by_target[-1] = 7
+    with operator_calls() as calls:
+        graph = share(second, edges if same_tensor else edges.clone())
+    assert calls == {"same_edges" if device == "cpu" and not INTERPRETED else "follow_edges": 1}
+    assert gin_aggregate(x[:, None], graph)[2].item() == 2 + 0 + 7
+
+
+def test_other_edges_of_the_same_size_leave_the_first_sort_alone(device):
+    layers, x = [nn.Identity(), nn.Identity()], dyadic(9, 4, device=device)
+    edges = [random_edges(9, 9, 30, device) for _ in layers]
+    graphs = list(map(share, layers, edges))
+    for graph, each in zip(graphs, edges, strict=True):
+        assert torch.equal(gin_aggregate(x, graph), reference.gin_aggregate(x, each))
+
+
+def test_an_unseen_write_is_followed_in_both_directions(device):
+    layer = patch(GINConv(nn.Identity(), eps=0.25)).to(device)
+    x, edges = dyadic(300, 4, device=device).requires_grad_(), random_edges(9, 9, 150, device)
+    with operator_calls() as calls:
+        for axis in (0, 1, 0):
+            outs = layer(x, edges), reference.gin_aggregate(x, edges, 0.25)
+            results = [(out, *torch.autograd.grad(out, x, x.detach())) for out in outs]
+            torch.testing.assert_close(*results, rtol=0, atol=0)
+            edges.data[axis, -1] += 100
+    assert calls["aggregate"] == 6
+
+
+def test_no_gradient_stays_no_gradient(device):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda *_: None)
+
+    layer = patch(GINConv(nn.Identity(), train_eps=True)).to(device)
+    x = dyadic(9, 4, device=device).requires_grad_()
+    with operator_calls() as calls:
+        Stop.apply(layer(x, random_edges(9, 9, 30, device))).sum().backward()
+    assert (x.grad, layer.eps.grad, calls["aggregate"]) == (None, None, 1)
