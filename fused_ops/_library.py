@@ -3,12 +3,15 @@
 import functools
 import importlib
 import importlib.util
+import subprocess
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
-_OLDEST_TORCH = (2, 11)
+from fused_ops._checks import Refusal
+
+_OLDEST_TORCH, _OLDEST_GPU = (2, 11), (7, 0)
 _REINSTALL = "Build it again with `pip install --force-reinstall --no-deps .` in the source tree."
 
 
@@ -36,6 +39,7 @@ def _load() -> None:
 _load()
 
 
+@functools.cache  # torch leaks each string that an operator returns
 def cpu_capability() -> str:
     """The instruction set of the CPU kernels: "avx512", "avx2" or "baseline".
 
@@ -47,13 +51,46 @@ def cpu_capability() -> str:
 cpu_capability()  # a misspelt setting fails here, not in the middle of a run
 
 
-def require_package(module: str, purpose: str, requirement: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise ImportError(f"fused_ops needs {module} {purpose}: `pip install '{requirement}'`.")
+def require_pyg(purpose: str) -> None:
+    if importlib.util.find_spec("torch_geometric") is None:
+        raise ImportError(
+            f"fused_ops needs torch_geometric {purpose}: `pip install 'torch_geometric>=2.5.3'`."
+        )
+    try:
+        importlib.import_module("torch_geometric")
+    except (AttributeError, ImportError) as error:
+        if hasattr(torch.jit, "script"):
+            raise
+        raise ImportError(
+            f"This torch_geometric needs torch.jit.script, which torch {torch.__version__} no "
+            "longer has: `pip install 'torch<2.16'`."
+        ) from error
+
+
+@functools.cache
+def check_gpu(index: int) -> Refusal | None:
+    """Why our kernels cannot run on that CUDA device."""
+    if torch.version.hip:
+        return Refusal("fused_ops has no kernels for ROCm", RuntimeError)
+    if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_GPU:
+        found = "{}.{}".format(*capability)
+        return Refusal(f"Triton needs a GPU of compute capability 7.0, not {found}", RuntimeError)
+    if importlib.util.find_spec("triton") is None:
+        advice = "`pip install 'triton>=3.6'`"
+        return Refusal(f"fused_ops needs triton for CUDA tensors: {advice}.", ImportError)
+    found = getattr(importlib.util.find_spec("triton_ops"), "origin", None)
+    if found is None or not Path(found).with_name("aggregate_kernels.py").exists():
+        advice = "hides the package of that name, which holds the GPU kernels of fused_ops"
+        return Refusal(f"{found or 'A folder triton_ops'} {advice}; rename it.", ImportError)
+    try:
+        triton_module("launch").start_driver()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        cause = f"Triton needs a C compiler and Python's headers when it runs, and failed: {error}"
+        return Refusal(cause, RuntimeError)
+    return None
 
 
 @functools.cache
 def triton_module(name: str) -> ModuleType:
     """The GPU launcher of an operator. Triton is imported when the first one is needed."""
-    require_package("triton", "for CUDA tensors", "triton>=3.6")
     return importlib.import_module(f"triton_ops.{name}")

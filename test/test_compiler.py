@@ -5,9 +5,10 @@ import logging
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from samples import operator_calls, random_edges, run_python, threads
+from samples import operator_calls, random_edges, run_python, star, threads
 from torch import nn
 
+from fused_ops import explain
 from fused_ops.compiler import rewrite
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -16,10 +17,8 @@ N, E, F = 12, 40, 6
 
 @pytest.fixture
 def any_size(monkeypatch):
-    """Lets small graphs be fused. The caches cannot know, so they are kept out of it."""
+    """Lets small graphs be fused."""
     monkeypatch.setattr(rewrite, "_WORTH_SORTING", {"cpu": (2, 0), "cuda": (2, 0)})
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
 
 
 def compare(function, *inputs, parameters=(), tolerance=1e-4, **options):
@@ -168,9 +167,9 @@ def test_a_small_graph_in_the_cache_does_not_decide_for_a_large_one():
     def run(x, edges):
         return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]])
 
-    for count, fused in ((100, 0), (5000, 1)):
+    for count, width, fused in ((100, 32, 0), (5000, 32, 1), (5000, 4, 0)):
         torch.compiler.reset()
-        calls = compare(run, torch.randn(500, 32), random_edges(500, 500, count), dynamic=True)
+        calls = compare(run, torch.randn(500, width), random_edges(500, 500, count), dynamic=True)
         assert calls["aggregate"] == fused
 
 
@@ -256,14 +255,48 @@ def test_small_graphs_are_left_alone_and_the_logger_says_so(device, caplog):
         return summed(wide[edges[0]], edges[1])[:, :F] + summed(x[edges[0]], edges[1])
 
     caplog.set_level(logging.INFO, "fused_ops.compiler")
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        calls = compare(
-            run, torch.randn(N, F, device=device), random_edges(N, N, 2000, device), tolerance=1e-3
-        )
+    inputs = torch.randn(N, F, device=device), random_edges(N, N, 2000, device)
+    calls = compare(run, *inputs, tolerance=1e-3)
     ours = [record.message for record in caplog.records if record.name == "fused_ops.compiler"]
     assert calls["aggregate"] == (device == "cpu")
     assert "left index_put_1 alone: it is too small to repay a sort" in ours
     assert ("fused index_put as aggregate(x)" in ours) == (device == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "leaf", "total"), [(torch.bfloat16, 0.5, 49920), (torch.float32, 0.1, 10000)]
+)
+@torch.no_grad()
+def test_a_sum_that_is_left_to_inductor_is_as_accurate(device, dtype, leaf, total):
+    x = torch.full((100_001, 8), leaf, dtype=dtype, device=device)
+    x[0] = 0
+    layer = torch.compile(pyg.GINConv(nn.Identity()).to(device, dtype), backend="fused_ops")
+    with threads(1):
+        assert layer(x, star(100_000, device))[0].tolist() == [total] * 8
+        assert explain(layer, x, star(100_000, device))[-1].path == "left to Inductor"
+
+
+@pytest.mark.parametrize("count", [10, 9000], ids=["left", "fused"])
+@torch.no_grad()
+def test_a_negative_source_raises_as_in_eager_code(count):
+    layer = torch.compile(pyg.GINConv(nn.Identity()), backend="fused_ops")
+    x, edges = torch.ones(N, 32), random_edges(N, N, count)
+    assert layer(x, edges).sum() == 32 * (N + count)
+    edges[0, 3] = -1
+    with pytest.raises(RuntimeError, match="a node index is negative"):
+        layer(x, edges)
+
+
+@torch.no_grad()
+def test_explain_reports_the_backend_also_from_the_cache():
+    model, inputs = pyg.GraphSAGE(4, 32, 2), (torch.randn(N, 4), random_edges(N, N, 9000))
+    for _ in range(2):
+        torch.compiler.reset()
+        rows = explain(torch.compile(model, backend="fused_ops"), *inputs)
+        assert [(row.path, row.message or row.reason) for row in rows[2:]] == [
+            ("left to Inductor", "it is too small to repay a sort"),
+            ("fused by the backend", "aggregate(x)"),
+        ]
 
 
 def test_options_reach_inductor_and_no_setting_changes(any_size):
@@ -295,6 +328,6 @@ def test_it_needs_no_import_and_the_cache_tells_it_from_inductor():
                 compiled(*inputs)
             fused = any(it.name == "fused_ops::aggregate" for it in profile.function_events)
             assert fused == (backend == "fused_ops")
-        assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] >= 2
+        assert torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] >= 2
         """
     )

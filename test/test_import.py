@@ -2,12 +2,9 @@
 
 import ast
 import shutil
-import sys
 
 import pytest
 from samples import ROOT, run_python
-
-from fused_ops import _library
 
 # A module may import from its own layer and from those before it.
 LAYERS = [
@@ -78,9 +75,3 @@ def test_a_broken_installation_says_how_to_mend_it(tmp_path, library, setup, mes
     done = run_python(f"import torch\n{setup}\nimport fused_ops", check=False, cwd=tmp_path)
     assert done.stderr.splitlines()[-1].startswith("ImportError")
     assert message in done.stderr
-
-
-def test_missing_triton_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ImportError, match=r"needs triton for CUDA tensors: `pip install 'triton>="):
-        _library.triton_module.__wrapped__("col_sum")

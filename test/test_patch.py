@@ -145,7 +145,6 @@ UNCOVERED = {
     "pre-hook": lambda: changed(lambda it: it.register_message_forward_pre_hook(lambda *_: None)),
     "reduction hook": lambda: changed(lambda it: it.aggr_module.register_forward_hook(doubled)),
     "own message": lambda: changed(lambda it: setattr(it, "message", lambda x_j: -x_j)),
-    "per-feature eps": lambda: changed(lambda it: setattr(it, "eps", torch.randn(4))),
 }
 
 
@@ -156,16 +155,23 @@ def test_what_is_not_covered_runs_stock_code(device, inputs, name, prepared):
     check(UNCOVERED[name]().to(device), STOCK, *inputs, graph=graph)
 
 
-def test_subclasses_are_left_alone_with_a_warning(inputs, device):
-    layer = Subclass(mlp()).to(device)
-    with pytest.warns(UserWarning, match="found no GINConv or GINEConv in Subclass"):
-        patched = patch(copy.deepcopy(layer))
-    check(layer, STOCK, *inputs, patched=patched)
+def test_a_subclass_keeps_its_own_message(inputs, device):
+    check(Subclass(mlp()).to(device), STOCK, *inputs)
+
+
+def test_a_model_with_no_layer_gets_a_warning():
+    with pytest.warns(UserWarning, match="found no MessagePassing layer in Linear"):
+        patch(nn.Linear(1, 1))
+
+
+def test_an_unusual_self_term_is_added_by_the_stock_code(device, inputs):
+    x, edges = inputs
+    check(pyg.GINConv(mlp()).to(device), AGGREGATION, (x, x[:, :1]), edges)
+    check(changed(lambda it: setattr(it, "eps", torch.randn(4))).to(device), AGGREGATION, *inputs)
 
 
 def test_broadcast_features_and_other_dtypes_run_stock_code(device, inputs):
     x, edges = inputs
-    check(pyg.GINConv(mlp()).to(device), STOCK, (x, x[:, :1]), edges)
     check(pyg.GINEConv(mlp()).to(device), STOCK, x[None], edges, x.new_ones(2, 1, 30, 4))
     check(pyg.GINConv(mlp()).to(device), STOCK, x.detach().long(), edges)
 

@@ -25,7 +25,7 @@ def both(layer):
 
 def test_a_reversed_flow_with_two_sides():
     layer, x = pyg.GINConv(mlp(), flow="target_to_source"), torch.randn(9, 4)
-    check(layer, STOCK, (x, torch.randn(9, 4)), random_edges(9, 9, 30))
+    check(layer, AGGREGATION, (x, torch.randn(9, 4)), random_edges(9, 9, 30))
     check(layer, AGGREGATION, (x, x), random_edges(9, 9, 30))
 
 

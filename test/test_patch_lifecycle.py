@@ -134,11 +134,11 @@ def test_explain_prints_a_table():
     assert_expected_inline(
         str(report),
         """\
-name           layer    path         reason
-module_0       GINConv  fused layer
-module_1       GINConv  stock        it has a propagate, message or aggregate hook
-module_2       GCNConv  stock        it is not PyG's GINConv or GINEConv
-odd\\nname\\x1b  GINConv  not called""",
+name           layer                                     path               message       note
+module_0       torch_geometric.nn.conv.gin_conv.GINConv  fused layer        sum(x_j)
+module_1       torch_geometric.nn.conv.gin_conv.GINConv  stock                            it has a propagate, message or aggregate hook
+module_2       torch_geometric.nn.conv.gcn_conv.GCNConv  fused aggregation  sum(w * x_j)
+odd\\nname\\x1b  torch_geometric.nn.conv.gin_conv.GINConv  not called""",
     )
 
 

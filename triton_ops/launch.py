@@ -66,12 +66,17 @@ class Gpu(NamedTuple):
     overlaps_launches: bool
 
 
+def start_driver() -> None:
+    """Triton compiles its own bindings to the driver when they are first needed."""
+    _ = driver.active.utils
+
+
 @functools.cache
 def describe(device: torch.device) -> Gpu:
     if INTERPRETED:
         return Gpu(multiprocessors=2, l2_bytes=1 << 10, overlaps_launches=False)
     properties = torch.cuda.get_device_properties(device)
-    overlaps = properties.major >= 9 and not torch.version.hip
+    overlaps = properties.major >= 9
     return Gpu(properties.multi_processor_count, properties.L2_cache_size, overlaps)
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ __all__ = ["VmapInfo", "pytree"]
 
 Overload = torch._ops.OpOverload
 Keys = torch._C.DispatchKeySet
+Subclass = TypeVar("Subclass", bound=Tensor)
 Results = Tensor | tuple[Tensor, ...]
 
 
@@ -191,6 +192,39 @@ def garbles_dtypes() -> bool:
 def is_ordinary(tensor: Tensor) -> bool:
     """False for subclasses that give operators their own meaning, such as quantised weights."""
     return type(tensor) in (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def tensor_without_data(
+    kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+
+
+# A context in which `__torch_function__` is not called for subclasses.
+plain_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def above_autograd() -> AbstractContextManager[object]:
+    """A context in which autograd records again, inside `__torch_dispatch__`."""
+    keys = torch._C._dispatch_tls_local_exclude_set()
+    keys = keys - torch._C._dispatch_keyset_full_after(_Key.Tracer)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys)
+
+
+def has_function_modes() -> bool:
+    """But for the one that sets the default device."""
+    return torch._C._is_torch_function_mode_enabled() and any(
+        type(mode).__name__ != "DeviceContext"
+        for mode in torch.overrides._get_current_function_mode_stack()
+    )
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
 
 
 def class_of(module: object) -> type:

@@ -1,13 +1,14 @@
 """The private interfaces of Inductor, apart from the others because they are slow to import."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch._inductor.config
 from torch import fx
 from torch._guards import detect_fake_mode
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg, Match
 
 __all__ = ["Ignored", "KeywordArg"]
@@ -17,8 +18,8 @@ _HOOK = "joint_custom_pre_pass"
 
 
 class _Pass(CustomGraphPass):
-    def __init__(self, rewrite: Callable[[fx.Graph], None], key: Any, theirs: Any) -> None:
-        self.rewrite, self.key = rewrite, key
+    def __init__(self, rewrite: Callable[[fx.Graph], None], theirs: Any) -> None:
+        self.rewrite = rewrite
         self.theirs = theirs if isinstance(theirs, (list, tuple)) else [theirs] if theirs else []
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -29,7 +30,7 @@ class _Pass(CustomGraphPass):
     def uuid(self) -> Any:
         """Part of the cache's key. None turns it off, as a pass with no key of its own must."""
         keys = [it.uuid() if isinstance(it, CustomGraphPass) else None for it in self.theirs]
-        return None if None in keys else (self.key, *keys)
+        return None if None in keys else ("fused_ops", *keys)
 
 
 def compile_with_pass(
@@ -38,18 +39,18 @@ def compile_with_pass(
     mode: str | None,
     options: dict[str, Any] | None,
     rewrite: Callable[[fx.Graph], None],
-    files: Sequence[str],
-) -> Any:
-    """Inductor, with `rewrite`, whose source is in `files`, after any pass of the caller's."""
+) -> Callable[..., object]:
+    """Inductor, with `rewrite` after any pass of the caller's."""
     settings = dict(torch._inductor.list_mode_options(mode)) if mode else {}
     settings |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    theirs = settings.get(_HOOK, getattr(torch._inductor.config, _HOOK))
-    # `rewrite` looks at the sizes of this call, which dynamic shapes keep out of the cache's key.
-    indices = [it for it in inputs if isinstance(it, torch.Tensor) and not it.is_floating_point()]
-    magnitudes = [(size_hint(it.numel()) or 0).bit_length() for it in indices]
-    key = get_hash_for_files((*files, __file__)), *magnitudes
-    settings[_HOOK] = _Pass(rewrite, key, theirs)
-    return torch._inductor.compile(module, inputs, settings)
+    settings[_HOOK] = _Pass(rewrite, settings.get(_HOOK, getattr(torch._inductor.config, _HOOK)))
+    # That cache would skip `rewrite`, which looks at sizes that are not in its key, and reports.
+    # Inductor's own cache of kernels is asked after the rewrite, and stays in use.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        return torch._inductor.compile(module, inputs, settings)
+
+
+assert_async = torch._assert_async
 
 
 def call(targets: Any, *args: Any, **kwargs: Any) -> CallFunction:

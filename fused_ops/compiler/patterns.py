@@ -63,6 +63,7 @@ class NeighbourSum(NamedTuple):
     message: Message
     dst: Index
     num_rows: int | Node
+    scatter: Node
     result: Node  # the last node that the operator replaces
     own: Node | None = None
     scale: float | Node = 1.0
@@ -81,7 +82,7 @@ def find_neighbour_sum(node: Node) -> NeighbourSum | None:
     operands = (message.x, message.src.vector, dst.vector, message.weight, message.attr)
     if any(it is not None and value(it).device != value(node).device for it in operands):
         return None
-    found = _with_self_term(NeighbourSum(message, dst, num_rows, node))
+    found = _with_self_term(NeighbourSum(message, dst, num_rows, node, node))
     last = _only_user(found.result)
     if last is not None and last.target is CAST and value(last).dtype in FLOATS:
         return found._replace(result=last)

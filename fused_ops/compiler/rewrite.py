@@ -4,34 +4,47 @@ The graph is functional, so the replaced nodes may have other users: they then s
 """
 
 import functools
-import logging
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.fx import Node
 
 from fused_ops._checks import TYPE_NAMES
+from fused_ops._library import check_gpu
 from fused_ops._torch.inductor import KeywordArg, call, insert_call, match, size_hint
 from fused_ops.compiler.nodes import CAST, Identities, aten, is_tensor, len_of, origin, value
 from fused_ops.compiler.patterns import Index, NeighbourSum, find_neighbour_sum
 from fused_ops.ops.aggregate import Aggregate
 
-_log = logging.getLogger("fused_ops.compiler")
 _ops = torch.ops.fused_ops
 _SUM = call(aten.sum.dim_IntList, KeywordArg("x"), KeywordArg("dims"))
 # Below these a sort costs more than Inductor's scatter: (columns, edges times columns).
 _WORTH_SORTING = {"cpu": (16, 1 << 16), "cuda": (32, 1 << 27)}
 
 
-def rewrite(graph: fx.Graph) -> None:
+class Decision(NamedTuple):
+    node: str
+    operator: str  # that it became
+    reason: str = ""  # why it was left instead
+
+
+def rewrite(graph: fx.Graph) -> list[Decision]:
     nodes = list(graph.nodes)
     sums = [found for node in nodes if (found := find_neighbour_sum(node))]
-    if sums:
-        _fuse_neighbour_sums(sums, nodes)
-    if sum(map(_fuse_column_sum, nodes)) or sums:
+    decisions = list(_fuse_neighbour_sums(sums, nodes)) if sums else []
+    decisions += [Decision(node.name, "col_sum") for node in nodes if _fuse_column_sum(node)]
+    if decisions:
         graph.eliminate_dead_code()
+    return decisions
+
+
+def _why_no_kernel(device: torch.device) -> str | None:
+    if device.type not in _WORTH_SORTING:
+        return f"it is on {device.type}"
+    refusal = check_gpu(device.index) if device.type == "cuda" else None
+    return None if refusal is None else refusal.reason
 
 
 def _fuse_column_sum(node: Node) -> bool:
@@ -43,14 +56,13 @@ def _fuse_column_sum(node: Node) -> bool:
     if (
         x.dim() >= 2
         and list(parts["dims"] or ()) in ([0], [-x.dim()])
-        and x.device.type in _WORTH_SORTING
+        and not _why_no_kernel(x.device)
         and is_tensor(parts["x"], x.shape)
         and is_tensor(node, x.shape[1:])
         and not all(isinstance(size, int) for size in x.shape)
     ):
         fused = insert_call(node, _ops.col_sum.default, parts["x"], None, value(node).dtype)
         node.replace_all_uses_with(fused)
-        _log.info("fused %s as col_sum", node.name)
         return True
     return False
 
@@ -62,8 +74,8 @@ def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str
         and is_tensor(gate.x, value(found.result).shape)
     ):
         return "its mask is not that of a ReLU's gradient"
-    if x.device.type not in _WORTH_SORTING:
-        return f"it is on {x.device.type}"
+    if reason := _why_no_kernel(x.device):
+        return reason
     least_width, least_work = _WORTH_SORTING[x.device.type]
     width, edges = size_hint(x.shape[1]), size_hint(value(found.dst.vector).shape[0])
     if edges is None:  # they were filtered, which leaves about one for each node or more
@@ -85,13 +97,14 @@ def _is_computed_in_place(attr: Node | None) -> bool:
     return node.target not in (aten.mm.default, aten.addmm.default)
 
 
-def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> None:
+def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> Iterator[Decision]:
     identities, place = Identities(nodes), {node: place for place, node in enumerate(nodes)}
     training = any(node.name.startswith("tangents") for node in nodes if node.op == "placeholder")
     by_graph: dict[Hashable, list[NeighbourSum]] = {}
     for found in sorted(sums, key=lambda found: place[found.result]):
         if reason := _why_not(found, identities, training):
-            _log.info("left %s alone: %s", found.result.name, reason)
+            _add_in_float64(found.scatter)
+            yield Decision(found.result.name, "", reason)
             continue
         sides = (found.message.src, found.message.x), (found.dst, found.result)
         key = tuple((identities[it.vector], it.wraps, str(len_of(rows))) for it, rows in sides)
@@ -100,9 +113,25 @@ def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> None:
     replacements: dict[Node, Node] = {}
     for group in by_graph.values():
         edges = _sort(group[0], any(found.message.needs_ids() for found in group))
-        replacements |= {found.result: _aggregate(found, edges) for found in group}
+        for found in group:
+            replacements[found.result], operator = _aggregate(found, edges)
+            yield Decision(found.result.name, operator)
     for old, new in replacements.items():  # last, as one sum's result is the next one's operand
         old.replace_all_uses_with(new)
+
+
+def _add_in_float64(scatter: Node) -> None:
+    """Inductor adds one term at a time, which at a hub would drift, and in 16 bits stall."""
+    dtype = value(scatter).dtype
+    if dtype == torch.float64 or value(scatter).device.type not in _WORTH_SORTING:
+        return
+    insert = functools.partial(insert_call, scatter)
+
+    def widened(node: Node) -> Node:
+        return insert(CAST, node, torch.float64) if value(node).is_floating_point() else node
+
+    wide = insert(scatter.target, *fx.map_arg(scatter.args, widened))
+    scatter.replace_all_uses_with(insert(CAST, wide, dtype))
 
 
 def _sort(found: NeighbourSum, with_ids: bool) -> tuple[Node, Node]:
@@ -116,7 +145,7 @@ def _sort(found: NeighbourSum, with_ids: bool) -> tuple[Node, Node]:
     return edges, insert(_ops.sort_edges.default, edges, num_rows, num_cols, False, with_ids, False)
 
 
-def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> Node:
+def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> tuple[Node, str]:
     message, insert = found.message, functools.partial(insert_call, found.result)
     x = insert(CAST, message.x, message.cast) if message.cast else message.x
     operands: dict[str, Any] = {"attr": message.attr, "relu": message.relu}
@@ -131,9 +160,9 @@ def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> Node:
         else:
             operands["self_eps"] = found.scale - 1.0
     given = [name for name, it in operands.items() if it is not None and it is not False]
-    _log.info("fused %s as aggregate(%s)", found.result.name, ", ".join(["x", *given]))
     leading: Any = x, *edges, None, found.num_rows, False, TYPE_NAMES[value(found.result).dtype]
-    return insert(_ops.aggregate.default, *Aggregate(*leading, **operands).values())
+    fused = insert(Aggregate.op, *Aggregate(*leading, **operands).values())
+    return fused, f"aggregate({', '.join(['x', *given])})"
 
 
 def _row(index: Index, size: int | Node, insert: Any) -> Node:

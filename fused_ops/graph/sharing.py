@@ -5,6 +5,7 @@ So the sizes only find a candidate, which is then compared. A sorted graph lasts
 memory is freed, or the last layer that used it moves on to another.
 """
 
+import contextvars
 import weakref
 from collections.abc import Hashable
 
@@ -19,13 +20,15 @@ class _Entry:
     __slots__ = ("__weakref__", "held", "memory", "stamp", "watch")
 
     def __init__(
-        self, graph: Graph, memory: torch.UntypedStorage, stamp: Hashable, origin: Tensor
+        self, graph: Graph, memory: torch.UntypedStorage, stamp: Hashable, source: Tensor
     ) -> None:
         self.held = held = [graph]  # the callback must not refer to the entry: a cycle
-        self.watch = weakref.ref(origin.untyped_storage(), lambda _: held.clear())
+        self.watch = weakref.ref(source.untyped_storage(), lambda _: held.clear())
         self.memory, self.stamp = weakref.ref(memory), stamp
 
 
+# The edges that the running layer was called with, from which it may have built others.
+origin: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("origin", default=None)
 _by_sizes: weakref.WeakValueDictionary[Hashable, _Entry] = weakref.WeakValueDictionary()
 _by_layer: weakref.WeakKeyDictionary[nn.Module, _Entry] = weakref.WeakKeyDictionary()
 
@@ -36,15 +39,15 @@ def shared_graph(
     size: tuple[int, int],
     with_ids: bool,
     sorted_axis: int | None,
-    origin: Tensor,
+    given: Tensor,
 ) -> Graph:
-    """The edges, sorted only if need be. `origin` is the caller's tensor that they came from."""
+    """The edges, sorted only if need be. `given` is what they were unwrapped or flipped from."""
     if not can_keep(edge_index) or type(edge_index) is not Tensor or edge_index.is_meta:
         return sort_for_one_call(edge_index, size, with_ids, sorted_axis)
     sizes = edge_index.shape[1], size, with_ids, sorted_axis
     key = sizes, _torch.current_stream(edge_index), torch.is_inference_mode_enabled()
     memory = edge_index.untyped_storage()
-    stamp = edge_index.data_ptr(), edge_index.stride(), _torch.version(origin)
+    stamp = edge_index.data_ptr(), edge_index.stride(), _torch.version(given)
 
     entry, graph = _by_sizes.get(key), None
     for candidate in entry.held[:] if entry else ():
@@ -59,7 +62,8 @@ def shared_graph(
             graph = followed(candidate, edge_index, in_place=False)
     if entry is None or graph is None or graph not in entry.held:
         graph = graph or sort_to_keep(edge_index, size, with_ids, sorted_axis)
-        entry = _by_sizes[key] = _Entry(graph, memory, stamp, origin)
+        outer = origin.get()
+        entry = _by_sizes[key] = _Entry(graph, memory, stamp, given if outer is None else outer)
     _by_layer[layer] = entry
     return graph
 

@@ -68,8 +68,9 @@ def differentiable(
                 saved_places.append(place)
             else:
                 ctx.slots[place] = Unsaved(value.shape, value.dtype)
-            if name in kind.constant_results:
-                ctx.mark_non_differentiable(value)
+        if kind.constant_results:
+            named = dict(zip(kind.result_names, results, strict=True))
+            ctx.mark_non_differentiable(*[named[name] for name in kind.constant_results])
         ctx.save_for_backward(*[tensors[place] for place in saved_places])
         if tangents:
             ctx.tensor_places = list(tensors)

@@ -19,6 +19,7 @@ from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
     Features,
     Message,
+    Nodes,
     Size,
     as_graph,
     require_nodes,
@@ -27,7 +28,7 @@ from fused_ops.ops.terms import (
 )
 from fused_ops.ops.traceable import traceable
 
-ONLY_ON_THE_CPU = "the whole layer fuses only on the CPU"
+ONLY_ON_THE_CPU, IN_TRAINING = "as usual on a GPU", "as usual when a gradient is needed"
 
 
 def _widest_layers() -> dict[torch.dtype, int]:
@@ -104,7 +105,7 @@ def gin_layer(
     require(check_mlp(nodes.x, mlp))
     message, dtype = Message(), result_dtype(out_dtype, x)
     sums = aggregation(nodes, as_graph(graph, nodes, message), message, reduction, dtype)
-    return _in_parts(sums, mlp) if why_not_one_pass(sums, mlp) else one_pass(sums, mlp)
+    return _in_parts(sums, mlp) if why_not_one_pass(nodes, mlp, dtype) else one_pass(sums, mlp)
 
 
 def check_mlp(x: Tensor, mlp: Mlp) -> Refusal | None:
@@ -131,20 +132,21 @@ def check_mlp(x: Tensor, mlp: Mlp) -> Refusal | None:
     return None
 
 
-def why_not_one_pass(sums: Aggregate, mlp: Mlp) -> str | None:
-    tensors = _tensors(sums, mlp)
-    if not sums.x.is_cpu:
+def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
+    if not nodes.x.is_cpu:
         return ONLY_ON_THE_CPU
+    eps, x_dst = nodes.self_term or (None, None)
+    tensors = _tensors(nodes.x, x_dst, mlp)
     if _torch.transforms_active() or (
         torch.is_grad_enabled()
-        and any(it is not None and it.requires_grad for it in (sums.eps, *tensors))
+        and any(isinstance(it, Tensor) and it.requires_grad for it in (eps, *tensors))
     ):
-        return "a derivative is needed"
+        return IN_TRAINING
     if not all(map(_torch.is_ordinary, tensors)):
         return "an operand is of a tensor subclass"
-    if _mixes_float64(sums, tensors):
+    if _mixes_float64(dtype, tensors):
         return "float64 is mixed with other dtypes"
-    if _torch_multiplies_faster(sums, mlp):
+    if _torch_multiplies_faster(nodes.size[1], mlp, dtype):
         return "torch's matrix product is faster at this size"
     return None
 
@@ -169,19 +171,19 @@ def _in_parts(sums: Aggregate, mlp: Mlp) -> Tensor:
     return out
 
 
-def _tensors(sums: Aggregate, mlp: Mlp) -> list[Tensor]:
-    return [it for it in (sums.x, sums.x_dst, *mlp.first, *mlp.second) if it is not None]
+def _tensors(x: Tensor, x_dst: Tensor | None, mlp: Mlp) -> list[Tensor]:
+    return [it for it in (x, x_dst, *mlp.first, *mlp.second) if it is not None]
 
 
-def _mixes_float64(sums: Aggregate, tensors: list[Tensor]) -> bool:
-    if sums.out_type == "float64":
-        return sums.x.dtype != torch.float64
+def _mixes_float64(dtype: torch.dtype, tensors: list[Tensor]) -> bool:
+    if dtype == torch.float64:
+        return tensors[0].dtype != torch.float64
     return torch.float64 in [tensor.dtype for tensor in tensors]
 
 
-def _torch_multiplies_faster(sums: Aggregate, mlp: Mlp) -> bool:
+def _torch_multiplies_faster(num_rows: int, mlp: Mlp, dtype: torch.dtype) -> bool:
     """By the measurements of bench/gin_layer.py."""
-    widest = _WIDEST_LAYERS.get(parse_float_type(sums.out_type))
+    widest = _WIDEST_LAYERS.get(dtype)
     # Unlike ours, the bits of torch's product may depend on the number of threads.
     if widest is None or torch.are_deterministic_algorithms_enabled():
         return False
@@ -189,7 +191,7 @@ def _torch_multiplies_faster(sums: Aggregate, mlp: Mlp) -> bool:
     if products > 2 * widest**2:
         return True
     # Packing the weights takes many rows to repay. A traced graph must serve any number of them.
-    return not torch.compiler.is_compiling() and products > max(2 * 128**2, 256 * sums.num_rows)
+    return not torch.compiler.is_compiling() and products > max(2 * 128**2, 256 * num_rows)
 
 
 @register(torch.ops.fused_ops.gin_layer.default)
@@ -217,10 +219,11 @@ class GinLayer(Operator):
     def allocate(self) -> Tensor:
         sums, mlp = self._parts()
         require(sums.check() or check_mlp(self.x, mlp))
-        if _mixes_float64(sums, _tensors(sums, mlp)):
+        dtype = parse_float_type(self.out_type)
+        if _mixes_float64(dtype, _tensors(self.x, self.x_dst, mlp)):
             raise ValueError("x, the parameters and out_dtype must all be float64, or none")
         size = *self.x.shape[:-2], self.num_rows, self.weight2.shape[0]
-        return self.x.new_empty(size, dtype=parse_float_type(self.out_type))
+        return self.x.new_empty(size, dtype=dtype)
 
     def decompose(self) -> Tensor:
         return _in_parts(*self._parts())

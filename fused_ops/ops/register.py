@@ -9,6 +9,8 @@ from torch import Tensor
 from typing_extensions import dataclass_transform
 
 from fused_ops import _torch
+from fused_ops._checks import require
+from fused_ops._library import check_gpu
 from fused_ops._torch import Results
 from fused_ops.ops.autograd import differentiable
 from fused_ops.ops.operator import OPERATORS, Operator, introduce
@@ -44,6 +46,8 @@ def _register_kernels(kind: type[Operator]) -> None:
         if not launches:
             return call.decompose()
         out = call.allocate()
+        if (device := values[0].get_device()) >= 0:  # type: ignore[attr-defined]
+            require(check_gpu(device))
         if isinstance(out, Tensor):
             if out.numel():
                 call.launch(out)

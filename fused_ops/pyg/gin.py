@@ -3,12 +3,20 @@
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
+from torch_geometric import EdgeIndex
 
 from fused_ops import _torch
 from fused_ops._checks import Refusal, check_floats, check_operand, check_shape
 from fused_ops.graph import Graph
-from fused_ops.ops.aggregate import aggregation, reduce_neighbours
-from fused_ops.ops.gin_layer import ONLY_ON_THE_CPU, Mlp, check_mlp, one_pass, why_not_one_pass
+from fused_ops.ops.aggregate import aggregation
+from fused_ops.ops.gin_layer import (
+    IN_TRAINING,
+    ONLY_ON_THE_CPU,
+    Mlp,
+    check_mlp,
+    one_pass,
+    why_not_one_pass,
+)
 from fused_ops.ops.terms import Features, Message, Nodes, autocast_dtype, count_edges
 from fused_ops.pyg.mlp import first_linear, read_mlp
 from fused_ops.pyg.plan import Plan, Size, read_plan, read_reduction
@@ -50,20 +58,31 @@ def _is_unsavable(edge_attr: Tensor, x: Tensor) -> bool:
 
 
 def _plan(
-    layer: pyg.MessagePassing, stock: type, x: Features, given: Tensor | Graph, size: Size
+    layer: pyg.MessagePassing,
+    stock: type[nn.Module],
+    x: Features,
+    given: Tensor | Graph,
+    size: Size,
 ) -> Plan | Refusal:
     reduction, kind, state = read_reduction(layer), type(layer), layer.__dict__
     if isinstance(reduction, Refusal):
         return reduction
+    if not _torch.is_from(stock.forward, stock):
+        return Refusal("its forward was replaced")
     for name, owner in (("message", stock), ("update", pyg.MessagePassing)):
         if name in state or not _torch.is_from(getattr(kind, name), owner):
             return Refusal(f"its {name} is overridden")
-    # An Explainer leaves PyG's own propagate bound on the instance.
-    if "propagate" in state and getattr(state["propagate"], "__func__", None) is not kind.propagate:
-        return Refusal("its propagate is overridden")
     eps = _torch.part(layer, "eps")
     if isinstance(eps, Tensor) and eps.dim() > 2:
         return Refusal("eps has more than two dimensions")
+    size = given.sparse_size() if isinstance(given, EdgeIndex) else size
+    if size is not None and not isinstance(size, (tuple, list)):
+        return Refusal("size is not a pair")
+    if layer.flow == "target_to_source":
+        # PyG's generated propagate and its generic one then take the messages from different sides.
+        if isinstance(x, (tuple, list)) and x and x[0] is not x[-1]:
+            return Refusal("flow is target_to_source on a bipartite graph")
+        size = size and size[::-1]
     return read_plan(layer, reduction, x, given, size, eps)
 
 
@@ -94,25 +113,20 @@ def _plan_sparse(layer: pyg.GINConv, x: Features, adj_t: Tensor) -> Planned:
     if features.dim() != 2 or weight.dtype != features.dtype:
         return Refusal("adj_t needs two-dimensional features of its own dtype")
     refusal = check_operand("adj_t's values", weight, features, weight.shape[:1])
-    return refusal or (plan._replace(sorted_axis=1, origin=cols), Message(weight))
+    return refusal or (plan._replace(sorted_axis=1, given=cols), Message(weight))
 
 
 def run(layer: pyg.MessagePassing, plan: Plan, message: Message) -> Tensor:
-    nodes, network, graph = plan.nodes, _torch.part(layer, "nn"), plan.graph(layer, message)
+    nodes, network = plan.nodes, _torch.part(layer, "nn")
     dtype = _dtype_for(network, nodes, message)
     mlp = _whole_network(network, plan, message, dtype)
-    if not isinstance(mlp, str):
-        sums = aggregation(nodes, graph, message, plan.reduction, dtype)
-        reason = why_not_one_pass(sums, mlp)
-        if reason is None:
-            record(layer, "fused layer")
-            return one_pass(sums, mlp)
-        mlp = reason
-    record(layer, "fused aggregation", mlp)
-    if message.relu and _torch.records_gradient((nodes.x, message.attr)):
-        # The backward pass rebuilds the ReLU's mask from x, to which a residual may be added.
-        nodes = nodes if torch.compiler.is_compiling() else nodes._replace(x=nodes.x.clone())
-    return network(reduce_neighbours(nodes, graph, message, plan.reduction, dtype))
+    if isinstance(mlp, str):
+        record(layer, "fused aggregation", f"nn runs after it: {mlp}", plan.reduction, message)
+        return network(plan.reduce(layer, message, dtype))
+    record(layer, "fused layer", "", plan.reduction, message)
+    return one_pass(
+        aggregation(nodes, plan.graph(layer, message), message, plan.reduction, dtype), mlp
+    )
 
 
 def _dtype_for(network: nn.Module, nodes: Nodes, message: Message) -> torch.dtype:
@@ -133,16 +147,20 @@ def _whole_network(
     if not x.is_cpu:
         return ONLY_ON_THE_CPU
     if message.needs_ids() or plan.reduction not in ("sum", "mean"):
-        return "the whole layer fuses only around a plain sum or mean"
+        return "as usual with this message or reduction"
     if torch.is_grad_enabled():  # the usual cases, before the slower look at everything
         linear = None if x.requires_grad else first_linear(network)
         if x.requires_grad or (linear is not None and linear.weight.requires_grad):
-            return "a derivative is needed"
+            return IN_TRAINING
+    if not torch.compiler.is_compiling() and _torch.has_function_modes():
+        return "a function mode is active"
     mlp = read_mlp(network, x)
     if mlp is None:
-        return "nn is not a plain two-layer MLP with ReLU in inference"
+        return "it is more than Linear, ReLU, Linear in inference"
     parameters = *mlp.first[:2], *mlp.second[:2]
     for kept in {it.dtype for it in parameters if it is not None}:
         if autocast_dtype(x, kept) != dtype:
-            return "nn has another dtype than the features"
-    return "nn does not fit the features" if check_mlp(x, mlp) else mlp
+            return "its dtype is not that of the features"
+    if check_mlp(x, mlp):
+        return "it does not fit the features"
+    return why_not_one_pass(plan.nodes, mlp, dtype) or mlp

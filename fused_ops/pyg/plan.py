@@ -11,10 +11,12 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing, aggr
 
 from fused_ops import _torch
-from fused_ops._checks import Refusal
+from fused_ops._checks import Refusal, check_features
+from fused_ops._library import check_gpu
 from fused_ops.graph import Graph, flipped
 from fused_ops.graph.sharing import shared_graph
-from fused_ops.ops.terms import Features, Message, Nodes, read_nodes
+from fused_ops.ops.aggregate import reduce_neighbours
+from fused_ops.ops.terms import Features, Message, Nodes, SelfTerm, read_nodes
 
 Size = tuple[int | None, int | None] | None
 _REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
@@ -31,16 +33,39 @@ class Plan(NamedTuple):
     edges: Tensor | Graph
     flip: bool  # messages go from row 1 of the edges to row 0
     sorted_axis: int | None  # the row that is ascending already
-    origin: Tensor | Graph  # what the caller gave
+    given: Tensor | Graph  # before it was unwrapped
 
     def graph(self, layer: MessagePassing, message: Message) -> Graph:
-        edges, axis, origin = self.edges, self.sorted_axis, self.origin
-        if isinstance(edges, Graph) or isinstance(origin, Graph):
-            assert isinstance(edges, Graph)
+        edges, axis = self.edges, self.sorted_axis
+        if isinstance(edges, Graph):
             return flipped(edges) if self.flip else edges
+        assert isinstance(self.given, Tensor)
         if self.flip:
             edges, axis = edges.flip(0), None if axis is None else 1 - axis
-        return shared_graph(layer, edges, self.nodes.size, message.needs_ids(), axis, origin)
+        return shared_graph(layer, edges, self.nodes.size, message.needs_ids(), axis, self.given)
+
+    def reduce(self, layer: MessagePassing, message: Message, dtype: torch.dtype) -> Tensor:
+        nodes, graph = self.nodes, self.graph(layer, message)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            nodes = self._safe_from_writes(message)
+        return reduce_neighbours(nodes, graph, message, self.reduction, dtype)
+
+    def _safe_from_writes(self, message: Message) -> Nodes:
+        """Copies what our backward pass reads and the stock one does not.
+
+        Users add residuals to x in place, and DDP broadcasts into a buffer such as eps.
+        """
+        x, size, self_term = self.nodes
+        if message.relu or self.reduction in ("max", "min"):
+            reads_x = _torch.records_gradient((x, *message))
+        else:
+            reads_x = message.weight is not None and message.weight.requires_grad
+        kept = x.clone() if reads_x else x
+        if self_term is not None:
+            eps, x_dst = self_term
+            eps = eps.clone() if isinstance(eps, Tensor) and x_dst.requires_grad else eps
+            self_term = SelfTerm(eps, kept if x_dst is x else x_dst)
+        return Nodes(kept, size, self_term)
 
 
 def read_reduction(layer: MessagePassing) -> str | Refusal:
@@ -60,8 +85,13 @@ def read_reduction(layer: MessagePassing) -> str | Refusal:
             return Refusal("it has a propagate, message or aggregate hook")
     if _torch.has_own_hooks(module) or not _torch.is_from(kind.reduce, aggr.Aggregation):
         return Refusal("its aggregation module has a hook, or a method of it was replaced")
-    if "aggregate" in state or not _torch.is_from(type(layer).aggregate, MessagePassing):
-        return Refusal("its aggregate is overridden")
+    own = type(layer)
+    for name in ("aggregate", "_index_select"):
+        if name in state or not _torch.is_from(getattr(own, name), MessagePassing):
+            return Refusal(f"its {name} is overridden")
+    # An Explainer leaves PyG's own bound on the instance.
+    if not _is_pygs(own.propagate) or ("propagate" in state and not _is_pygs(state["propagate"])):
+        return Refusal("its propagate is overridden")
     return _REDUCTIONS[kind]
 
 
@@ -73,25 +103,43 @@ def read_plan(
     size: Size,
     eps: float | Tensor = 0.0,
 ) -> Plan | Refusal:
-    edges, axis, flip = given, None, layer.flow == "target_to_source"
+    """`size` counts the sources and the targets of the messages."""
+    edges, axis = given, None
     if isinstance(given, EdgeIndex):
-        edges, size = given.as_tensor(), given.sparse_size()
+        edges = given.as_tensor()
         axis = 0 if given.is_sorted_by_row else 1 if given.is_sorted_by_col else None
-    if size is not None and not isinstance(size, (tuple, list)):
-        return Refusal("size is not a pair")
-    if flip:
-        # PyG's generated propagate and its generic one then take the messages from different sides.
-        if isinstance(x, (tuple, list)) and x and x[0] is not x[-1]:
-            return Refusal("flow is target_to_source on a bipartite graph")
-        size = size and size[::-1]
     nodes = read_nodes(x, edges, eps, size)
     if isinstance(nodes, Refusal):
         return nodes
-    if not _torch.is_ordinary(nodes.x):
-        return Refusal(f"x is a {type(nodes.x).__name__}")
-    if layer.node_dim != -2 and layer.node_dim != nodes.x.dim() - 2:
-        return Refusal(f"node_dim is {layer.node_dim}")
-    return Plan(nodes, reduction, edges, flip, axis, given)
+    flip = layer.flow == "target_to_source"
+    if flip and isinstance(edges, Graph) and nodes.size[0] != nodes.size[1]:
+        return Refusal("flow is target_to_source on a bipartite Graph")
+    return _check_placement(layer, nodes.x) or Plan(nodes, reduction, edges, flip, axis, given)
+
+
+def check_x(layer: MessagePassing, x: Tensor) -> Refusal | None:
+    return check_features("x", x) or _check_placement(layer, x)
+
+
+def _check_placement(layer: MessagePassing, x: Tensor) -> Refusal | None:
+    if not _torch.is_ordinary(x):
+        return Refusal(f"x is a {type(x).__name__}")
+    if layer.node_dim != -2 and layer.node_dim != x.dim() - 2:
+        return Refusal(f"x has {x.dim()} dimensions, and node_dim is {layer.node_dim}")
+    reason = _why_not_on_gpu(x.get_device()) if x.is_cuda else None
+    return None if reason is None else Refusal(reason)
+
+
+@torch.compiler.assume_constant_result
+def _why_not_on_gpu(index: int) -> str | None:
+    refusal = check_gpu(index)
+    return None if refusal is None else refusal.reason
+
+
+def _is_pygs(propagate: object) -> bool:
+    """Whether it is PyG's generic `propagate`, or one that PyG generated."""
+    home = getattr(propagate, "__globals__", {}).get("__name__", "")
+    return home == MessagePassing.__module__ or home.endswith("_propagate")
 
 
 def stock_edges(edge_index: Tensor | Graph, size: Size) -> tuple[Tensor, Size]:

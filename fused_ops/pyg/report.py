@@ -2,26 +2,37 @@
 
 import contextlib
 import contextvars
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import nn
+
+from fused_ops.ops.terms import Message
 
 
-class Row(NamedTuple):
+class _Fields(NamedTuple):
     name: str
     layer: str
-    path: str  # "fused layer", "fused aggregation", "stock" or "not called"
+    # "fused layer", "fused aggregation", "stock" or "not called". Of a sum in a compiled graph,
+    # "fused by the backend" or "left to Inductor".
+    path: str
     reason: str  # why it went no further than that
+
+
+class Row(_Fields):
+    qualified_layer = ""
+    message = ""  # as it was recognised, such as "mean(w * x_j)"
 
 
 class Report(tuple[Row, ...]):
     """One row for each layer and each way that it went. Prints as a table."""
 
     def __repr__(self) -> str:
+        cells = [(it.name, it.qualified_layer, it.path, it.message, it.reason) for it in self]
         # A module's name is the user's text: escaped, it cannot break a row or steer a terminal.
-        rows = [[_printable(cell) for cell in row] for row in (Row._fields, *self)]
+        header = "name", "layer", "path", "message", "note"
+        rows = [[_printable(cell) for cell in row] for row in (header, *cells)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -30,21 +41,47 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-Calls = dict[nn.Module, list[tuple[str, str]]]
+class Outcome(NamedTuple):
+    path: str
+    reason: str = ""
+    message: str = ""
+
+
+class Calls:
+    """By the id of a layer: how its messages went, and why a call may have passed none."""
+
+    def __init__(self) -> None:
+        self.outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
+        self.excuses: dict[int, str] = {}
+
+
 _calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[Calls]:
-    calls: Calls = {}
-    token = _calls.set(calls)
+    token = _calls.set(calls := Calls())
     try:
-        with torch.compiler.set_stance("force_eager"):  # compiled code records nothing
-            yield calls
+        yield calls
     finally:
         _calls.reset(token)
 
 
-def record(layer: nn.Module, path: str, reason: str = "") -> None:
+def record(
+    layer: object, path: str, reason: str, reduction: str = "", message: Message | None = None
+) -> None:
     if not torch.compiler.is_compiling() and (calls := _calls.get()) is not None:
-        calls.setdefault(layer, []).append((path, reason))
+        formula = "" if message is None else f"{reduction}({_formula(message)})"
+        calls.outcomes[id(layer)].append(Outcome(path, reason, formula))
+
+
+def record_call(layer: object, excuse: str) -> None:
+    if not torch.compiler.is_compiling() and (calls := _calls.get()) is not None:
+        calls.excuses[id(layer)] = excuse
+
+
+def _formula(message: Message) -> str:
+    text = "x_j" if message.attr is None else "relu(x_j + e)" if message.relu else "x_j + e"
+    if message.weight is None:
+        return text
+    return f"w * ({text})" if text == "x_j + e" else f"w * {text}"

@@ -1,0 +1,84 @@
+"""Runs a model for `explain`, and leaves no trace of it."""
+
+import contextlib
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import nn
+from torch_geometric.nn import MessagePassing
+
+from fused_ops import _torch
+from fused_ops.pyg.layers import Patched
+from fused_ops.pyg.report import Calls, Outcome, Report, Row, recording
+
+# The compiler's stance is the whole process's, and two runs would restore each other's buffers.
+_one_at_a_time = threading.RLock()
+
+
+def explain(model: nn.Module, run: Callable[[], object]) -> Report:
+    with _one_at_a_time:
+        # Compiled code records nothing.
+        with _undone(model), torch.compiler.set_stance("force_eager"), recording() as calls:
+            run()
+        rows = [row for name, it in model.named_modules() for row in _rows(name, it, calls)]
+        backend = sys.modules.get("fused_ops.compiler")
+        if backend is not None and any(map(_torch.is_compiled, model.modules())):
+            with _undone(model), backend.reporting() as decisions:
+                run()
+            for name, operator, reason in decisions:
+                path = "left to Inductor" if reason else "fused by the backend"
+                rows.append(_row(name, "", "(compiled graph)", Outcome(path, reason, operator)))
+    return Report(rows)
+
+
+@contextlib.contextmanager
+def _undone(model: nn.Module) -> Iterator[None]:
+    """The model works on copies of its buffers, and gets back its attributes and random streams."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        copies: dict[int, torch.Tensor] = {}
+        for module in model.modules():
+            tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
+            if any(map(nn.parameter.is_lazy, tensors)):  # its first call must complete it
+                continue
+            stack.callback(_restore, vars(module), vars(module).copy())
+            buffers = _torch.buffers(module)
+            stack.callback(_restore, buffers, buffers.copy())
+            for name, it in buffers.items():
+                buffers[name] = it if it is None else copies.setdefault(id(it), it.clone())
+        yield
+
+
+def _restore(now: dict[str, object], before: dict[str, object]) -> None:
+    for name in now.keys() - before.keys():
+        del now[name]
+    now.update(before)
+
+
+def _rows(name: str, module: nn.Module, calls: Calls) -> list[Row]:
+    if not isinstance(module, MessagePassing):
+        return []
+    if id(module) in calls.outcomes:
+        outcomes = list(dict.fromkeys(calls.outcomes[id(module)]))
+    elif id(module) in calls.excuses:
+        outcomes = [Outcome("stock", calls.excuses[id(module)])]
+    elif isinstance(module, Patched):
+        outcomes = [Outcome("not called")]
+    else:
+        outcomes = [Outcome("stock", "it is not patched")]
+    kind = module.stock_class if isinstance(module, Patched) else type(module)
+    qualified = f"{kind.__module__}.{kind.__qualname__}"
+    return [_row(name or "(model)", type(module).__name__, qualified, it) for it in outcomes]
+
+
+def _row(name: str, layer: str, qualified_layer: str, outcome: Outcome) -> Row:
+    row = Row(name, layer, outcome.path, outcome.reason)
+    row.qualified_layer, row.message = qualified_layer, outcome.message
+    return row

@@ -1,0 +1,220 @@
+"""An `x_j` that notes what a `message` does to it, for as long as that is something we compute.
+
+Any other use makes each of its values the real tensor, in place, and so does outliving the call.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fused_ops import _torch
+from fused_ops._checks import check_floats
+from fused_ops.ops.terms import Message
+
+Function = Callable[..., object]
+# Each spelling's plain form, and whether it works in place.
+_SPELLINGS: dict[Function, tuple[Function, bool]] = {
+    spelling: (plain, spelling.__name__.endswith("_"))
+    for plain, spellings in {
+        torch.mul: (torch.multiply, Tensor.mul, Tensor.multiply, Tensor.mul_, Tensor.multiply_),
+        torch.add: (Tensor.add, Tensor.add_),
+        torch.relu: (torch.relu_, functional.relu, Tensor.relu, Tensor.relu_),
+    }.items()
+    for spelling in (plain, *spellings)
+}
+_PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "requires_grad"
+_QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
+    getattr(Tensor, name).__get__ for name in _PROPERTIES
+}
+
+
+class Step:
+    """One value: `function(parent, operand)`, which as a whole is `message`."""
+
+    dtype: torch.dtype
+    real: Tensor | None = None
+    lazy: "weakref.ref[Lazy] | None" = None
+
+    def __init__(
+        self, function: Function, parent: "Step | Tensor", operand: Tensor | None, message: Message
+    ) -> None:
+        self.function, self.parent, self.message = function, parent, message
+        self.operands = () if operand is None else (operand,)
+
+    def compute(self, reuse: bool) -> Tensor:
+        parent = self.parent
+        if isinstance(parent, Step):
+            parent = parent.real if reuse and parent.real is not None else parent.compute(False)
+        return self.function(parent, *self.operands)  # type: ignore[return-value]
+
+
+class Tape:
+    """The values of one call of `message`, from `x.index_select(-2, index)` on."""
+
+    def __init__(self, x: Tensor, index: Tensor) -> None:
+        self.x, self.index, self.is_real = x, index, False
+        self._shape = (*x.shape[:-2], index.shape[0], x.shape[-1])
+        self._steps: list[Step] = []
+        self._grad_mode, self._versions = torch.is_grad_enabled(), [(x, _torch.version(x))]
+
+    def play(self, message: Callable[[Tensor], Tensor]) -> Step | Tensor:
+        """The step that `message` returns, if nothing but that ever needed a real value."""
+        index = self.index
+        gather = Step(lambda x: x.index_select(-2, index), self.x, None, Message())
+        out = message(self._wrap(gather, self.x, self.x.dtype))
+        result = out.step if isinstance(out, Lazy) and out.tape is self else out
+        del out
+        if self.is_real or any(it.lazy and it.lazy() is not None for it in self._steps):
+            self.realise()
+            return result.real if isinstance(result, Step) and result.real is not None else result
+        self._check_versions()
+        return result
+
+    def extend(self, lazy: "Lazy", function: Function, operand: object) -> "Lazy | None":
+        """`function(lazy, operand)`, if that is still a message."""
+        message, dtype, shape = lazy.step.message, lazy.dtype, self._shape
+        if self.is_real or torch.is_grad_enabled() != self._grad_mode or message.weight is not None:
+            return None
+        if function is torch.relu:
+            if message.attr is None:
+                return None
+            return self._wrap(
+                Step(function, lazy.step, None, message._replace(relu=True)), lazy, dtype
+            )
+        if not isinstance(operand, Tensor) or not _torch.is_ordinary(operand):
+            return None
+        if check_floats("", operand, self.x.device) or (self._grad_mode and operand.is_inference()):
+            return None
+        given = operand.shape
+        if function is torch.add and message.attr is None and given in (shape, shape[-2:]):
+            message = Message(attr=operand)
+        elif function is torch.mul and given[-2:] == (shape[-2], 1) and given[:-2].numel() == 1:
+            if len(given) > len(shape):
+                return None
+            message = message._replace(weight=operand.reshape(shape[-2]))
+        else:
+            return None
+        self._versions.append((operand, _torch.version(operand)))
+        step = Step(function, lazy.step, operand, message)
+        return self._wrap(step, lazy, torch.promote_types(dtype, operand.dtype))
+
+    def realise(self) -> None:
+        if not self.is_real:
+            self._check_versions()
+        self.is_real = True
+        with torch.set_grad_enabled(self._grad_mode):
+            for step in self._steps:
+                is_new = step.real is None
+                real = step.real = step.compute(reuse=True) if step.real is None else step.real
+                if (lazy := step.lazy and step.lazy()) is not None:
+                    step.lazy = None
+                    # Later steps must build on the very tensor that the user may hold.
+                    if not _become(lazy, real if is_new else real.view_as(real)):
+                        step.lazy = weakref.ref(lazy)
+                    elif is_new:
+                        step.real = lazy
+
+    def _wrap(self, step: Step, parent: Tensor, dtype: torch.dtype) -> "Lazy":
+        def make() -> Lazy:
+            return _torch.tensor_without_data(Lazy, self._shape, dtype, self.x.device)
+
+        linked = _torch.records_gradient((parent, *step.operands))
+        lazy: Lazy = _Link.apply(make, step, parent, *step.operands) if linked else make()  # type: ignore[assignment]
+        lazy.tape, lazy.step, step.lazy = self, step, weakref.ref(lazy)
+        step.dtype = dtype
+        self._steps.append(step)
+        return lazy
+
+    def _check_versions(self) -> None:
+        if any(_torch.version(tensor) != version for tensor, version in self._versions):
+            raise RuntimeError(
+                "message wrote in place to a tensor that it had already combined with x_j, which "
+                "a patched layer reads only afterwards; write to a copy, or unpatch the layer"
+            )
+
+
+class _Link(_torch.Function):
+    """Ties a lazy value into autograd's graph, for a custom Function that takes it unannounced."""
+
+    @staticmethod
+    def forward(ctx: _torch.Context, make: Callable[[], Tensor], step: Step, *_: Tensor) -> Tensor:
+        vars(ctx)["step"] = step
+        return make()
+
+    @staticmethod
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        step = vars(ctx)["step"]
+        parent = step.parent.compute(False) if isinstance(step.parent, Step) else step.parent
+        return None, None, *torch.func.vjp(step.function, parent, *step.operands)[1](grad)
+
+
+class Lazy(Tensor):
+    tape: Tape
+    step: Step
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Function,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if function in _QUERIES:
+            with _torch.plain_functions():
+                return function(*args, **kwargs)
+        if function in _SPELLINGS and args and kwargs.keys() <= {"inplace"}:
+            plain, in_place = _SPELLINGS[function]
+            in_place = in_place or bool(kwargs.get("inplace"))
+            lazy, operand, *rest = *args, *[None] * (len(args) == 1)
+            if not isinstance(lazy, Lazy) and not in_place:
+                lazy, operand = operand, lazy
+            if isinstance(lazy, Lazy) and not rest:
+                result = lazy.tape.extend(lazy, plain, operand)
+                if result is not None and not in_place:
+                    return result
+                if result is not None and result.dtype == lazy.dtype and _overwrite(lazy, result):
+                    return lazy
+        return _call_with_real(function, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Function, types: object, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """C++ callers arrive here, below autograd, so they must not decide what is recorded."""
+        with _torch.above_autograd():
+            _torch.pytree.tree_map_only(Lazy, lambda it: it.tape.realise(), (args, kwargs))
+        return _call_with_real(function, args, kwargs)
+
+
+def _call_with_real(
+    function: Function, args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
+    def real(lazy: Tensor) -> Tensor | None:
+        if isinstance(lazy, Lazy):
+            lazy.tape.realise()
+        return lazy.step.real if isinstance(lazy, Lazy) else lazy
+
+    args, kwargs = _torch.pytree.tree_map_only(Lazy, real, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _overwrite(lazy: Lazy, result: Lazy) -> bool:
+    """Gives `lazy` the value of `result`, as an operation in place must."""
+    lazy.step.lazy = result.step.lazy = None
+    swapped = _become(lazy, result)
+    lazy.step.lazy = weakref.ref(lazy)
+    return swapped
+
+
+def _become(lazy: Tensor, other: Tensor) -> bool:
+    """Not possible while C++ code holds it; it then goes on passing each use to the real one."""
+    with contextlib.suppress(RuntimeError), _torch.plain_functions():
+        torch.utils.swap_tensors(lazy, other)
+        return True
+    return False
