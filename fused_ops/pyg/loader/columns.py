@@ -1,0 +1,67 @@
+"""One attribute of every graph in a data set.
+
+A column is filled from what PyG makes of one chunk of graphs after another. It checks that PyG
+would treat any other choice of graphs alike, and can then give what PyG would make of that choice.
+"""
+
+import abc
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_ops.pyg.loader.counts import Choice, Counts
+
+Value = Any  # attributes are of any type, and PyG's slices and increments nest as they do
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+
+
+class Unpackable(Exception):
+    """Ends the packing; `pack` returns its text as the reason."""
+
+
+class Chunk(NamedTuple):
+    """An attribute of some graphs, and what PyG made of it.
+
+    The data set's first graph is repeated at the end. That ties the types and shapes of all chunks
+    together, and makes PyG reveal the increment of the graph before it.
+    """
+
+    name: str  # for messages
+    key: Hashable
+    cat_dims: Callable[[str, list[Value]], Iterable[int | None]]
+    values: list[Value]
+    collated: Value
+    slices: Value
+    incs: Value
+
+    def refuse(self, problem: str) -> Unpackable:
+        return Unpackable(f"attribute {self.name} {problem}")
+
+    def require_one(self, what: str, found: Iterable[Hashable]) -> None:
+        first, *others = dict.fromkeys(found)
+        if others:
+            raise self.refuse(f"varies in {what}: {first} and {others[0]}")
+
+
+class Column(abc.ABC):
+    # Whether a batch's value may hold tensors that are not yet on the batch's device.
+    needs_moving = False
+
+    @abc.abstractmethod
+    def add(self, chunk: Chunk) -> None: ...
+
+    @abc.abstractmethod
+    def finish(self, counts: Counts, allocate: Allocate) -> None: ...
+
+    @abc.abstractmethod
+    def take(self, choice: Choice) -> tuple[Value, Value, Value]:
+        """The value, the slices and the increments."""
+
+    @abc.abstractmethod
+    def by_size(self, function: Callable[[int], Tensor]) -> Value:
+        """`function` of the column of `Counts` that has the sizes, nested like the attribute."""
+
+    def leaves(self) -> Iterable["Column"]:
+        return [self]

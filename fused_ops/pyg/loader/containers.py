@@ -1,0 +1,113 @@
+"""The columns of attributes that PyG makes into lists and dicts."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data.data import BaseData
+from torch_geometric.typing import SparseTensor, TensorFrame
+
+from fused_ops.pyg.loader.columns import Allocate, Chunk, Column, Value
+from fused_ops.pyg.loader.counts import Choice, Counts
+from fused_ops.pyg.loader.tensors import Tensors
+
+_IMMUTABLE = str, int, float, complex, np.number, np.bool_, type(None)
+# A batch that began with one of these would be no list.
+_JOINED = Tensor, int, float, SparseTensor, TensorFrame
+
+
+def column_for(chunk: Chunk) -> Column:
+    if isinstance(chunk.slices, dict | list):
+        return Nested(chunk)
+    return Tensors(chunk) if isinstance(chunk.collated, Tensor) else Objects()
+
+
+class Nested(Column):
+    """A dict, or a list of tensors, which PyG collates entry by entry."""
+
+    def __init__(self, chunk: Chunk) -> None:
+        self._is_dict = isinstance(chunk.slices, dict)
+        self._columns = {at: column_for(entry) for at, entry in self._entries(chunk)}
+
+    def _entries(self, chunk: Chunk) -> Iterator[tuple[Hashable, Chunk]]:
+        chunk.require_one("its entries", map(_outline, chunk.values))
+        for at in chunk.slices if self._is_dict else range(len(chunk.slices)):
+            name, key = f"{chunk.name}[{at!r}]", at if self._is_dict else chunk.key
+            results = chunk.collated[at], chunk.slices[at], chunk.incs[at]
+            yield at, Chunk(name, key, chunk.cat_dims, [it[at] for it in chunk.values], *results)
+
+    def add(self, chunk: Chunk) -> None:
+        for at, entry in self._entries(chunk):
+            self._columns[at].add(entry)
+
+    def finish(self, counts: Counts, allocate: Allocate) -> None:
+        for column in self._columns.values():
+            column.finish(counts, allocate)
+
+    def take(self, choice: Choice) -> tuple[Value, Value, Value]:
+        taken = [column.take(choice) for column in self._columns.values()]
+        value, slices, incs = (self._nest([it[place] for it in taken]) for place in range(3))
+        return value, slices, incs
+
+    def by_size(self, function: Callable[[int], Tensor]) -> Value:
+        return self._nest([column.by_size(function) for column in self._columns.values()])
+
+    def leaves(self) -> list[Column]:
+        return [leaf for column in self._columns.values() for leaf in column.leaves()]
+
+    def _nest(self, entries: list[Value]) -> Value:
+        return dict(zip(self._columns, entries, strict=True)) if self._is_dict else entries
+
+
+class Objects(Column):
+    """Strings, arrays and all else that PyG only puts in a list."""
+
+    def __init__(self) -> None:
+        self._values: list[object] = []
+
+    def add(self, chunk: Chunk) -> None:
+        chunk.require_one("its entries", map(_outline, chunk.values))
+        if any(isinstance(it, _JOINED) for it in chunk.values):
+            chunk.require_one("type", (type(it).__name__ for it in chunk.values))
+            raise chunk.refuse(f"is of type {type(chunk.values[0]).__name__}")
+        self.extend(chunk.values[:-1])
+
+    def extend(self, values: list[object]) -> None:
+        self.needs_moving |= not all(isinstance(it, _IMMUTABLE) for it in values)
+        self._values += map(_unshared, values)
+
+    def finish(self, counts: Counts, allocate: Allocate) -> None:
+        self._ones = counts.ones
+
+    def take(self, choice: Choice) -> tuple[list[object], Tensor, None]:
+        values = [self._values[it] for it in choice.graphs.tolist()]
+        slices = torch.from_numpy(choice.sums[self._ones].copy())
+        return [*map(_unshared, values)] if self.needs_moving else values, slices, None
+
+    def by_size(self, function: Callable[[int], Tensor]) -> Tensor:
+        return function(self._ones)
+
+
+def _outline(value: object) -> str:
+    """The entries of a value that PyG would collate one by one."""
+    if isinstance(value, Mapping):
+        return f"keys {[*value]}"
+    if isinstance(value, Sequence) and len(value) and isinstance(value[0], Tensor | SparseTensor):
+        return f"a list of {len(value)}"
+    return "none"
+
+
+def _unshared(value: Value) -> Value:
+    """A copy of containers, arrays and tensors. Other objects may be huge or equal only to
+    themselves, and are shared as PyG shares them."""
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(map(_unshared, value))
+    if type(value) is dict:
+        return {key: _unshared(it) for key, it in value.items()}
+    if isinstance(value, Tensor | BaseData):
+        return value.clone()
+    return copy.copy(value) if isinstance(value, np.ndarray | set | bytearray) else value

@@ -1,0 +1,166 @@
+"""What `DataLoader` leaves to PyG's collation, why, and the errors of graphs that do not fit."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from loader_samples import InMemory, assert_same, assert_same_epoch, molecule, molecules, stock
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, Dataset, HeteroData
+
+from fused_ops.pyg.loader import DataLoader, pack
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(pack, "_CHUNK", 2)
+
+
+def jitter(graph):
+    return graph.update({"x": graph.x + torch.randn(())})
+
+
+class OnDisk(Dataset):
+    def len(self):
+        return 6
+
+    def get(self, index):
+        return molecule(index)
+
+
+class Augmented(InMemory):
+    def get(self, index):
+        return jitter(super().get(index))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return map(molecule, range(6))
+
+
+class Drawn(list):
+    def __getitem__(self, index):
+        return molecule(index)
+
+
+class Ruled(Data):
+    """Each graph carries its own rules for the attribute `odd`."""
+
+    def __inc__(self, key, value, *args, **kwargs):
+        return self._step if key == "odd" else 0
+
+    def __cat_dim__(self, key, value, *args, **kwargs):
+        return self._dim if key == "odd" else 0
+
+
+def ruled(value, steps=(0,) * 6, dims=(0,) * 6):
+    rules = zip(steps, dims, strict=True)
+    return [Ruled(odd=value, num_nodes=1, _step=step, _dim=dim) for step, dim in rules]
+
+
+def ending(usual, last, key="odd"):
+    """Six graphs, of which the last two differ from the others."""
+    return [Data(num_nodes=2, **{key: it}) for it in [usual] * 4 + [last] * 2]
+
+
+def always(value, key="odd"):
+    return ending(value, value, key)
+
+
+def typed(kind):
+    graph = HeteroData(y=1)
+    graph.get_node_store(kind)
+    return graph
+
+
+ONES, EDGE = torch.ones(2), torch.tensor([[0], [1]])
+UNPACKABLE = {
+    "InMemory has a transform": lambda: InMemory(molecules(6), jitter),
+    "has a transform, which": lambda: Subset(InMemory(molecules(6), jitter), [1, 2, 3]),
+    "OnDisk is not an InMemoryDataset": OnDisk,
+    "may be on disk": lambda: ConcatDataset([molecules(2), OnDisk()]),
+    "Augmented has its own get": lambda: Augmented(molecules(6)),
+    "Drawn has its own __getitem__": lambda: Drawn(range(6)),
+    "Stream is a stream": Stream,
+    "vary in class: Data and Ruled": lambda: always(ONES) + ruled(ONES),
+    "types of nodes and edges": lambda: [typed(it) for it in "aabb"],
+    "order of their attributes": lambda: [Data(a=1, b=2)] * 2 + [Data(b=2, a=1)] * 2,
+    "'odd' is missing from some": lambda: ending(None, ONES),
+    "'odd' varies in dtype": lambda: ending(ONES, ONES.double()),
+    "'odd' varies in type: float and int": lambda: ending(1, 0.5),
+    "'odd' varies in type: str and int": lambda: [Data(odd=it) for it in ("a", 1, 2, 3)],
+    "'odd' varies in ndim": lambda: ending(torch.ones(1, 2), torch.ones(0)),
+    "'odd' varies in requires_grad": lambda: ending(ONES, ONES.clone().requires_grad_()),
+    "'odd' varies in its entries": lambda: [Data(odd=it) for it in ([], [ONES], [ONES])],
+    "varies in its entries: keys": lambda: ending({"a": 1, "b": 2}, {"a": 1}),
+    "'odd'['a'] varies in dtype": lambda: ending({"a": ONES}, {"a": ONES.int()}),
+    "'odd' varies in __cat_dim__": lambda: ruled(torch.ones(2, 2), dims=[0, 0, 0, 0, 1, 1]),
+    "'odd' cannot be collated": lambda: ending(torch.ones(1, 2), torch.ones(1, 3)),
+    "'odd' requires a gradient": lambda: always(ONES.clone().requires_grad_()),
+    "'adj' is not a dense tensor": lambda: always(torch.eye(2).to_sparse(), "adj"),
+    "'edge_index' is of type EdgeIndex": lambda: always(EdgeIndex(EDGE), "edge_index"),
+    "'a_index' is incremented, but": lambda: always(ONES, "a_index"),
+    "'b_index' is incremented, but": lambda: always(ONES.bool(), "b_index"),
+    "'odd' has a negative increment": lambda: ruled(EDGE, [1, -1, 2, 1, 1, 1]),
+    "'odd' has increments of torch.float32": lambda: ruled(EDGE, [0.5] * 6),
+    "'odd' has increments that vary along": lambda: ruled(EDGE, [EDGE] * 6),
+    "'batch' has the name of one that PyG adds": lambda: always(EDGE[:, 0], "batch"),
+}
+
+
+@pytest.mark.parametrize("reason", UNPACKABLE)
+def test_what_cannot_be_packed_goes_through_pyg(reason, device):
+    loader = DataLoader(UNPACKABLE[reason](), batch_size=2, device=device)
+    assert reason in loader.why_not_packed
+    assert loader.packed_on is None
+    assert_same_epoch(loader)
+
+
+def test_items_that_are_not_graphs(device):
+    items = [(graph, {"twin": graph, "number": 1.5, "name": "a"}) for graph in molecules(4)]
+    loader = DataLoader(items, batch_size=4, device=device)
+    assert loader.why_not_packed == "the data set holds items of type tuple, not graphs"
+    ((batch, rest),) = stock(loader)
+    rest |= {key: rest[key].to(device) for key in ("twin", "number")}
+    assert_same(list(loader), [[batch.to(device), rest]])
+
+
+def test_without_batching():
+    loader = DataLoader([molecules(2), molecules(3)], batch_size=None)
+    assert loader.why_not_packed == "batch_size is None"
+    assert_same_epoch(loader)
+
+
+def test_an_empty_data_set():
+    loader = DataLoader([], batch_size=2)
+    assert (loader.why_not_packed, list(loader)) == ("the data set is empty", [])
+
+
+def test_a_transform_that_is_set_later_is_not_ignored():
+    dataset = InMemory(molecules(6))
+    loader = DataLoader(dataset, batch_size=2)
+    assert loader.why_not_packed is None
+    dataset.transform = jitter
+    assert_same_epoch(loader)
+    assert "has a transform" in loader.why_not_packed
+
+
+def test_workers_collate_what_is_not_packed(device):
+    loader = DataLoader(InMemory(molecules(6), Data.clone), 2, num_workers=1, device=device)
+    assert_same_epoch(loader)
+
+
+def error_of(graphs):
+    with pytest.raises(ValueError, match="cannot be collated") as caught:
+        list(DataLoader(graphs, batch_size=6))
+    return str(caught.value)
+
+
+def test_errors_name_the_attribute():
+    assert_expected_inline(error_of(ending(ONES, None)), """attribute 'odd' cannot be collated: some graphs lack 'odd'""")
+    assert_expected_inline(error_of(ending({"a": 1}, {"b": 1})), """attribute 'odd' cannot be collated: some graphs lack 'a'""")
+    assert error_of(ending(ONES[None], EDGE)).startswith("attribute 'odd' cannot be collated: Sizes")
+    assert error_of(ending(ONES, "text")).startswith("attribute 'odd' cannot be collated: ")
+    without_nodes = [Data(y=1, pair_index=EDGE)] * 2
+    with pytest.warns(UserWarning, match="num_nodes"):
+        assert error_of(without_nodes).startswith("attribute 'pair_index' cannot be collated: ")
