@@ -58,6 +58,10 @@ def our_epoch(loader: DataLoader) -> list[Tensor]:
     return contents(deque(seeded(loader), maxlen=1)[0])
 
 
+def first_epoch(dataset: Sequence[Data], device: str) -> list[Tensor]:
+    return our_epoch(shuffled(DataLoader, dataset, device=device))
+
+
 def stock_epoch(loader: StockLoader, device: str) -> list[Tensor]:
     return contents(deque((batch.to(device) for batch in seeded(loader)), maxlen=1)[0])
 
@@ -100,9 +104,8 @@ def time_packing(bench: Benchmark, name: str, graphs: list[Data]) -> None:
     exact = last_batch(graphs, bench.device)
     for holder, dataset in {"list": graphs, "InMemoryDataset": in_memory(graphs)}.items():
         stock = shuffled(StockLoader, copy.copy(dataset))
-        make = partial(shuffled, DataLoader, dataset, device=bench.device)
         contenders = {
-            "ours": lambda make=make: our_epoch(make()),
+            "ours": partial(first_epoch, dataset, bench.device),
             "PyG": partial(stock_epoch, stock, bench.device),
         }
         for labels, _ in bench.settings(["fp32"]):

@@ -37,7 +37,10 @@ OPTIONS = {
     "shuffled": lambda: {"batch_size": 4, "shuffle": True, "drop_last": True},
     "generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
     "weighted": lambda: {"batch_size": 4, "sampler": data.WeightedRandomSampler([1] * COUNT, 20)},
-    "distributed": lambda: {"batch_size": 2, "sampler": data.DistributedSampler(range(COUNT), 2, 1)},
+    "distributed": lambda: {
+        "batch_size": 2,
+        "sampler": data.DistributedSampler(range(COUNT), 2, 1),
+    },
     "eager": lambda: {"batch_sampler": Eager()},
     "lazy": lambda: {"batch_sampler": Lazy()},
 }
@@ -99,7 +102,9 @@ def test_a_trainer_can_make_it_again_with_another_sampler(device):
     options = {"follow_batch": ["x"], "exclude_keys": ["y"], "device": device}
     loader = packed(molecules(COUNT), batch_size=2, shuffle=True, **options)
     assert isinstance(loader, data.DataLoader)
-    names = {name for it in (DataLoader, data.DataLoader) for name in inspect.signature(it).parameters}
+    names = {
+        name for it in (DataLoader, data.DataLoader) for name in inspect.signature(it).parameters
+    }
     arguments = {name: value for name, value in vars(loader).items() if name in names}
     again = type(loader)(**arguments | {"sampler": [4, 2, 7], "batch_sampler": None})
     assert again.why_not_packed is None

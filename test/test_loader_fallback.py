@@ -157,9 +157,17 @@ def error_of(graphs):
 
 
 def test_errors_name_the_attribute():
-    assert_expected_inline(error_of(ending(ONES, None)), """attribute 'odd' cannot be collated: some graphs lack 'odd'""")
-    assert_expected_inline(error_of(ending({"a": 1}, {"b": 1})), """attribute 'odd' cannot be collated: some graphs lack 'a'""")
-    assert error_of(ending(ONES[None], EDGE)).startswith("attribute 'odd' cannot be collated: Sizes")
+    assert_expected_inline(
+        error_of(ending(ONES, None)),
+        """attribute 'odd' cannot be collated: some graphs lack 'odd'""",
+    )
+    assert_expected_inline(
+        error_of(ending({"a": 1}, {"b": 1})),
+        """attribute 'odd' cannot be collated: some graphs lack 'a'""",
+    )
+    assert error_of(ending(ONES[None], EDGE)).startswith(
+        "attribute 'odd' cannot be collated: Sizes"
+    )
     assert error_of(ending(ONES, "text")).startswith("attribute 'odd' cannot be collated: ")
     without_nodes = [Data(y=1, pair_index=EDGE)] * 2
     with pytest.warns(UserWarning, match="num_nodes"):

@@ -12,9 +12,9 @@ from triton_ops.launch import Kernel, Launch, Layout, ceil_div
 _WARPS = 4
 _BLOCK = 1024  # elements that a program copies in one step
 # Other dtypes are copied as bytes.
-_NATIVE = frozenset(
-    (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-) | frozenset((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8))
+_NATIVE = frozenset((torch.float64, torch.float32, torch.bfloat16, torch.float16)) | frozenset(
+    (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+)
 
 
 @Kernel

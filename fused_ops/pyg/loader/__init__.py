@@ -45,7 +45,8 @@ class DataLoader(data.DataLoader):
 
         # Trainers make a loader again from the attributes that are named like these arguments.
         self.follow_batch, self.exclude_keys = follow_batch, exclude_keys
-        self.device = None if device is None else torch.device(device)
+        # This fails now, not after packing, if there is no such device; and "cuda" gets its index.
+        self.device = None if device is None else torch.empty(0, device=device).device
         kwargs["collate_fn"] = NamingCollater(dataset, follow_batch, exclude_keys)
         super().__init__(dataset, batch_size, shuffle, **kwargs)  # type: ignore[arg-type]
 

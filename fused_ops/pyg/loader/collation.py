@@ -56,6 +56,6 @@ def move(item: object, device: torch.device) -> object:
     if isinstance(item, dict):
         return {key: move(it, device) for key, it in item.items()}
     if isinstance(item, list | tuple):
-        moved = [move(it, device) for it in item]
-        return type(item)(*moved) if hasattr(item, "_fields") else type(item)(moved)
+        rebuild = getattr(item, "_make", type(item))  # a named tuple has _make
+        return rebuild(move(it, device) for it in item)
     return item

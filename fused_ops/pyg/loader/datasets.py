@@ -34,7 +34,7 @@ def without_caching(dataset: Dataset) -> Dataset:
     if isinstance(dataset, InMemoryDataset) and dataset.len() > 1:
         return _Uncached(dataset)
     if isinstance(dataset, Subset):
-        return Subset(without_caching(dataset.dataset), dataset.indices)  # type: ignore[arg-type]
+        return Subset(without_caching(dataset.dataset), dataset.indices)
     if isinstance(dataset, ConcatDataset):
         return ConcatDataset(map(without_caching, dataset.datasets))
     return dataset

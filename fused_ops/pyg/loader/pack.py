@@ -66,9 +66,8 @@ class Pack:
         found = {it.device for it in tensors} if device is None else {device}
         if len(found) > 1:
             raise Unpackable("the attributes are on several devices, and no device was given")
-        # This gives "cuda" its index.
-        self.target = torch.empty(0, device=found.pop() if found else "cpu").device
         host = torch.device("cpu")
+        self.target = found.pop() if found else host
         self._gathers_on = self.target if self.target.type == "cuda" else host
         self._moves = self._gathers_on != self.target or (
             device is not None and any(leaf.needs_moving for leaf in leaves)
@@ -121,7 +120,9 @@ def _require_alike(graphs: list[BaseData], exclude: set[str]) -> None:
         if not issubclass(kind, BaseData):
             raise Unpackable(f"the data set holds items of type {kind.__name__}, not graphs")
         if kind is not type(first):
-            raise Unpackable(f"the graphs vary in class: {type(first).__name__} and {kind.__name__}")
+            raise Unpackable(
+                f"the graphs vary in class: {type(first).__name__} and {kind.__name__}"
+            )
 
     def keys(graph: BaseData) -> list[str]:
         found = [(it._key, key) for it in graph.stores for key in it if key not in exclude]
