@@ -12,6 +12,12 @@ struct Segment {
   int64_t start, begin, end;
 };
 
+// Copying this many bytes costs about as much as one operation on an element.
+constexpr int64_t kBytesPerWork = 8;
+// In a large source each segment begins with a miss of the cache and of the TLB. Its head is
+// fetched this many segments early, and the hardware then follows the rest.
+constexpr int64_t kSegmentsAhead = 4, kHeadBytes = 512, kLineBytes = 64;
+
 Tensor dense(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
@@ -78,7 +84,7 @@ Tensor gather_segments(const Tensor& source, int64_t dim, const Tensor& starts,
     require(increments->scalar_type() == ScalarType::Long &&
                 (dims == 1 || (dims == 2 && increments->size(1) == outer * inner)) &&
                 increments->size(0) == starts.numel(),
-            "increments must be int64, with a number or a whole slice of source for each segment");
+            "increments must be int64, with a number or a slice of source for each segment");
     add = adder_for(source.scalar_type());
     added = static_cast<const int64_t*>(elements(*increments, "increments"));
     segment_stride = increments->stride(0);
@@ -94,16 +100,21 @@ Tensor gather_segments(const Tensor& source, int64_t dim, const Tensor& starts,
   char* to = static_cast<char*>(out.data_ptr());
   const int64_t row_bytes = inner * source.element_size();
 
-  // Copying this many bytes costs about as much as one operation on an element.
-  constexpr int64_t kBytesPerWork = 8;
   const int64_t cost = cpu::ceil_div(row_bytes, kBytesPerWork);
   for_each_batch_range(outer, size, cost, [&](int64_t plane, int64_t at, int64_t end) {
     auto segment = std::partition_point(segments.begin(), segments.end(),
                                         [&](const Segment& it) { return it.end <= at; });
+    const auto head = [&](const Segment& it) {
+      return from + (plane * length + it.start) * row_bytes;
+    };
     for (; at < end; ++segment) {
+      if (segments.end() - segment > kSegmentsAhead) {
+        const Segment& later = segment[kSegmentsAhead];
+        const int64_t bytes = std::min((later.end - later.begin) * row_bytes, kHeadBytes);
+        for (int64_t i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(head(later) + i);
+      }
       const int64_t rows = std::min(segment->end, end) - at;
-      const char* first =
-          from + (plane * length + segment->start + at - segment->begin) * row_bytes;
+      const char* first = head(*segment) + (at - segment->begin) * row_bytes;
       char* target = to + (plane * size + at) * row_bytes;
       if (add) {
         const int64_t* own = added + (segment - segments.begin()) * segment_stride;

@@ -12,9 +12,10 @@ from triton_ops.launch import Kernel, Launch, Layout, ceil_div
 _WARPS = 4
 _BLOCK = 1024  # elements that a program copies in one step
 # Other dtypes are copied as bytes.
-_NATIVE = frozenset((torch.float64, torch.float32, torch.bfloat16, torch.float16)) | frozenset(
-    (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-)
+_NATIVE = {
+    *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+}
 
 
 @Kernel
@@ -74,7 +75,7 @@ def gather_segments(
     planes, size, inner = math.prod(shape[:dim]), out.size(dim), math.prod(shape[dim + 1 :])
     if source.dtype not in _NATIVE:
         inner *= source.itemsize
-        source, out = (it.view(-1).view(torch.uint8) for it in (source, out))
+        source, out = (it.as_strided((it.numel(),), (1,)).view(torch.uint8) for it in (source, out))
     strides = (0, 0) if increments is None else (*increments.stride(), 0)[:2]
     parts = ceil_div(size * inner, segments * _BLOCK)  # one step each, for a segment of mean length
     launch = _prepare(out.get_device(), out.dtype, increments is not None)

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, Dataset, HeteroData
@@ -80,6 +82,8 @@ class Pack:
         owners = Owners(self._counts, self._gathers_on)
 
         def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+            if self._gathers_on == host:
+                return _on_huge_pages(shape, dtype)
             return torch.empty(shape, dtype=dtype, device=self.home, pin_memory=spills)
 
         for store in self._stores:
@@ -155,6 +159,14 @@ def _empty_batch(kind: type[BaseData], like: BaseData) -> Batch:
     batch = Batch(_base_cls=kind)
     batch.stores_as(like)
     return batch
+
+
+def _on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """NumPy asks the system for them, and torch does not. Without them, the larger the data set,
+    the longer it takes to find each graph."""
+    count = math.prod(shape)
+    memory = torch.from_numpy(np.empty(max(count, 1) * dtype.itemsize, np.uint8))
+    return memory.view(dtype)[:count].view(shape)
 
 
 def _free_bytes(device: torch.device) -> int:

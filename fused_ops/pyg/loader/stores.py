@@ -9,7 +9,7 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
-from fused_ops.ops.gather_segments import gather_segments
+from fused_ops.ops.gather_segments import GatherSegments
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column, Unpackable, Value
 from fused_ops.pyg.loader.containers import Objects, column_for
 from fused_ops.pyg.loader.counts import Choice, Counts
@@ -30,8 +30,8 @@ class Owners:
 
     def batch(self, choice: Choice, column: int) -> Tensor:
         starts, places = choice.starts[self._counts.zeros], choice.offsets[self._counts.ones]
-        size = choice.sums.item(column, -1)
-        return gather_segments(self._zeros[column], 0, starts, choice.offsets[column], places, size)
+        offsets, size = choice.offsets[column], choice.sums.item(column, -1)
+        return GatherSegments(self._zeros[column], 0, starts, offsets, places, size).run()
 
     def ptr(self, choice: Choice, column: int) -> Tensor:
         return choice.offsets[column].clone()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fused_ops.ops.gather_segments import INTEGERS, gather_segments
+from fused_ops.ops.gather_segments import INTEGERS, GatherSegments
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column
 from fused_ops.pyg.loader.counts import Choice, Counts
 
@@ -46,7 +46,7 @@ class Tensors(Column):
             self._require_undoable(chunk, incs)
             undo = -self._spread(incs) if self._step_shape else -incs
         collated, size = chunk.collated.cpu(), int(slices[-1])
-        self.parts.append(gather_segments(collated, self._dim, slices, slices, undo, size))
+        self.parts.append(GatherSegments(collated, self._dim, slices, slices, undo, size).run())
         self._sizes.append(slices.diff())
         self._steps.append(incs.diff(dim=0))
 
@@ -96,7 +96,7 @@ class Tensors(Column):
             increments = choice.offsets[self._step_columns[0]] if self._adds else None
         starts, offsets = choice.starts[column], choice.offsets[column]
         size = slices.item(-1)
-        value = gather_segments(self._values, self._dim, starts, offsets, increments, size)
+        value = GatherSegments(self._values, self._dim, starts, offsets, increments, size).run()
         return value, torch.from_numpy(slices), torch.from_numpy(incs)
 
     def by_size(self, function: Callable[[int], Tensor]) -> Tensor:
