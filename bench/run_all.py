@@ -15,6 +15,7 @@ SUBJECTS = [
     "model",
     "gin_layer",
     "train_step",
+    "loader",
     "compiler",
 ]
 

@@ -8,8 +8,10 @@ from fused_ops import reference
 from fused_ops.graph import Graph
 from fused_ops.ops import col_sum, gin_aggregate, gin_layer, gine_aggregate
 from fused_ops.pyg import explain, patch, unpatch
+from fused_ops.pyg.loader import DataLoader
 
 __all__ = [
+    "DataLoader",
     "Graph",
     "col_sum",
     "cpu_capability",

@@ -26,14 +26,19 @@ settings.load_profile("seeded")
 def _interpreter():
     """Sends CPU tensors down the GPU's path, through Triton's interpreter."""
     import triton.language as tl
-    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
     def sort(values):  # the interpreter takes seconds to step through Triton's sorting network
         return tl.tensor(
             TensorHandle(np.sort(values.handle.data), values.handle.dtype), values.type
         )
 
-    tl.sort = sort
+    def compare(self, lhs, rhs, op, original=InterpreterBuilder.binary_op):
+        """Triton 3.9 gives the result of a comparison the type of its operands."""
+        result = original(self, lhs, rhs, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    tl.sort, InterpreterBuilder.binary_op = sort, compare
     options = {"debug": True, "sanitize_overflow": False}  # as launch.py compiles
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, **options)
     sharing._compares_on_host = lambda _: False

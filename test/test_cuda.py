@@ -140,3 +140,41 @@ def test_a_bad_index_ends_in_a_device_assertion(spoil, message):
     )
     assert "device-side assert" in done.stderr
     assert message in done.stdout + done.stderr
+
+
+def test_without_a_c_compiler_a_patched_model_runs_stock_code(tmp_path):
+    run_python(
+        """
+        import pytest, torch, fused_ops, torch_geometric.nn as pyg
+        x, edges = torch.ones(9, 4, device="cuda"), torch.randint(9, (2, 30), device="cuda")
+        for layer in (pyg.GINConv(torch.nn.Identity()), pyg.SAGEConv(4, 4)):
+            (row,) = fused_ops.explain(fused_ops.patch(layer.cuda()), x, edges)
+            assert (row.path, row.reason[:25]) == ("stock", "Triton needs a C compiler")
+        with pytest.raises(RuntimeError, match="Triton needs a C compiler"):
+            fused_ops.col_sum(x)
+        """,
+        CC=str(tmp_path / "absent"),
+        TRITON_CACHE_DIR=str(tmp_path),
+    )
+
+
+def test_the_sort_fits_itself_to_a_part_of_the_gpu(monkeypatch):
+    from triton_ops import sort_edges
+
+    edges, believed = random_edges(900_000, 900_000, 9000, "cuda"), 1 << 30
+    monkeypatch.setitem(sort_edges._resident_threads, edges.device, believed)
+    csr = torch.ops.fused_ops.sort_edges(edges, 900_000, 900_000, False, True, False)
+    assert torch.equal(csr.cpu(), Graph(edges.cpu(), 900_000)._by_target)
+    assert sort_edges._resident_threads[edges.device] < believed
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_another_stream_waits_for_the_reversed_edges(moved):
+    x, edges, _, _ = operands()
+    graph, expected = Graph(edges, 500), torch.autograd.grad(gin_aggregate(x, edges).sum(), x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        graph.prepare_backward()
+        graph = graph.to("cuda") if moved else graph
+    torch.testing.assert_close(torch.autograd.grad(gin_aggregate(x, graph).sum(), x), expected)

@@ -3,6 +3,8 @@ import pickle
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from samples import dyadic, operator_calls, random_edges
 from torch.utils._pytree import tree_map
 
@@ -12,9 +14,9 @@ from fused_ops import Graph, gin_aggregate
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
 def test_is_a_snapshot(device, dtype):
     x, edges = dyadic(9, 4, device=device).requires_grad_(), random_edges(9, 9, 30, device)
-    given = edges.to(dtype, copy=True)
-    graph = Graph(given, 9)
-    given.zero_()
+    mine = edges.to(dtype, copy=True)
+    graph = Graph(mine, 9)
+    mine.zero_()
     graph.edge_index.zero_()
     results = [
         (out := gin_aggregate(x, it), torch.autograd.grad(out, x, x)) for it in (graph, edges)
@@ -78,3 +80,29 @@ def test_a_graph_copied_or_moved_in_inference_mode_can_be_trained_on(device):
     with torch.inference_mode():
         graph = pickle.loads(pickle.dumps(graph)).to(device)
     assert torch.autograd.grad(gin_aggregate(x, graph).sum(), x)[0].tolist() == [[2], [1]]
+
+
+@pytest.mark.parametrize("how", ["pickle", "to"])
+def test_a_copy_stays_prepared(device, how):
+    graph = COPIES[how](Graph(random_edges(9, 9, 30, device), 9).prepare_backward())
+    with operator_calls() as calls:
+        gin_aggregate(torch.ones(9, 1, device=device).requires_grad_(), graph).sum().backward()
+    assert calls == {"aggregate": 2}
+
+
+@given(st.data(), st.integers(0, 30), st.booleans())
+def test_a_flipped_bit_is_found_on_loading(device, data, bit, from_release_0_1):
+    state = Graph(random_edges(9, 9, 100, device), 9).prepare_backward().__getstate__()
+    if from_release_0_1:
+        del state["by_source"], state["checksums"]
+    Graph.__new__(Graph).__setstate__(state)
+    array = data.draw(st.sampled_from([it for it in state.values() if torch.is_tensor(it)]))
+    array.view(-1)[data.draw(st.integers(0, array.numel() - 1))] ^= 1 << bit
+    with pytest.raises(ValueError, match="this saved Graph is damaged"):
+        Graph.__new__(Graph).__setstate__(state)
+
+
+def test_the_oldest_file_format_of_torch():
+    edges = random_edges(9, 9, 30)
+    torch.save(Graph(edges, 9), file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())).edge_index, edges)

@@ -1,10 +1,16 @@
 """What importing the package costs, needs, and says when something is missing."""
 
 import ast
+import graphlib
 import shutil
+import sys
 
 import pytest
+import torch
+from expecttest import assert_expected_inline
 from samples import ROOT, run_python
+
+from fused_ops import _library
 
 # A module may import from its own layer and from those before it.
 LAYERS = [
@@ -43,6 +49,17 @@ def test_imports_run_one_way():
                 assert not name.startswith(package) or module.startswith(owner), (module, name)
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    paths = [*ROOT.glob("fused_ops/**/*.py"), *ROOT.glob("triton_ops/*.py")]
+    modules = {".".join(it.relative_to(ROOT).with_suffix("").parts): it for it in paths}
+    modules = {name.removesuffix(".__init__"): path for name, path in modules.items()}
+    needs = {
+        module: {it if it in modules else it.rpartition(".")[0] for it in imports(path)} - {module}
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) > len(modules)
+
+
 def test_import_loads_nothing_heavy():
     run_python(
         """
@@ -75,3 +92,42 @@ def test_a_broken_installation_says_how_to_mend_it(tmp_path, library, setup, mes
     done = run_python(f"import torch\n{setup}\nimport fused_ops", check=False, cwd=tmp_path)
     assert done.stderr.splitlines()[-1].startswith("ImportError")
     assert message in done.stderr
+
+
+@pytest.fixture
+def check_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    return lambda: _library.check_gpu.__wrapped__(0)
+
+
+def test_a_gpu_that_we_cannot_use_is_named(check_gpu, monkeypatch):
+    def no_compiler():
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(_library.triton_module("launch"), "start_driver", no_compiler)
+    reasons = [check_gpu().reason]
+    monkeypatch.setitem(sys.modules, "triton", None)
+    reasons.append(check_gpu().reason)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
+    reasons.append(check_gpu().reason)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert_expected_inline(
+        "\n".join([*reasons, check_gpu().reason]),
+        """\
+Triton needs a C compiler and Python's headers when it runs, and failed: Failed to find C compiler
+fused_ops needs triton for CUDA tensors: `pip install 'triton>=3.6'`.
+Triton needs a GPU of compute capability 7.0, not 6.1
+fused_ops has no kernels for ROCm""",
+    )
+
+
+def test_a_module_that_hides_ours_is_named(check_gpu, monkeypatch, tmp_path):
+    (tmp_path / "triton_ops.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "triton_ops", raising=False)
+    assert check_gpu().reason.startswith(f"{tmp_path}/triton_ops.py hides the package of that name")
+
+
+def test_a_torch_too_new_for_pyg_says_what_to_install():
+    code = "import torch, fused_ops; vars(torch.jit).pop('script', 0); fused_ops.DataLoader([])"
+    assert run_python(code, check=False).stderr.endswith("`pip install 'torch<2.16'`.\n")

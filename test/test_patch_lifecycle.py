@@ -138,7 +138,7 @@ name           layer                                     path               mess
 module_0       torch_geometric.nn.conv.gin_conv.GINConv  fused layer        sum(x_j)
 module_1       torch_geometric.nn.conv.gin_conv.GINConv  stock                            it has a propagate, message or aggregate hook
 module_2       torch_geometric.nn.conv.gcn_conv.GCNConv  fused aggregation  sum(w * x_j)
-odd\\nname\\x1b  torch_geometric.nn.conv.gin_conv.GINConv  not called""",
+odd\\nname\\x1b  torch_geometric.nn.conv.gin_conv.GINConv  not called""",  # noqa: E501
     )
 
 

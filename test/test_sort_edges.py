@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 from hypothesis import given
@@ -44,3 +46,30 @@ def test_large_graphs_on_any_threads(device, num_rows, skew, with_ids):
             assert torch.equal(sort_edges(edges, num_rows, num_rows, 0, with_ids, 0), expected)
             adopted = sort_edges(in_order, num_rows, num_rows, 0, 0, 1)
             assert torch.equal(adopted, expected[: len(adopted)])
+
+
+@pytest.mark.big
+@pytest.mark.parametrize(("num_edges", "count"), [(200_000, 1), (600_000, 1), (200_000, 5)])
+def test_edges_that_another_thread_refills_still_give_a_sound_csr(num_edges, count):
+    nodes, done = 10_000, threading.Event()
+    fillings = [random_edges(nodes, limit, num_edges) for limit in (nodes, 3, 300)]
+    edges = fillings[0].clone()
+
+    def refill():
+        while not done.is_set():
+            for filling in fillings:
+                edges.numpy()[:] = filling.numpy()
+
+    writer = threading.Thread(target=refill)
+    writer.start()
+    try:
+        with threads(count):
+            for _ in range(8):
+                csr = sort_edges(edges, nodes, nodes, False, True, False)
+                assert csr[: nodes + 1].diff().min() >= 0
+                assert csr[-num_edges:].bincount(minlength=num_edges).eq(1).all()
+            snapshot, csr = torch.ops.fused_ops.snapshot_edges(edges, nodes, nodes, True, False)
+    finally:
+        done.set()
+        writer.join()
+    assert torch.equal(csr, expected_csr(snapshot, nodes, False, True))

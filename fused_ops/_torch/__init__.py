@@ -146,6 +146,13 @@ def count_flops(op: Overload, formula: Callable[..., int]) -> None:
             vars(mode)["counter"].flop_registry.setdefault(op.overloadpacket, formula)
 
 
+def cannot_hold_our_operators() -> bool:
+    """ONNX cannot, and TorchScript's tracer would freeze the sizes that we pass as integers."""
+    return (
+        torch.onnx.is_in_onnx_export() if torch.compiler.is_compiling() else torch.jit.is_tracing()
+    )
+
+
 def runs_plainly() -> bool:
     """Whether tensors made now are ordinary ones, which may be kept for a later call.
 
@@ -209,6 +216,10 @@ def above_autograd() -> AbstractContextManager[object]:
     keys = torch._C._dispatch_tls_local_exclude_set()
     keys = keys - torch._C._dispatch_keyset_full_after(_Key.Tracer)
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys)
+
+
+def saved_tensors_hooks() -> tuple[Callable[[Tensor], object], Callable[..., Tensor]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def has_function_modes() -> bool:

@@ -41,6 +41,9 @@ class Graph:
     def __init__(self, edge_index: Tensor, size: int | tuple[int, int]) -> None:
         require(check_edge_index(edge_index))
         pair = _size_pair(size)
+        if _torch.cannot_hold_our_operators():
+            vars(self).update(vars(sort_for_one_call(edge_index.clone(), pair, with_ids=True)))
+            return
         if edge_index.is_cuda and can_keep(edge_index):
             _check_indices_now(edge_index, pair)
         with _outside_inference_mode():
@@ -138,7 +141,10 @@ def sort_for_one_call(
     edge_index: Tensor, size: tuple[int, int], with_ids: bool, sorted_axis: int | None = None
 ) -> Graph:
     """It holds the caller's tensor, so autograd sees any write before the backward pass."""
-    csr = _sort_edges(edge_index, size[1], size[0], False, with_ids, sorted_axis == 1)
+    if _torch.cannot_hold_our_operators():
+        csr = edge_index  # what stands in for them reads no csr
+    else:
+        csr = _sort_edges(edge_index, size[1], size[0], False, with_ids, sorted_axis == 1)
     graph = _assemble(edge_index, size, csr)
     graph._is_snapshot = False
     return graph
@@ -203,7 +209,8 @@ def _size_pair(size: int | tuple[int, int]) -> tuple[int, int]:
     pair = size if isinstance(size, (tuple, list)) else (size, size)
     if len(pair) != 2 or not all(map(is_count, pair)):
         raise TypeError(f"size must be an integer or a pair of integers, got {size!r}")
-    src, dst = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in pair)
+    kept = (int, torch.SymInt, Tensor) if torch.jit.is_tracing() else (int, torch.SymInt)
+    src, dst = (n if isinstance(n, kept) else operator.index(n) for n in pair)
     require(check_limit(src, "nodes") or check_limit(dst, "nodes"))
     return src, dst
 

@@ -137,9 +137,13 @@ def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
         return ONLY_ON_THE_CPU
     eps, x_dst = nodes.self_term or (None, None)
     tensors = _tensors(nodes.x, x_dst, mlp)
-    if _torch.transforms_active() or (
-        torch.is_grad_enabled()
-        and any(isinstance(it, Tensor) and it.requires_grad for it in (eps, *tensors))
+    if (
+        _torch.transforms_active()
+        or torch.jit.is_tracing()
+        or (
+            torch.is_grad_enabled()
+            and any(isinstance(it, Tensor) and it.requires_grad for it in (eps, *tensors))
+        )
     ):
         return IN_TRAINING
     if not all(map(_torch.is_ordinary, tensors)):

@@ -50,7 +50,7 @@ class Operator:
         raise NotImplementedError
 
     def decompose(self) -> Results:
-        """The same by other operators, for TorchScript's tracer and ONNX, which cannot hold ours.
+        """The same by other operators, where `cannot_hold_our_operators`.
 
         It also gives the derivatives of an operator that has no `backward`.
         """
@@ -118,7 +118,7 @@ class Operator:
 
     def dispatch(self) -> Results:
         """The one way to a kernel."""
-        if torch.jit.is_tracing():  # which would freeze the sizes that we pass as integers
+        if _torch.cannot_hold_our_operators():
             return self.decompose()
         values = self.values()
         if not torch.compiler.is_compiling() and (

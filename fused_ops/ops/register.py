@@ -66,7 +66,7 @@ def _register_kernels(kind: type[Operator]) -> None:
         # A traced graph opens dual levels without telling Python.
         tangents = _torch.may_carry_tangent()
         if _torch.is_intercepted(keys):
-            if decomposes and torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+            if decomposes and _torch.cannot_hold_our_operators():
                 return kind(*values).decompose()
             values, tangents = tuple(introduce(kind, values)), True
         if tangents or _torch.records_gradient(values):

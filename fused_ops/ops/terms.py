@@ -75,7 +75,7 @@ def read_nodes(
         if graph.device != device:
             return Refusal(f"graph is on {graph.device}, but x is on {device}; use graph.to()")
         stated.append(("graph", graph.size))
-    elif refusal := _check_batched_graphs(graph) or check_edge_index(graph, device):
+    elif refusal := check_batched_graphs(graph) or check_edge_index(graph, device):
         return refusal
     if size is not None:
         pair = size if isinstance(size, (tuple, list)) else (size, size)
@@ -113,7 +113,7 @@ def _check_x_dst(x_dst: Tensor, x_src: Tensor) -> Refusal | None:
     return None
 
 
-def _check_batched_graphs(graph: object) -> Refusal | None:
+def check_batched_graphs(graph: object) -> Refusal | None:
     if isinstance(graph, list) and graph and isinstance(graph[0], Graph):
         return Refusal(
             "edge_index is a list of Graph, which is what a loader makes of a Graph stored in "

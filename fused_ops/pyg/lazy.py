@@ -60,6 +60,7 @@ class Tape:
         self._shape = (*x.shape[:-2], index.shape[0], x.shape[-1])
         self._steps: list[Step] = []
         self._grad_mode, self._versions = torch.is_grad_enabled(), [(x, _torch.version(x))]
+        self._saving_hooks = _torch.saved_tensors_hooks()
 
     def play(self, message: Callable[[Tensor], Tensor]) -> Step | Tensor:
         """The step that `message` returns, if nothing but that ever needed a real value."""
@@ -106,7 +107,7 @@ class Tape:
         if not self.is_real:
             self._check_versions()
         self.is_real = True
-        with torch.set_grad_enabled(self._grad_mode):
+        with torch.set_grad_enabled(self._grad_mode), self._saving_as_at_first():
             for step in self._steps:
                 is_new = step.real is None
                 real = step.real = step.compute(reuse=True) if step.real is None else step.real
@@ -128,6 +129,13 @@ class Tape:
         step.dtype = dtype
         self._steps.append(step)
         return lazy
+
+    def _saving_as_at_first(self) -> contextlib.AbstractContextManager[object]:
+        """A checkpoint inside `message` must not count what the steps before it save."""
+        if _torch.saved_tensors_hooks() == self._saving_hooks:
+            return contextlib.nullcontext()
+        hooks = self._saving_hooks or (Tensor.detach, lambda tensor: tensor)
+        return torch.autograd.graph.saved_tensors_hooks(*hooks)
 
     def _check_versions(self) -> None:
         if any(_torch.version(tensor) != version for tensor, version in self._versions):

@@ -11,12 +11,12 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing, aggr
 
 from fused_ops import _torch
-from fused_ops._checks import Refusal, check_features
+from fused_ops._checks import Refusal, check_features, require
 from fused_ops._library import check_gpu
 from fused_ops.graph import Graph, flipped
 from fused_ops.graph.sharing import shared_graph
 from fused_ops.ops.aggregate import reduce_neighbours
-from fused_ops.ops.terms import Features, Message, Nodes, SelfTerm, read_nodes
+from fused_ops.ops.terms import Features, Message, Nodes, SelfTerm, check_batched_graphs, read_nodes
 
 Size = tuple[int | None, int | None] | None
 _REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
@@ -70,7 +70,7 @@ class Plan(NamedTuple):
 
 def read_reduction(layer: MessagePassing) -> str | Refusal:
     """How the layer reduces its messages, if nothing else sees or changes them."""
-    if torch.jit.is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()):
+    if _torch.cannot_hold_our_operators():
         return Refusal("it is being traced for TorchScript or ONNX")
     module, state = _torch.part(layer, "aggr_module"), layer.__dict__
     kind = _torch.class_of(module)
@@ -145,6 +145,7 @@ def _is_pygs(propagate: object) -> bool:
 def stock_edges(edge_index: Tensor | Graph, size: Size) -> tuple[Tensor, Size]:
     """The arguments for PyG's code, which does not know a Graph."""
     if not isinstance(edge_index, Graph):
+        require(check_batched_graphs(edge_index))
         return edge_index, size
     stated = zip(size or (None, None), edge_index.size, strict=True)
     if size and any(given is not None and given != own for given, own in stated):

@@ -32,7 +32,7 @@ def propagate(
 ) -> Tensor:
     """`stock` is the method that the layer would have if it were not patched."""
     given = edge_index
-    if isinstance(given, Graph):
+    if isinstance(given, (Graph, list)):
         edge_index, kwargs["size"] = stock_edges(given, kwargs.get("size"))  # type: ignore[arg-type]
     reduction = _read_layer(layer, edge_index)
     if isinstance(reduction, Refusal):

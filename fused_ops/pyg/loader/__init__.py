@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils import data
 
-from fused_ops._library import require_package
+from fused_ops._library import require_pyg
 from fused_ops.pyg.loader.epochs import Epoch, draw_indices
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class DataLoader(data.DataLoader):
         device: torch.device | str | int | None = None,
         **kwargs: Any,
     ) -> None:
-        require_package("torch_geometric", "for its DataLoader", "torch_geometric>=2.5.3")
+        require_pyg("for its DataLoader")
         from fused_ops.pyg.loader.collation import NamingCollater
 
         # Trainers make a loader again from the attributes that are named like these arguments.

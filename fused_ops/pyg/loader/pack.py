@@ -12,6 +12,7 @@ from torch_geometric.data import Batch, Data, Dataset, HeteroData
 from torch_geometric.data.data import BaseData
 from tqdm import tqdm
 
+from fused_ops._library import check_gpu
 from fused_ops.pyg.loader.collation import collate
 from fused_ops.pyg.loader.columns import Unpackable
 from fused_ops.pyg.loader.counts import Counts
@@ -70,7 +71,8 @@ class Pack:
             raise Unpackable("the attributes are on several devices, and no device was given")
         host = torch.device("cpu")
         self.target = found.pop() if found else host
-        self._gathers_on = self.target if self.target.type == "cuda" else host
+        has_kernels = self.target.type == "cuda" and not check_gpu(self.target.index)
+        self._gathers_on = self.target if has_kernels else host
         self._moves = self._gathers_on != self.target or (
             device is not None and any(leaf.needs_moving for leaf in leaves)
         )
