@@ -78,10 +78,10 @@ def check_gpu(index: int) -> Refusal | None:
     if importlib.util.find_spec("triton") is None:
         advice = "`pip install 'triton>=3.6'`"
         return Refusal(f"fused_ops needs triton for CUDA tensors: {advice}.", ImportError)
-    found = getattr(importlib.util.find_spec("triton_ops"), "origin", None)
-    if found is None or not Path(found).with_name("aggregate_kernels.py").exists():
+    origin = getattr(importlib.util.find_spec("triton_ops"), "origin", None)
+    if origin is None or not Path(origin).with_name("aggregate_kernels.py").exists():
         advice = "hides the package of that name, which holds the GPU kernels of fused_ops"
-        return Refusal(f"{found or 'A folder triton_ops'} {advice}; rename it.", ImportError)
+        return Refusal(f"{origin or 'A folder triton_ops'} {advice}; rename it.", ImportError)
     try:
         triton_module("launch").start_driver()
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from packaging.version import Version
 from samples import INTERPRETED, laid_out, one_of, route_cpu_tensors_to_triton, run_python, threads
 
-from fused_ops.ops.gather_segments import INTEGERS
+from fused_ops.ops.gather_segments import INTEGERS, GatherSegments
 
 gather_segments = torch.ops.fused_ops.gather_segments.default
 DTYPES = [
@@ -55,7 +55,8 @@ def test_against_narrow_and_cat(dtype, device, data):
     )
     out = gather_segments(*arguments)
     assert out.is_contiguous()
-    torch.testing.assert_close(out, reference(*arguments), rtol=0, atol=0)
+    for result in (out, GatherSegments(*arguments).decompose()):
+        torch.testing.assert_close(result, reference(*arguments), rtol=0, atol=0)
 
 
 @pytest.mark.kernel

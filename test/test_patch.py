@@ -137,7 +137,7 @@ def changed(change, **options):
 
 
 UNCOVERED = {
-    "max": lambda: pyg.GINConv(mlp(), aggr="max"),
+    "std": lambda: pyg.GINConv(mlp(), aggr="std"),
     "an aggregation module": lambda: pyg.GINConv(mlp(), aggr=pyg.aggr.SoftmaxAggregation()),
     "message hook": lambda: changed(lambda it: it.register_message_forward_hook(doubled)),
     "aggregate hook": lambda: changed(lambda it: it.register_aggregate_forward_hook(doubled)),
@@ -292,3 +292,40 @@ def test_nn_receives_the_stock_dtype(device, inputs, dtype, autocast, cast_model
     x = inputs[0].detach().to(dtype)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         check(layer, AGGREGATION, x if own_term else (x, None), inputs[1], tolerance=5e-2)
+
+
+NORMED = {
+    "sequential": lambda: mlp(nn.BatchNorm1d(6), last=[nn.BatchNorm1d(3), nn.Dropout()]),
+    "cumulative": lambda: mlp(
+        nn.BatchNorm1d(6, momentum=None), last=[nn.BatchNorm1d(3, affine=False)]
+    ),
+    "untracked": lambda: mlp(*(nn.BatchNorm1d(6, track_running_stats=False) for _ in range(2))),
+    "hooked": lambda: mlp(
+        nn.BatchNorm1d(6), hooked(nn.ReLU()), hooked(nn.BatchNorm1d(6)), nn.BatchNorm1d(6)
+    ),
+    "pyg": lambda: pyg.MLP([4, 6, 6, 3], dropout=[0.5, 0.0, 0.2]),
+    "act first": lambda: pyg.MLP([4, 6, 3], act_first=True, plain_last=False),
+}
+
+
+@pytest.mark.parametrize("name", NORMED)
+def test_batch_norms_inside_nn_are_ours(device, name, monkeypatch):
+    monkeypatch.setattr("fused_ops.pyg.mlp._LEAST_ON_A_CPU", 20)
+    monkeypatch.setattr("fused_ops.pyg.mlp._LEAST_ON_A_GPU", 20)
+    stock = pyg.GINConv(NORMED[name](), aggr="max").to(device, torch.float64)
+    ours, edges = patch(copy.deepcopy(stock)), random_edges(9, 9, 30, device)
+    for training in (True, True, False):
+        x = torch.randn(9, 4, dtype=torch.float64, device=device).requires_grad_()
+        check(
+            stock.train(training),
+            AGGREGATION,
+            x,
+            edges,
+            patched=ours.train(training),
+            tolerance=1e-9,
+        )
+        torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    with operator_calls() as calls:
+        ours(x, edges)
+        ours(x[:2], edges % 2)  # too small to gain
+    assert calls["batch_norm"] == 2

@@ -87,7 +87,7 @@ def below_autograd(
     if following == _CUDA:  # redispatching would only convert the arguments to C++ and back
         return on_cuda(*args)
     try:
-        with torch._C._AutoDispatchBelowAutograd():
+        with without_autograd():
             return op.redispatch(keys, *args)
     except RuntimeError as error:
         # Short of memory, the C++ kernels fail only on a bad argument.
@@ -204,9 +204,12 @@ def is_ordinary(tensor: Tensor) -> bool:
 def tensor_without_data(
     kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Subclass:
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+    tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # or an extension would follow a null pointer
+    return tensor
 
 
+without_autograd = torch._C._AutoDispatchBelowAutograd  # a context
 # A context in which `__torch_function__` is not called for subclasses.
 plain_functions = torch._C.DisableTorchFunctionSubclass
 
@@ -214,7 +217,7 @@ plain_functions = torch._C.DisableTorchFunctionSubclass
 def above_autograd() -> AbstractContextManager[object]:
     """A context in which autograd records again, inside `__torch_dispatch__`."""
     keys = torch._C._dispatch_tls_local_exclude_set()
-    keys = keys - torch._C._dispatch_keyset_full_after(_Key.Tracer)
+    keys = keys.remove(_Key.AutogradFunctionality).remove(_Key.ADInplaceOrView)
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys)
 
 
@@ -238,7 +241,7 @@ def buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def class_of(module: object) -> type:
+def class_of(module: object) -> type[Any]:
     """`type(module)`, seen through the stand-ins that non-strict export makes for submodules."""
     kind = type(module)
     return kind.__bases__[1] if kind.__bases__[0].__name__ == "AttrProxy" else kind

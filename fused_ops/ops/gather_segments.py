@@ -68,6 +68,18 @@ class GatherSegments(Operator):
             # Before it reuses pinned memory, torch waits only for streams that copied from it.
             source.view(-1)[:1].to(out.device, non_blocking=True)
 
+    def decompose(self) -> Tensor:
+        positions = torch.arange(self.size, device=self.starts.device)
+        segment = torch.bucketize(positions, self.offsets.contiguous(), right=True) - 1
+        rows = positions + (self.starts - self.offsets).index_select(0, segment)
+        out = self.source.index_select(self.dim, rows)
+        if self.increments is None:
+            return out
+        added = self.increments.index_select(0, segment).to(out.dtype)
+        last = out.movedim(self.dim, -1)
+        added = added if added.dim() == 1 else added.T.reshape(last.shape)
+        return (last + added).movedim(-1, self.dim).contiguous()
+
 
 def _is_readable_from_a_gpu(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and (tensor.is_pinned() or not tensor.numel())

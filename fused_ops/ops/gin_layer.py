@@ -158,7 +158,8 @@ def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
 def one_pass(sums: Aggregate, mlp: Mlp) -> Tensor:
     edges = sums.edge_index, sums.csr, sums.num_rows, sums.transposed
     rest = sums.out_type, sums.self_eps, sums.eps, sums.x_dst, sums.mean
-    return GinLayer(sums.x, *edges, *rest, *mlp.first, *mlp.second, mlp.final_relu).run()
+    values = sums.x, *edges, *rest, *mlp.first, *mlp.second, mlp.final_relu
+    return GinLayer(*values).run()
 
 
 def _in_parts(sums: Aggregate, mlp: Mlp) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ def traceable(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
         if not torch.compiler.is_compiling():
             for value in (*args, *kwargs.values()):
                 if type(value) not in _SURELY_REAL and (proxy := _find_proxy(value)) is not None:
-                    return proxy.tracer.create_proxy("call_function", call, args, kwargs)
+                    node = proxy.tracer.create_proxy("call_function", call, args, kwargs)
+                    return cast("Result", node)
         return function(*args, **kwargs)
 
     return call

@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from fused_ops import _torch
 from fused_ops.pyg.layers import Patched
 from fused_ops.pyg.report import Calls, Outcome, Report, Row, recording
 
+Value = TypeVar("Value")
 # The compiler's stance is the whole process's, and two runs would restore each other's buffers.
 _one_at_a_time = threading.RLock()
 
@@ -56,7 +58,7 @@ def _undone(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _restore(now: dict[str, object], before: dict[str, object]) -> None:
+def _restore(now: dict[str, Value], before: dict[str, Value]) -> None:
     for name in now.keys() - before.keys():
         del now[name]
     now.update(before)

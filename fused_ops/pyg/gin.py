@@ -18,7 +18,7 @@ from fused_ops.ops.gin_layer import (
     why_not_one_pass,
 )
 from fused_ops.ops.terms import Features, Message, Nodes, autocast_dtype, count_edges
-from fused_ops.pyg.mlp import first_linear, read_mlp
+from fused_ops.pyg.mlp import first_linear, read_mlp, run_with_our_norms
 from fused_ops.pyg.plan import Plan, Size, read_plan, read_reduction
 from fused_ops.pyg.report import record
 
@@ -122,7 +122,7 @@ def run(layer: pyg.MessagePassing, plan: Plan, message: Message) -> Tensor:
     mlp = _whole_network(network, plan, message, dtype)
     if isinstance(mlp, str):
         record(layer, "fused aggregation", f"nn runs after it: {mlp}", plan.reduction, message)
-        return network(plan.reduce(layer, message, dtype))
+        return run_with_our_norms(network, plan.reduce(layer, message, dtype))
     record(layer, "fused layer", "", plan.reduction, message)
     return one_pass(
         aggregation(nodes, plan.graph(layer, message), message, plan.reduction, dtype), mlp

@@ -75,8 +75,7 @@ class _AnyLayer(Patched):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """This class is made at run time, so pickle could not find it by name."""
-        _, _, *state = super().__reduce_ex__(2)
-        return new_patched, (self.stock_class,), *state
+        return new_patched, (self.stock_class,), *super().__reduce_ex__(2)[2:]
 
 
 def _is_edge_index(tensor: Tensor) -> bool:
@@ -133,7 +132,8 @@ class GINEConv(Patched, pyg.GINEConv):
         return pyg.GINEConv.forward(self, x, edge_index, edge_attr, size)
 
 
-FUSED = {pyg.GINConv: GINConv, pyg.GINEConv: GINEConv}  # grows with each class that is patched
+# It grows with each class that is patched.
+FUSED: dict[type, type] = {pyg.GINConv: GINConv, pyg.GINEConv: GINEConv}
 
 
 def patched_class(kind: type) -> type:

@@ -16,15 +16,14 @@ from fused_ops._checks import check_floats
 from fused_ops.ops.terms import Message
 
 Function = Callable[..., object]
-# Each spelling's plain form, and whether it works in place.
-_SPELLINGS: dict[Function, tuple[Function, bool]] = {
-    spelling: (plain, spelling.__name__.endswith("_"))
-    for plain, spellings in {
-        torch.mul: (torch.multiply, Tensor.mul, Tensor.multiply, Tensor.mul_, Tensor.multiply_),
-        torch.add: (Tensor.add, Tensor.add_),
-        torch.relu: (torch.relu_, functional.relu, Tensor.relu, Tensor.relu_),
-    }.items()
-    for spelling in (plain, *spellings)
+_SPELLINGS: dict[Function, Function] = {
+    **dict.fromkeys(
+        (torch.mul, torch.multiply, Tensor.mul, Tensor.multiply, Tensor.mul_), torch.mul
+    ),
+    **dict.fromkeys((torch.add, Tensor.add, Tensor.add_), torch.add),
+    **dict.fromkeys(
+        (torch.relu, torch.relu_, functional.relu, Tensor.relu, Tensor.relu_), torch.relu
+    ),
 }
 _PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "requires_grad"
 _QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
@@ -111,7 +110,7 @@ class Tape:
             for step in self._steps:
                 is_new = step.real is None
                 real = step.real = step.compute(reuse=True) if step.real is None else step.real
-                if (lazy := step.lazy and step.lazy()) is not None:
+                if step.lazy is not None and (lazy := step.lazy()) is not None:
                     step.lazy = None
                     # Later steps must build on the very tensor that the user may hold.
                     if not _become(lazy, real if is_new else real.view_as(real)):
@@ -177,13 +176,12 @@ class Lazy(Tensor):
             with _torch.plain_functions():
                 return function(*args, **kwargs)
         if function in _SPELLINGS and args and kwargs.keys() <= {"inplace"}:
-            plain, in_place = _SPELLINGS[function]
-            in_place = in_place or bool(kwargs.get("inplace"))
-            lazy, operand, *rest = *args, *[None] * (len(args) == 1)
+            in_place = function.__name__.endswith("_") or kwargs.get("inplace")
+            lazy, operand = args[0], args[1] if len(args) > 1 else None
             if not isinstance(lazy, Lazy) and not in_place:
                 lazy, operand = operand, lazy
-            if isinstance(lazy, Lazy) and not rest:
-                result = lazy.tape.extend(lazy, plain, operand)
+            if isinstance(lazy, Lazy) and len(args) <= 2:
+                result = lazy.tape.extend(lazy, _SPELLINGS[function], operand)
                 if result is not None and not in_place:
                     return result
                 if result is not None and result.dtype == lazy.dtype and _overwrite(lazy, result):

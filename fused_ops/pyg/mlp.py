@@ -1,45 +1,62 @@
-"""Recognising a layer's `nn`. Types must match exactly and have no hooks, or it might do more."""
+"""Reading a layer's `nn`. Types must match exactly and have no hooks, or it might do more."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import TypeGuard, TypeVar
 
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fused_ops import _torch
+from fused_ops.ops.batch_norm import batch_norm
 from fused_ops.ops.gin_layer import Linear, Mlp
 from fused_ops.ops.operator import accumulator
 
+Step = Callable[[Tensor], Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 _LINEARS = (nn.Linear, pyg.Linear)
+# Under these numbers of elements, the Python around our batch norm costs more than it saves.
+_LEAST_ON_A_CPU, _LEAST_ON_A_GPU = 1 << 15, 1 << 24
 
 
-def first_linear(module: Any) -> Any:
-    """The Linear that the input goes straight into, or None."""
-    kind = _torch.class_of(module)
-    if kind not in (nn.Sequential, pyg.MLP, *_LINEARS) or _torch.has_hooks(module):
-        return None
-    if kind in _LINEARS:
+def _is_plain(step: object, *kinds: type[Module]) -> TypeGuard[Module]:
+    # The type comes first: a lazy module's hook removes itself, which would break Dynamo's guard.
+    return _torch.class_of(step) in kinds and not _torch.has_hooks(step)  # type: ignore[arg-type]
+
+
+def first_linear(module: Step) -> nn.Linear | None:
+    """The Linear that the input goes straight into."""
+    if _is_plain(module, *_LINEARS):
         return module
-    parts = _torch.children(module if kind is nn.Sequential else module.lins)
+    if not _is_plain(module, nn.Sequential, pyg.MLP):
+        return None
+    parts = _torch.children(module if isinstance(module, nn.Sequential) else module.lins)
     return first_linear(parts[0]) if parts else None
 
 
-def read_mlp(module: Any, x: Tensor) -> Mlp | None:
+def read_mlp(module: Step, x: Tensor) -> Mlp | None:
     """The two Linears and whether a ReLU comes last, if `module` is that and no more on `x`."""
     linears: list[Linear] = []
     rectified = False
     for step in _steps(module):
-        kind = _torch.class_of(step)
-        if kind in _LINEARS and (rectified or not linears):
+        if _is_plain(step, *_LINEARS) and (rectified or not linears):
             linears.append(Linear(_torch.part(step, "weight"), _torch.part(step, "bias")))
             rectified = False
-        elif kind is nn.ReLU and linears:
+        elif _is_plain(step, nn.ReLU) and linears:
             rectified = True
-        elif kind is nn.BatchNorm1d and linears and not rectified and linears[-1].scale is None:
+        elif _is_plain(step, nn.BatchNorm1d) and linears and not rectified:
             # On more dimensions a batch norm takes the nodes for its channels.
-            if step.training or step.running_mean is None or x.dim() != 2:
+            mean, variance = step.running_mean, step.running_var
+            if step.training or mean is None or variance is None or x.dim() != 2:
                 return None
-            linears[-1] = Linear(linears[-1].weight, linears[-1].bias, *_scale_and_shift(step))
+            if linears[-1].scale is not None:
+                return None
+            scale = torch.rsqrt(variance.to(accumulator(variance.dtype)) + step.eps)
+            scale = scale if step.weight is None else scale * step.weight
+            shift = -mean * scale if step.bias is None else step.bias - mean * scale
+            linears[-1] = Linear(linears[-1].weight, linears[-1].bias, scale, shift)
         else:
             return None
     if len(linears) != 2 or any(type(it.weight) is nn.UninitializedParameter for it in linears):
@@ -47,35 +64,80 @@ def read_mlp(module: Any, x: Tensor) -> Mlp | None:
     return Mlp(linears[0], linears[1], rectified)
 
 
-def _steps(module: Any) -> list[Any]:
-    """What `module` applies, in order, less what does nothing. None stands for the unknown."""
+def run_with_our_norms(module: Step, x: Tensor) -> Tensor:
+    """`module(x)`, where a batch norm and a ReLU after it are one call, if that is faster."""
+    least = _LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU
+    if torch.compiler.is_compiling() or x.dim() != 2 or _torch.has_function_modes():
+        return module(x)
+    if x.numel() < least // 16:  # few networks widen by more, and looking costs time too
+        return module(x)
+    steps = _steps(module)[::-1]
+    while steps:
+        step = steps.pop()
+        if _is_plain(step, nn.BatchNorm1d) and _fits(step, x, least):
+            relu = bool(steps) and _is_plain(steps[-1], nn.ReLU) and bool(steps.pop())
+            x = _normalise(step, x, relu)
+        else:
+            x = step(x)
+    return x
+
+
+def _fits(norm: nn.BatchNorm1d, x: Tensor, least: int) -> bool:
+    vectors = [it for it in (norm.weight, norm.bias, norm.running_mean) if it is not None]
+    return (
+        isinstance(x, Tensor)
+        and all(_torch.is_ordinary(it) and it.device == x.device for it in (x, *vectors))
+        and x.is_floating_point()
+        and x.dim() == 2
+        and x.numel() >= least
+    )
+
+
+def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
+    """What the module does around `F.batch_norm`."""
+    momentum, count = norm.momentum, norm.num_batches_tracked
+    if norm.training and norm.track_running_stats and count is not None:
+        count.add_(1)
+        momentum = 1 / float(count) if momentum is None else momentum
+    tracks = not norm.training or norm.track_running_stats
+    mean, variance = (norm.running_mean, norm.running_var) if tracks else (None, None)
+    training = norm.training or (mean is None and variance is None)
+    parameters = norm.weight, norm.bias
+    return batch_norm(
+        x, mean, variance, *parameters, training, momentum or 0.0, norm.eps, relu=relu
+    )
+
+
+def _steps(module: Step) -> list[Step]:
+    """What `module` applies, in order, less what does nothing."""
     kind = _torch.class_of(module)
-    # A lazy module's hook removes itself, which would break a guard of Dynamo's on it.
-    lazy = issubclass(kind, nn.modules.lazy.LazyModuleMixin)
-    if lazy or not issubclass(kind, nn.Module) or _torch.has_hooks(module):
-        return [None]
-    if kind is nn.Identity or (kind is nn.Dropout and not (module.training and module.p > 0)):
-        return []
-    if kind is nn.Sequential:
-        parts = _torch.children(module)
-    elif kind is pyg.BatchNorm:
-        parts = [module.module]
-    elif kind is pyg.MLP and not module.act_first and not (module.training and any(module.dropout)):
-        parts = []
-        linears, act = _torch.children(module.lins), module.act
-        for linear, norm in zip(linears, _torch.children(module.norms), strict=False):
-            parts += [linear, norm, act]
-        if module.plain_last:
-            parts.append(linears[-1])
-    else:
+    if kind not in _CONTAINERS or _torch.has_hooks(module):  # type: ignore[arg-type]
         return [module]
-    return [step for part in parts for step in _steps(part)]
+    return [
+        step
+        for part in _CONTAINERS[kind](module)
+        for step in ([part] if part is module else _steps(part))
+    ]
 
 
-def _scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
-    exact = accumulator(norm.running_var.dtype)
-    scale = torch.rsqrt(norm.running_var.to(exact) + norm.eps)
-    if norm.weight is not None:
-        scale = scale * norm.weight
-    shift = -norm.running_mean * scale
-    return scale, shift if norm.bias is None else shift + norm.bias
+def _parts_of_mlp(mlp: pyg.MLP) -> list[Step]:
+    linears, parts = _torch.children(mlp.lins), []
+    norms, acts = _torch.children(mlp.norms), [] if mlp.act is None else [mlp.act]
+    if mlp.supports_norm_batch:
+        return [mlp]
+    for place, linear in enumerate(linears):
+        parts.append(linear)
+        if place < len(norms):
+            parts += [*acts, norms[place]] if mlp.act_first else [norms[place], *acts]
+        if mlp.training and mlp.dropout[place]:
+            parts.append(functools.partial(functional.dropout, p=mlp.dropout[place]))
+    return parts
+
+
+_CONTAINERS: dict[type, Callable[..., list[Step]]] = {
+    nn.Sequential: _torch.children,
+    nn.Identity: lambda _: [],
+    nn.Dropout: lambda it: [it] if it.training and it.p > 0 else [],
+    pyg.BatchNorm: lambda it: [it] if it.allow_single_element and it.training else [it.module],
+    pyg.MLP: _parts_of_mlp,
+}

@@ -19,7 +19,12 @@ from fused_ops.ops.aggregate import reduce_neighbours
 from fused_ops.ops.terms import Features, Message, Nodes, SelfTerm, check_batched_graphs, read_nodes
 
 Size = tuple[int | None, int | None] | None
-_REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
+_REDUCTIONS = {
+    aggr.SumAggregation: "sum",
+    aggr.MeanAggregation: "mean",
+    aggr.MaxAggregation: "max",
+    aggr.MinAggregation: "min",
+}
 _HOOKS = [
     f"_{stage}_forward_{when}"
     for stage in ("propagate", "message", "aggregate", "message_and_aggregate")

@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -41,14 +41,15 @@ def propagate(
     tapes: list[Tape] = []
 
     def message(**arguments: object) -> Step | Tensor:
-        for name, gather in arguments.items():
-            if isinstance(gather, _Gather):
-                if refusal := check_x(layer, gather.x):
-                    record(layer, "stock", refusal.reason)
-                    return layer.message(**arguments | {name: layer._index_select(*gather)})
-                tapes.append(tape := Tape(*gather))
-                return tape.play(lambda x_j, name=name: layer.message(**arguments | {name: x_j}))
-        return layer.message(**arguments)
+        name = next((name for name, it in arguments.items() if isinstance(it, _Gather)), None)
+        if name is None:
+            return layer.message(**arguments)
+        gather = cast("_Gather", arguments[name])
+        if refusal := check_x(layer, gather.x):
+            record(layer, "stock", refusal.reason)
+            return layer.message(**arguments | {name: layer._index_select(*gather)})
+        tapes.append(tape := Tape(*gather))
+        return tape.play(lambda x_j: layer.message(**arguments | {name: x_j}))
 
     def aggregate(
         messages: Step | Tensor, index: Tensor, ptr: Tensor | None, dim_size: int
