@@ -73,7 +73,7 @@ def compare(bench: Benchmark, title: str, shape: Shape, **settings: Any) -> None
     inputs = [x, *(x.clone() for _ in range(copies - 1))]
     for labels, _ in bench.settings([dtype]):
         functions: dict[str, Any] = {"ours": col_sum, "torch.sum": plain}
-        if not wall:
+        if not wall and not bench.options.no_peers:
             functions |= gpu_peers(x) if x.is_cuda else {"limit": read}
         row = bench.compare(
             title,

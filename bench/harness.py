@@ -34,6 +34,7 @@ class Options(NamedTuple):
     only: str
     seconds: float
     out: Path
+    no_peers: bool
 
 
 def parse_options(description: str | None) -> Options:
@@ -44,6 +45,7 @@ def parse_options(description: str | None) -> Options:
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
     parser.add_argument("--seconds", type=float, default=1.0, help="to spend on timing each case")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the JSON")
+    parser.add_argument("--no-peers", action="store_true", help="time ours alone")
     options = Options(**vars(parser.parse_args()))
     if options.graphs and not options.graphs.is_dir():
         parser.error(f"--graphs: {options.graphs} is not a folder")
@@ -222,6 +224,8 @@ class Benchmark:
     ) -> dict[str, Any]:
         """Adds a row to the table `title`, and returns it. `replays` applies on a GPU."""
         self._progress.set_postfix(case)
+        if self.options.no_peers:
+            contenders = {name: it for name, it in contenders.items() if name.startswith("ours")}
         replays = replays if self.device == "cuda" else 0
         results = measure(contenders, exact, tolerance, self.device, self.options.seconds, replays)
         return self.add(title, case, results, "device" if replays else "wall")
@@ -238,7 +242,8 @@ class Benchmark:
         self._progress.close()
         for title, table in self._tables.items():
             print(f"\n{title}\n\n{as_markdown(table)}")
-        if failure or not self._tables or (self.options.only and self.options.out == RESULTS):
+        partial = self.options.only or self.options.no_peers
+        if failure or not self._tables or (partial and self.options.out == RESULTS):
             return  # a part must not replace the published whole
         name, description = hardware(self.device)
         record = {"hardware": description, "torch": torch.__version__, "tables": self._tables}

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,8 +30,8 @@ def stepper(model: Any, x: Tensor, dtype: torch.dtype, training: bool) -> Callab
 
 
 def timed(model: Any, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool) -> Contender:
-    # A patched model keeps its last sort. Two tensors in turn make it sort at every call.
-    return rotating(stepper(model, x, dtype, training), [edges, edges.clone()])
+    # A patched model keeps its last sort. Two orders in turn make it sort at every call.
+    return rotating(stepper(model, x, dtype, training), [edges, edges.flip(1)])
 
 
 def exact_step(model: nn.Module, x: Tensor, edges: Tensor, training: bool) -> Any:
@@ -47,9 +47,18 @@ def contenders(
         "compiled": torch.compile(copy.deepcopy(model), dynamic=False),
     }
     steps = {name: timed(each, x, edges, dtype, training) for name, each in models.items()}
-    with torch._inductor.config.patch(freezing=not training):
-        steps["compiled"]()
-    return steps
+    compiled = steps["compiled"]
+
+    @cache
+    def compile_frozen() -> None:
+        with torch._inductor.config.patch(freezing=not training):
+            compiled()
+
+    def step() -> object:
+        compile_frozen()
+        return compiled()
+
+    return steps | {"compiled": step}
 
 
 def main(bench: Benchmark) -> None:
@@ -74,7 +83,11 @@ def main(bench: Benchmark) -> None:
             steps["ours, Graph"] = partial(stepper(patched, x, dtype, training), prepared)
             tolerance = TOLERANCE[dtype] * (5 if training else 1)
             row = bench.compare(f"GIN {mode}", {"graph": graph} | labels, steps, exact, tolerance)
-            errors = [row["results"][name]["error"] for name in ("ours", "eager")]
+            errors = [
+                row["results"][name]["error"]
+                for name in ("ours", "eager")
+                if name in row["results"]
+            ]
             row["notes"]["error, ours / eager"] = " / ".join(f"{error:.1e}" for error in errors)
 
     for mode in ("inference", "training", "training eps too"):
@@ -83,20 +96,20 @@ def main(bench: Benchmark) -> None:
 
 
 def tiny_layer(bench: Benchmark, mode: str) -> None:
-    x, edges = workloads.uniform(10, 30, 64, bench.device)
+    x, edges = workloads.uniform(30, 64, 64, bench.device)
     mlp = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
     layer = GINConv(mlp, train_eps="eps" in mode).to(x.device)
     layers = {"ours": fused_ops.patch(copy.deepcopy(layer)), "eager": layer}
     training = mode != "inference"
     exact = exact_step(layer, x, edges, training)
     for labels, dtype in bench.settings(["fp32"]):
-        for graph, turns in (("the same", [edges]), ("a new one", [edges, edges.clone()])):
+        for graph, turns in (("the same", [edges]), ("a new one", [edges, edges.flip(1)])):
             steps = {
                 name: rotating(stepper(it, x, dtype, training), turns)
                 for name, it in layers.items()
             }
             case = {"mode": mode, "edge_index": graph} | labels
-            bench.compare("One layer on ten nodes", case, steps, exact, 1e-5)
+            bench.compare("One layer on 30 nodes", case, steps, exact, 1e-5)
 
 
 if __name__ == "__main__":

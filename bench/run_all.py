@@ -1,5 +1,6 @@
-"""Runs every benchmark on every device at hand, passing its own options on to each."""
+"""Runs every benchmark on every device at hand, passing its other options on to each."""
 
+import argparse
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,12 @@ SUBJECTS = [
     "scaling",
     "gine",
     "col_sum",
+    "batch_norm",
+    "lookup",
+    "reductions",
     "model",
     "gin_layer",
+    "layers",
     "train_step",
     "loader",
     "compiler",
@@ -21,11 +26,16 @@ SUBJECTS = [
 
 
 def main() -> None:
-    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
-        for subject in SUBJECTS:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each")
+    args, options = parser.parse_known_args()
+    at_hand = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    for device in [args.device] if args.device else at_hand:
+        for subject in args.subjects:
             print(f"\n== {subject} on {device}", flush=True)
             script = Path(__file__).with_name(f"{subject}.py")
-            subprocess.run([sys.executable, script, "--device", device, *sys.argv[1:]], check=True)
+            subprocess.run([sys.executable, script, "--device", device, *options], check=True)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fused_ops import _torch
-from fused_ops.ops.batch_norm import batch_norm
+from fused_ops.ops.batch_norm import BatchNorm, batch_norm
 from fused_ops.ops.gin_layer import Linear, Mlp
 from fused_ops.ops.operator import accumulator
 
 Step = Callable[[Tensor], Tensor]
 Module = TypeVar("Module", bound=nn.Module)
 _LINEARS = (nn.Linear, pyg.Linear)
+_NORM_PARTS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 # Under these numbers of elements, the Python around our batch norm costs more than it saves.
 _LEAST_ON_A_CPU, _LEAST_ON_A_GPU = 1 << 15, 1 << 24
 
@@ -95,17 +96,15 @@ def _fits(norm: nn.BatchNorm1d, x: Tensor, least: int) -> bool:
 
 def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
     """What the module does around `F.batch_norm`."""
-    momentum, count = norm.momentum, norm.num_batches_tracked
-    if norm.training and norm.track_running_stats and count is not None:
-        count.add_(1)
-        momentum = 1 / float(count) if momentum is None else momentum
-    tracks = not norm.training or norm.track_running_stats
-    mean, variance = (norm.running_mean, norm.running_var) if tracks else (None, None)
-    training = norm.training or (mean is None and variance is None)
-    parameters = norm.weight, norm.bias
-    return batch_norm(
-        x, mean, variance, *parameters, training, momentum or 0.0, norm.eps, relu=relu
-    )
+    weight, bias, *running = (_torch.part(norm, name) for name in _NORM_PARTS)
+    mean, variance, count = running if norm.track_running_stats or not norm.training else [None] * 3
+    if not norm.training and mean is not None:
+        return batch_norm(x, mean, variance, weight, bias, eps=norm.eps, relu=relu)
+    momentum = norm.momentum
+    if momentum is None:  # a plain average
+        momentum = 0.0 if count is None else 1 / (float(count) + 1)
+    call = BatchNorm(x, weight, bias, None, mean, variance, count, momentum, norm.eps, relu)
+    return call.dispatch()[0]
 
 
 def _steps(module: Step) -> list[Step]:

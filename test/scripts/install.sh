@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the package into new environments outside the checkout, and uses it there.
 #   dist: the wheel and the sdist.
-#   all:  also from git, with build isolation, and the one wheel on other releases of torch.
+#   all:  also from git, with build isolation, and the one wheel on the oldest and newest torch.
 set -euo pipefail
 root=$PWD
 work=$(mktemp -d)
@@ -11,7 +11,7 @@ usual=$(python -c 'import torch; print(torch.__version__.split("+")[0])')
 environment() {
   rm -rf "$work/env"
   python -m venv "$work/env"
-  install "torch==$1" 'setuptools>=77' ninja
+  install "torch${1:+==$1}" 'setuptools>=77' ninja
 }
 install() { PATH="$work/env/bin:$PATH" pip install --quiet --disable-pip-version-check "$@"; }
 use() { (cd "$work" && env/bin/python -I "$root/test/scripts/use_installed.py" "$@"); }
@@ -37,7 +37,12 @@ check --no-build-isolation "$work"/*.tar.gz
 check --no-build-isolation "git+file://$root"
 git clone --quiet "$root" "$work/clone"
 check "$work/clone"
-for version in 2.11.0 2.14.1; do
-  environment "$version"
-  check "${wheel}[pyg]"
-done
+environment 2.11.0
+check "$wheel" torch_geometric==2.5.3
+
+# The newest torch, which PyG may not support yet; then the extra must find a pair that works.
+environment ''
+echo "== the newest torch"
+install "$wheel"
+use --without-extras
+check "${wheel}[pyg]"
