@@ -1,3 +1,5 @@
+#include "col_sum.h"
+
 #include "parallel.h"
 #include "tensors.h"
 
@@ -32,15 +34,6 @@ std::vector<Axis> column_axes(const Tensor& x) {
     return uint64_t(a.in_stride - 1) > uint64_t(b.in_stride - 1);
   });
   return axes;
-}
-
-// From the shape alone, never the thread count: the chunks decide the bits of the result.
-int64_t choose_ks(int64_t rows, int64_t cols) {
-  constexpr int64_t kMinRows = 128;  // keeps the partials far smaller than the input
-  constexpr int64_t kMinElements = 1 << 15, kMaxChunks = 128;
-  const int64_t chunks = ceil_div(kMaxChunks, ceil_div(cols, cpu::kMaxSumColumns));
-  const int64_t ks = std::max({kMinRows, kMinElements / cols, ceil_div(rows, chunks)});
-  return cpu::round_up(ks, kMinRows);
 }
 
 // out[chunk] = the sum of rows [chunk * ks, (chunk + 1) * ks) of x.
@@ -121,6 +114,39 @@ Tensor col_sum(Tensor x, std::optional<int64_t> chunk_rows, std::optional<Scalar
 }
 
 }  // namespace
+
+int64_t choose_ks(int64_t rows, int64_t cols) {
+  constexpr int64_t kMinRows = 128;  // keeps the partials far smaller than the input
+  constexpr int64_t kMinElements = 1 << 15, kMaxChunks = 128;
+  const int64_t chunks = ceil_div(kMaxChunks, ceil_div(cols, cpu::kMaxSumColumns));
+  const int64_t ks = std::max({kMinRows, kMinElements / cols, ceil_div(rows, chunks)});
+  return cpu::round_up(ks, kMinRows);
+}
+
+void sum_tiles(int64_t rows, int64_t ks, int64_t lines, int64_t cols, int64_t cost, Matrix out,
+               const std::function<void(cpu::Tile, Matrix)>& sum_tile) {
+  if (lines == 0 || cols == 0) return;
+  const int64_t chunks = std::max<int64_t>(ceil_div(rows, ks), 1), count = lines * cols;
+  const auto held = cpu::make_buffer<double>(chunks > 1 ? chunks * count : 0);
+  const Matrix partials = chunks > 1 ? Matrix{held.get(), Dtype::Float64, cols} : out;
+
+  // Narrow panels read memory slowly, so there are no more of them than the threads need.
+  constexpr int64_t kMinPanel = 32;
+  const int64_t workers = std::min(num_tasks((cost * rows + lines) * cols), num_threads());
+  const int64_t panel = std::min(
+      cpu::round_up(ceil_div(cols, ceil_div(workers, chunks)), kMinPanel), cpu::kMaxSumColumns);
+  const int64_t panels = ceil_div(cols, panel);
+  const int64_t tile_cost = (cost * std::min(ks, rows) + lines) * std::min(panel, cols);
+  for_each_range(chunks * panels, tile_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t chunk = task / panels, col = task % panels * panel;
+      sum_tile({chunk * ks, std::min(chunk * ks + ks, rows), col, std::min(panel, cols - col)},
+               partials.from(chunk * lines, col));
+    }
+  });
+  if (chunks == 1) return;
+  sum_chunks({held.get(), Dtype::Float64, count}, chunks, chunks, {{count, 1, 1}}, out.dtype, out);
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
   m.def("col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor");

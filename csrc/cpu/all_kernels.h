@@ -4,12 +4,29 @@
 #pragma once
 
 #include "aggregate.h"
+#include "batch_norm.h"
 #include "col_sum.h"
 #include "edge_gate.h"
 #include "gin_layer.h"
+#include "lookup.h"
 #include "row_dot.h"
 
-#define FUSED_OPS_KERNELS(name)                                                         \
-  {                                                                                     \
-    name, col_sum, sum_edges, aggregate, edge_gate, row_dot, { pack_linear, gin_layer } \
-  }
+// In the order of `Kernels`, one to a line.
+// clang-format off
+#define FUSED_OPS_KERNELS(name) { \
+    name, \
+    col_sum, \
+    sum_edges, \
+    aggregate, \
+    edge_gate, \
+    row_dot, \
+    sum_moments, \
+    sum_gradients, \
+    normalize, \
+    normalize_backward, \
+    lookup, \
+    sum_by_code, \
+    read_row<double>, \
+    write_row<double>, \
+    {pack_linear, gin_layer}}
+// clang-format on

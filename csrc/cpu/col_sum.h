@@ -16,6 +16,13 @@ constexpr int64_t kFoldedColumns = 1024;
 template <class A>
 using Total = std::conditional_t<std::is_integral_v<A>, A, double>;
 
+// Calls f(A{}, T{}) with the accumulator and the element type of the floating `dtype`.
+template <class F>
+FUSED_OPS_INLINE void with_float(Dtype dtype, const F& f) {
+  if (dtype == Dtype::Float64) return f(double{}, double{});
+  with_element<float>(dtype, [&](auto element) { f(float{}, element); });
+}
+
 template <int Terms, class A, int Lanes, class T>
 FUSED_OPS_INLINE Vec<A, Lanes> sum_tree(const T* first, int64_t stride) {
   if constexpr (Terms == 1) {

@@ -8,6 +8,7 @@
 #include <limits>
 #include <memory>
 #include <new>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -52,6 +53,33 @@ struct LayerKernels {
 // col_sum never gives a kernel more columns than this, so that their sums stay in L1.
 constexpr int64_t kMaxSumColumns = 4096;
 
+// Rows [begin, end) and columns [col, col + width) of a matrix.
+struct Tile {
+  int64_t begin, end, col, width;
+};
+
+// y = relu((x - mean) * scale + bias), whose gradient with respect to x is
+// (g - grad_mean - (x - mean) * slope) * scale, where g is `grad` behind the ReLU's mask.
+// x, grad and out share a dtype, and their columns are contiguous. The rest are accumulators, one
+// for each column; grad_mean and slope are null if the statistics do not depend on x.
+struct BatchNorm {
+  Matrix x, grad, out;
+  const void *mean, *scale, *bias, *grad_mean, *slope;
+  bool relu;
+};
+
+// out[n] = the sum over c of tables[c][codes[n, c]]. The matrices share a dtype, and their columns
+// are contiguous.
+struct Lookup {
+  struct Table {
+    Indices codes;
+    int64_t size;
+    Matrix rows;  // absent in the backward pass
+  };
+  std::vector<Table> tables;
+  Matrix features;  // out, or its gradient
+};
+
 struct Kernels {
   const char* name;
   // Adds up `rows` rows into one. With `fold`, x is contiguous and may be read as wider rows.
@@ -62,6 +90,17 @@ struct Kernels {
   void (*aggregate)(const Aggregation&, int64_t row_begin, int64_t row_end, Matrix out);
   void (*edge_gate)(const EdgeGate&, int64_t begin, int64_t end);
   void (*row_dot)(const RowDot&, int64_t begin, int64_t end);
+  // Two rows of sums: of d and d * d, where d = x - x[0]; and of g and g * (x - mean).
+  void (*sum_moments)(const BatchNorm&, Tile, Matrix out);
+  void (*sum_gradients)(const BatchNorm&, Tile, Matrix out);
+  void (*normalize)(const BatchNorm&, Tile);
+  void (*normalize_backward)(const BatchNorm&, Tile);
+  void (*lookup)(const Lookup&, Tile);
+  // A row of sums for each row of each table.
+  void (*sum_by_code)(const Lookup&, Tile, Matrix out);
+  // Converts one row, of any floating type and stride, to float64 and back.
+  void (*read_row)(const Matrix& from, int64_t width, double* to);
+  void (*write_row)(const double* from, int64_t width, const Matrix& to);
   LayerKernels gin_layer;
 };
 
