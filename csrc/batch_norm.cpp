@@ -45,8 +45,8 @@ class Batch {
   Values read(const OptionalTensor& vector, const char* name, double otherwise = 0) const {
     if (!vector) return Values(width, otherwise);
     const ScalarType type = vector->scalar_type();
-    require(vector->dim() == 1 && vector->size(0) == width, name,
-            " must have one entry for each column of x");
+    require(vector->dim() == 1 && vector->size(0) == width, name, " must have shape [",
+            std::to_string(width), "]");
     require(type == type_ || type == ScalarType::Float, name,
             " must be float32 or have the dtype of x");
     return read({elements(*vector, name), *to_dtype(type), 0, vector->stride(0)});

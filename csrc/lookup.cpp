@@ -26,9 +26,11 @@ cpu::Lookup view_codes(const Tensor& codes, const Shape& sizes) {
 Tensor lookup(const Tensor& codes, const std::vector<Tensor>& tables) {
   Shape sizes;
   for (const Tensor& table : tables) {
-    require(table.dim() == 2 && table.size(1) == tables[0].size(1),
-            "tables must have shapes [K, F], with one width F");
-    require(table.scalar_type() == tables[0].scalar_type(), "tables must have one dtype");
+    const std::string name = "tables[" + std::to_string(sizes.size()) + "]";
+    require(table.dim() == 2, name, " must be a matrix");
+    require(table.size(1) == tables[0].size(1), name, " must have the width of tables[0]");
+    require(table.scalar_type() == tables[0].scalar_type(), name,
+            " must have the dtype of tables[0]");
     sizes.push_back(table.size(0));
   }
   cpu::Lookup job = view_codes(codes, sizes);

@@ -209,7 +209,7 @@ def normalize(
             if TRAINING:
                 tl.device_assert(live != 1, "x must have more than one row in training")
                 if running_mean is not None:
-                    unbiased = variance * (count / (count - 1))
+                    unbiased = variance * (count / tl.maximum(count - 1, 1))
                     _track(running_mean, cols, inside & (live > 1), exact_mean, momentum)
                     _track(running_var, cols, inside & (live > 1), unbiased, momentum)
                 if num_batches_tracked is not None:

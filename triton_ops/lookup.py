@@ -178,7 +178,14 @@ def _describe_codes(codes: Tensor, sizes: Sequence[int]) -> Layout:
 
 
 def lookup(codes: Tensor, tables: Sequence[Tensor], out: Tensor) -> None:
-    """Fills `out`, which is new and not empty, from at most MAX_TABLES tables."""
+    """Fills `out`, which is new and not empty."""
+    if len(tables) > MAX_TABLES:
+        half, wide = len(tables) // 2, torch.promote_types(out.dtype, torch.float32)
+        first, second = (torch.empty_like(out, dtype=wide) for _ in range(2))
+        lookup(codes[:, :half], tables[:half], first)
+        lookup(codes[:, half:], tables[half:], second)
+        torch.add(first, second, out=out)
+        return
     tables = tuple(map(Tensor.contiguous, tables))
     aligned = not any(table.data_ptr() % 16 for table in tables)
     sizes = tuple(table.shape[0] for table in tables)
@@ -200,14 +207,14 @@ def _prepare_lookup(
 
 
 def sum_by_code(grad: Tensor, codes: Tensor, sizes: Sequence[int], out: Tensor) -> None:
-    """Fills the contiguous `out` [sum(sizes), F], which is not empty, for small tables."""
+    """Fills the contiguous `out` [sum(sizes), F], from some rows and a few small tables."""
     rows, width = grad.shape
     launch, dtype, vectors, tiles, most_chunks = _prepare_sums(grad, codes, tuple(sizes), width)
     ks = (
         between(1, ceil_div(rows, most_chunks * PLAN.rows), _MAX_CHUNK_ROWS // PLAN.rows)
         * PLAN.rows
     )
-    chunks = max(ceil_div(rows, ks), 1)
+    chunks = ceil_div(rows, ks)
     partials = out.new_empty((chunks, *out.shape), dtype=dtype)
     launch(chunks * tiles, (rows, ks, out.shape[0], vectors), codes, grad, partials)
     col_sum(partials, None, out)

@@ -56,76 +56,63 @@ struct NormColumns {
   bool rectified;
 };
 
-// The sums of `term` and of `term * factor` over a tile's rows, a block at a time.
-// terms(lanes, first, row, c, term, factor) sets the two for a row of the block that starts at
-// `first`. fold(first, count, sums, products, totals) adds a block to the totals [2, width].
-template <class A, class Terms, class Fold>
-FUSED_OPS_INLINE void sum_pairs(Tile tile, Matrix out, const Terms& terms, const Fold& fold) {
+template <class A, int N>
+struct Factors {
+  Vec<A, N> a, b;
+};
+
+// Writes the sums of a and of a * b over a tile's rows, where factors(lanes, row, c) gives a and b.
+template <class A, class F>
+FUSED_OPS_INLINE void sum_products(Tile tile, Matrix out, const F& factors) {
   const int64_t width = tile.width;
   alignas(64) A sums[kMaxSumColumns], products[kMaxSumColumns];
-  alignas(64) double totals[2 * kMaxSumColumns];
-  std::fill_n(totals, 2 * width, 0.0);
+  alignas(64) double totals[kMaxSumColumns], product_totals[kMaxSumColumns];
+  std::fill_n(totals, width, 0.0);
+  std::fill_n(product_totals, width, 0.0);
   for (int64_t first = tile.begin; first < tile.end; first += kNormRows) {
-    const int64_t end = std::min(first + kNormRows, tile.end);
     std::fill_n(sums, width, A{});
     std::fill_n(products, width, A{});
-    for (int64_t row = first; row < end; ++row) {
+    for (int64_t row = first, end = std::min(first + kNormRows, tile.end); row < end; ++row) {
       for_each_vector<A>(width, [&](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
-        Vec<A, lanes> term, factor;
-        terms(lanes, first, row, c, term, factor);
-        store<A, lanes>(sums + c, load<A, lanes>(sums + c) + term);
-        store<A, lanes>(products + c, load<A, lanes>(products + c) + term * factor);
+        const Factors<A, lanes> term = factors(lanes, row, c);
+        store<A, lanes>(sums + c, load<A, lanes>(sums + c) + term.a);
+        store<A, lanes>(products + c, load<A, lanes>(products + c) + term.a * term.b);
       });
     }
-    fold(first, end - first, sums, products, totals);
+    for (int64_t c = 0; c < width; ++c) {
+      totals[c] += sums[c];
+      product_totals[c] += products[c];
+    }
   }
   write_row(totals, width, out);
-  write_row(totals + width, width, out.from(1));
+  write_row(product_totals, width, out.from(1));
 }
 
-// Squares are taken about a block's own first row, and moved to the common origin in float64.
-// Then neither a large mean nor an outlier in the first row makes them cancel.
+// About the first row, so that a large mean does not cancel; in float64, in case it is an outlier.
 void sum_moments(const BatchNorm& job, Tile tile, Matrix out) {
   const Matrix x = job.x.from(0, tile.col);
-  const int64_t width = tile.width;
-  alignas(64) double origin[kMaxSumColumns], pivot[kMaxSumColumns];
-  read_row(x, width, origin);
-  with_float(x.dtype, [&](auto zero, auto element) {
-    using A = decltype(zero);
+  alignas(64) double origin[kMaxSumColumns];
+  read_row(x, tile.width, origin);
+  with_element<double>(x.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto terms = [x](auto lanes, int64_t first, int64_t row, int64_t c, auto& term,
-                           auto& factor) FUSED_OPS_INLINE_LAMBDA {
-      term = factor = load<A, lanes>(x.row<T>(row) + c) - load<A, lanes>(x.row<T>(first) + c);
-    };
-    const auto fold = [&](int64_t first, double count, A* sums, A* squares, double* totals) {
-      read_row(x.from(first), width, pivot);
-      for (int64_t c = 0; c < width; ++c) {
-        const double offset = pivot[c] - origin[c], sum = sums[c] + count * offset;
-        totals[c] += sum;
-        totals[width + c] += squares[c] + offset * (sums[c] + sum);
-      }
-    };
-    sum_pairs<A>(tile, out, terms, fold);
+    sum_products<double>(
+        tile, out, [x, &origin](auto lanes, int64_t row, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+          const auto distance =
+              load<double, lanes>(x.row<T>(row) + c) - load<double, lanes>(origin + c);
+          return Factors<double, lanes>{distance, distance};
+        });
   });
 }
 
 void sum_gradients(const BatchNorm& job, Tile tile, Matrix out) {
-  const int64_t width = tile.width;
   with_float(job.x.dtype, [&](auto zero, auto element) {
     using A = decltype(zero);
     const NormColumns<A, decltype(element)> columns(job, tile.col);
-    const auto terms = [columns](auto lanes, int64_t, int64_t row, int64_t c, auto& term,
-                                 auto& factor) FUSED_OPS_INLINE_LAMBDA {
-      term = columns.template masked_grad<lanes>(row, c);
-      factor = columns.template centred<lanes>(row, c);
-    };
-    const auto fold = [width](int64_t, double, A* sums, A* products, double* totals) {
-      for (int64_t c = 0; c < width; ++c) {
-        totals[c] += sums[c];
-        totals[width + c] += products[c];
-      }
-    };
-    sum_pairs<A>(tile, out, terms, fold);
+    sum_products<A>(tile, out,
+                    [columns](auto lanes, int64_t row, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+                      return Factors<A, lanes>{columns.template masked_grad<lanes>(row, c),
+                                               columns.template centred<lanes>(row, c)};
+                    });
   });
 }
 
