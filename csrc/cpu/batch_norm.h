@@ -6,8 +6,8 @@
 namespace fused_ops::cpu {
 namespace {
 
-// Rows that are added in the accumulator's type, before they are folded into float64.
-constexpr int64_t kNormRows = 32;
+constexpr int kNormStreams = 4;     // rows that are read side by side
+constexpr int64_t kNormSteps = 16;  // additions to a sum, before it is folded into float64
 
 // The operands from a tile's first column on. Loops copy it, so that no store can alias it.
 template <class A, class T>
@@ -69,15 +69,33 @@ FUSED_OPS_INLINE void sum_products(Tile tile, Matrix out, const F& factors) {
   alignas(64) double totals[kMaxSumColumns], product_totals[kMaxSumColumns];
   std::fill_n(totals, width, 0.0);
   std::fill_n(product_totals, width, 0.0);
-  for (int64_t first = tile.begin; first < tile.end; first += kNormRows) {
+  // As in col_sum, the rows of a group lie far apart, and each is a stream that the next continues.
+  const int64_t groups = (tile.end - tile.begin) / kNormStreams;
+  const auto add = [&](auto count, int64_t row) FUSED_OPS_INLINE_LAMBDA {
+    for_each_vector<A>(width, [&](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+      const Factors<A, lanes> top = factors(lanes, row, c);
+      auto sum = top.a, product = top.a * top.b;
+      FUSED_OPS_UNROLL
+      for (int k = 1; k < decltype(count)::value; ++k) {
+        const Factors<A, lanes> term = factors(lanes, row + k * groups, c);
+        sum += term.a;
+        product += term.a * term.b;
+      }
+      store<A, lanes>(sums + c, load<A, lanes>(sums + c) + sum);
+      store<A, lanes>(products + c, load<A, lanes>(products + c) + product);
+    });
+  };
+  // A step is a group, or one of the rows that are left over.
+  const int64_t steps = groups + (tile.end - tile.begin) % kNormStreams;
+  for (int64_t first = 0; first < steps; first += kNormSteps) {
     std::fill_n(sums, width, A{});
     std::fill_n(products, width, A{});
-    for (int64_t row = first, end = std::min(first + kNormRows, tile.end); row < end; ++row) {
-      for_each_vector<A>(width, [&](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
-        const Factors<A, lanes> term = factors(lanes, row, c);
-        store<A, lanes>(sums + c, load<A, lanes>(sums + c) + term.a);
-        store<A, lanes>(products + c, load<A, lanes>(products + c) + term.a * term.b);
-      });
+    for (int64_t step = first; step < std::min(first + kNormSteps, steps); ++step) {
+      if (step < groups) {
+        add(Constant<kNormStreams>{}, tile.begin + step);
+      } else {
+        add(Constant<1>{}, tile.end - (steps - step));
+      }
     }
     for (int64_t c = 0; c < width; ++c) {
       totals[c] += sums[c];
