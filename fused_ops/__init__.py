@@ -6,13 +6,14 @@ Importing the package registers the operators under `torch.ops.fused_ops`.
 from fused_ops._library import cpu_capability, library_path  # isort: skip (it checks torch's version first)
 from fused_ops import reference
 from fused_ops.graph import Graph
-from fused_ops.ops import col_sum, gin_aggregate, gin_layer, gine_aggregate
+from fused_ops.ops import batch_norm, col_sum, gin_aggregate, gin_layer, gine_aggregate, lookup
 from fused_ops.pyg import explain, patch, unpatch
 from fused_ops.pyg.loader import DataLoader
 
 __all__ = [
     "DataLoader",
     "Graph",
+    "batch_norm",
     "col_sum",
     "cpu_capability",
     "explain",
@@ -20,6 +21,7 @@ __all__ = [
     "gin_layer",
     "gine_aggregate",
     "library_path",
+    "lookup",
     "patch",
     "reference",
     "unpatch",
