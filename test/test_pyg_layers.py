@@ -90,6 +90,8 @@ def test_patched_against_stock(device, name):
     def floats(*shape):
         return torch.rand(shape, device=device).requires_grad_()
 
+    if (name, device) == ("MeshCNNConv", "cuda"):
+        pytest.skip("PyG makes this layer's messages on the CPU")
     message, arguments, signature = LAYERS[name]
     x, edges = floats(N, F), random_edges(N, N, E, device)
     given = {"x": x, "edges": edges, "weight": floats(E), "attr": floats(E, F), "pos": floats(N, 3)}
