@@ -97,10 +97,10 @@ int64_t split_row(const Aggregation& job, int64_t row_cost, int64_t share, int64
 
 Tensor aggregate(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
                  const OptionalTensor& /*csr_t*/, int64_t num_rows, bool /*transposed*/,
-                 const std::string& out_type, std::optional<double> self_eps,
-                 const OptionalTensor& eps, const OptionalTensor& x_dst, bool mean,
-                 const OptionalTensor& weight, const OptionalTensor& attr, bool relu,
-                 const OptionalTensor& gate_x, const OptionalTensor& gate_attr, bool gate_by_row) {
+                 const Text& out_type, std::optional<double> self_eps, const OptionalTensor& eps,
+                 const OptionalTensor& x_dst, bool mean, const OptionalTensor& weight,
+                 const OptionalTensor& attr, bool relu, const OptionalTensor& gate_x,
+                 const OptionalTensor& gate_attr, bool gate_by_row) {
   require(!weight || !(attr || gate_attr), "weight cannot be combined with edge features");
   require(!relu || (attr && !gate_attr), "relu needs attr and no gate");
   require(bool(gate_x) == bool(gate_attr), "gate_x and gate_attr go together");
@@ -122,6 +122,7 @@ Tensor aggregate(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
   require(job.csr.ids || num_edges == 0 || !(weight || attr || gate_attr),
           "edge weights and features need a csr that was sorted with ids");
   if (weight) {
+    float_dtype(weight->scalar_type(), "weight");
     const Tensor column = torch::stable::unsqueeze(cast(*weight, accumulator), -1);
     job.weight = operands.view(column, "weight", num_edges, 1);
   }

@@ -6,7 +6,7 @@ namespace {
 
 Tensor edge_gate(const Tensor& x, const Tensor& index, const OptionalTensor& gate_x,
                  const OptionalTensor& gate_index, const OptionalTensor& gate_attr,
-                 int64_t summed_dims, const std::string& out_type) {
+                 int64_t summed_dims, const Text& out_type) {
   require(bool(gate_x) == bool(gate_attr) && bool(gate_x) == bool(gate_index),
           "gate_x, gate_index and gate_attr go together");
   require(!gate_x || gate_x->dim() >= 2, "gate_x must have shape [..., N, F]");

@@ -30,7 +30,7 @@ cpu::Linear view_linear(Operands& operands, const Tensor& weight, const Optional
 }
 
 Tensor gin_layer(const Tensor& x, const Tensor& edge_index, const Tensor& csr, int64_t num_rows,
-                 bool /*transposed*/, const std::string& out_type, std::optional<double> self_eps,
+                 bool /*transposed*/, const Text& out_type, std::optional<double> self_eps,
                  const OptionalTensor& eps, const OptionalTensor& x_dst, bool mean,
                  const Tensor& weight1, const OptionalTensor& bias1, const OptionalTensor& scale1,
                  const OptionalTensor& shift1, const Tensor& weight2, const OptionalTensor& bias2,

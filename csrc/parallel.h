@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <exception>
 #include <vector>
 
@@ -41,7 +42,13 @@ void for_each_task(int64_t tasks, const F& f) {
   // An exception would lose its message on the way through the stable ABI.
   std::exception_ptr error;
   std::atomic<bool> failed = false;
+  // torch.set_flush_denormal reaches only the thread that calls it.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
   torch::stable::parallel_for(0, workers, 1, [&](int64_t worker, int64_t) {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&callers);
     try {
       for (int64_t turn = 0; turn < workers; ++turn) {
         Share& share = shares[(worker + turn) % workers];
@@ -52,6 +59,7 @@ void for_each_task(int64_t tasks, const F& f) {
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
     }
+    std::fesetenv(&own);
   });
   if (error) std::rethrow_exception(error);
 }

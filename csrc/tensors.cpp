@@ -1,5 +1,7 @@
 #include "tensors.h"
 
+#include <cstdlib>
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -7,6 +9,38 @@
 namespace fused_ops {
 
 using cpu::Dtype;
+
+namespace {
+
+// For a call of torch that can fail only for want of memory: the stable ABI drops the cause.
+template <class F>
+Tensor allocating(int64_t count, const F& call) {
+  try {
+    return call();
+  } catch (const std::runtime_error&) {
+    throw std::runtime_error("can't allocate memory for " + std::to_string(count) + " elements");
+  }
+}
+
+// Faulting a large result in 4 KB at a time can take longer than computing it.
+void advise_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  static const bool wanted = [] {
+    const char* setting = std::getenv("FUSED_OPS_HUGE_PAGES");
+    const std::string value = setting && *setting ? setting : "1";
+    require(value == "0" || value == "1", "FUSED_OPS_HUGE_PAGES must be 0 or 1, got '", value, "'");
+    return value == "1";
+  }();
+  if (!wanted) return;
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = uintptr_t(tensor.data_ptr());
+  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (start + tensor.numel() * tensor.element_size()) & -kHugePage;
+  if (end > begin + kHugePage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
 
 void require_within_limits(int64_t count, const char* what) {
   if (cpu::in_range(count, int64_t{1} << 31)) return;
@@ -50,27 +84,16 @@ void* elements(const Tensor& tensor, const char* name) {
 }
 
 Tensor cast(const Tensor& tensor, ScalarType type) {
-  return tensor.scalar_type() == type ? tensor : torch::stable::to(tensor, type);
+  if (tensor.scalar_type() == type) return tensor;
+  elements(tensor, "an operand");
+  return allocating(tensor.numel(), [&] { return torch::stable::to(tensor, type); });
 }
 
 Tensor allocate(const Shape& shape, ScalarType type) {
   const torch::stable::Device device(torch::headeronly::DeviceType::CPU);
-  Tensor tensor = [&] {
-    try {
-      return torch::stable::empty(shape, type, std::nullopt, device);
-    } catch (const std::runtime_error&) {  // whose cause the stable ABI has dropped
-      throw std::runtime_error("can't allocate memory for " + std::to_string(product(shape)) +
-                               " elements");
-    }
-  }();
-#ifdef MADV_HUGEPAGE
-  // Faulting a large result in 4 KB at a time can take longer than computing it.
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = uintptr_t(tensor.data_ptr());
-  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage;
-  const uintptr_t end = (start + tensor.numel() * tensor.element_size()) & -kHugePage;
-  if (end > begin + kHugePage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
+  Tensor tensor = allocating(
+      product(shape), [&] { return torch::stable::empty(shape, type, std::nullopt, device); });
+  advise_huge_pages(tensor);
   return tensor;
 }
 
@@ -110,9 +133,13 @@ cpu::Matrix Operands::view(const OptionalTensor& operand, const char* name, int6
               sizes[dims - 2] == rows && sizes[dims - 1] == cols,
           name, " has a shape that does not fit the graph and the features");
 
-  if (dims > 3) tensor = torch::stable::reshape(tensor, {batches(), rows, cols});
+  elements(tensor, name);  // before a copy would read them
+  if (dims > 3) {
+    const Shape shape{batches(), rows, cols};
+    tensor = allocating(tensor.numel(), [&] { return torch::stable::reshape(tensor, shape); });
+  }
   if (columns == kContiguous && cols > 1 && tensor.strides().back() != 1) {
-    tensor = torch::stable::contiguous(tensor);
+    tensor = allocating(tensor.numel(), [&] { return torch::stable::contiguous(tensor); });
   }
   held_.push_back(tensor);
   const auto strides = tensor.strides();

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,6 +18,9 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Shape = std::vector<int64_t>;
+
+// What an operator takes a `str` as. Torch's own unboxing of a std::string leaks a copy of it.
+struct Text : std::string {};
 
 // The loops for the best instruction set that the CPU has and the environment allows.
 const cpu::Kernels& kernels();
@@ -72,3 +76,16 @@ class Operands {
 };
 
 }  // namespace fused_ops
+
+template <>
+struct torch::stable::detail::ToImpl<fused_ops::Text> {
+  static fused_ops::Text call(StableIValue value, uint64_t /*version*/, bool /*is_internal*/) {
+    const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(
+        torch::stable::detail::to<StringHandle>(value), torch_delete_string);
+    const char* data = nullptr;
+    size_t length = 0;
+    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &data));
+    TORCH_ERROR_CODE_CHECK(torch_string_length(handle.get(), &length));
+    return {std::string(data, length)};
+  }
+};

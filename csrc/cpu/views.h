@@ -50,10 +50,12 @@ struct Indices {
   bool is_int64 = false;
   int64_t stride = 1;
 
+  // Another thread may be rewriting them. Volatile keeps the compiler from reading an index again
+  // after it has been checked.
   int64_t operator[](int64_t position) const {
     if (!data) return position;
-    return is_int64 ? static_cast<const int64_t*>(data)[position * stride]
-                    : static_cast<const int32_t*>(data)[position * stride];
+    return is_int64 ? static_cast<const volatile int64_t*>(data)[position * stride]
+                    : static_cast<const volatile int32_t*>(data)[position * stride];
   }
 };
 
