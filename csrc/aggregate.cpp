@@ -1,5 +1,6 @@
 #include "aggregate.h"
 
+#include "gate.h"
 #include "parallel.h"
 
 namespace fused_ops {
@@ -8,6 +9,7 @@ namespace {
 using cpu::Aggregation;
 using cpu::Csr;
 using cpu::Dtype;
+using cpu::Reduction;
 
 Csr view_csr(const Tensor& packed, int64_t num_rows, int64_t num_cols, int64_t num_edges) {
   require_within_limits(num_rows, "nodes");
@@ -50,34 +52,26 @@ std::vector<int32_t> find_hubs(const Csr& csr) {
   return hubs;
 }
 
-// [batches, hubs, width]: pieces are summed in parallel, then added in order.
-std::vector<double> sum_hubs(const Aggregation& job, const std::vector<int32_t>& hubs,
-                             int64_t batches) {
-  struct Piece {
-    int64_t hub, begin, end;
-  };
+struct Piece {
+  int64_t row, begin, end;
+};
+
+// Also notes where the pieces of each hub start, and where the last end.
+std::vector<Piece> cut_hubs(const Csr& csr, const std::vector<int32_t>& hubs,
+                            std::vector<int32_t>& first_pieces) {
   std::vector<Piece> pieces;
-  for (size_t hub = 0; hub < hubs.size(); ++hub) {
-    const int64_t end = job.csr.rowptr[hubs[hub] + 1];
-    for (int64_t begin = job.csr.rowptr[hubs[hub]]; begin < end; begin += Aggregation::kPiece) {
-      pieces.push_back({int64_t(hub), begin, std::min(begin + Aggregation::kPiece, end)});
+  for (const int32_t row : hubs) {
+    if (first_pieces.empty()) first_pieces.push_back(0);
+    const int64_t end = csr.rowptr[row + 1];
+    for (int64_t begin = csr.rowptr[row]; begin < end; begin += Aggregation::kPiece) {
+      pieces.push_back({row, begin, std::min(begin + Aggregation::kPiece, end)});
     }
+    first_pieces.push_back(pieces.size());
   }
-  std::vector<double> sums(batches * hubs.size() * job.width), partials(pieces.size() * job.width);
-  for (int64_t batch = 0; batch < batches && !pieces.empty(); ++batch) {
-    for_each_task(pieces.size(), [&](int64_t p) {
-      kernels().sum_edges(job.batch(batch), hubs[pieces[p].hub], pieces[p].begin, pieces[p].end,
-                          &partials[p * job.width]);
-    });
-    for (size_t p = 0; p < pieces.size(); ++p) {
-      double* sum = &sums[(batch * hubs.size() + pieces[p].hub) * job.width];
-      for (int64_t c = 0; c < job.width; ++c) sum[c] += partials[p * job.width + c];
-    }
-  }
-  return sums;
+  return pieces;
 }
 
-// The first row before which `share` of `shares` of the work lies. Hubs are summed already.
+// The first row before which `share` of `shares` of the work lies. Hubs are reduced already.
 int64_t split_row(const Aggregation& job, int64_t row_cost, int64_t share, int64_t shares) {
   const Csr& csr = job.csr;
   if (share == 0 || share == shares) return share == 0 ? 0 : csr.num_rows;
@@ -95,52 +89,91 @@ int64_t split_row(const Aggregation& job, int64_t row_cost, int64_t share, int64
   return low;
 }
 
+// weight[e] * relu(x[j] + attr[e]), and what stands between it and the reduction.
+struct Message {
+  const OptionalTensor &weight, &attr;
+  bool relu;
+  GateTensors gate;
+};
+
+// An aggregation with the operands that it views.
+struct Plan {
+  Operands operands;
+  Aggregation job;
+  ScalarType accumulator;
+};
+
+Plan plan(const Tensor& x, const Tensor& edge_index, const Tensor& csr, int64_t num_rows,
+          ScalarType out_dtype, std::optional<double> self_eps, const OptionalTensor& eps,
+          const OptionalTensor& x_dst, const Message& message) {
+  const auto& [weight, attr, relu, gate] = message;
+  require(!relu || (attr && !gate.x), "relu needs attr and no gate");
+  float_dtype(x.scalar_type(), "x");
+  const ScalarType accumulator = gate.accumulator({x, x_dst, weight, attr}, out_dtype);
+
+  Operands operands(leading_shape(x, 2));
+  require_within_limits(x.size(x.dim() - 2), "nodes");  // before x may be copied
+  // The loops take the accumulator's type from x.
+  const Tensor wide = accumulator == ScalarType::Double ? cast(x, accumulator) : x;
+  Aggregation job =
+      plan_aggregation(operands, wide, edge_index, csr, num_rows, self_eps, eps, x_dst, false);
+  const int64_t num_edges = job.csr.num_edges;
+  require(job.csr.ids || num_edges == 0 || !(weight || attr || gate.attr || gate.weight),
+          "edge weights and features need a csr that was sorted with ids");
+  job.weight = view_weights(operands, weight, "weight", num_edges, accumulator);
+  job.attr = operands.view(attr, "attr", num_edges, job.width);
+  job.relu = relu;
+  job.gate = gate.view(operands, num_rows, job.csr.num_cols, num_edges, job.width, accumulator);
+  return {std::move(operands), job, accumulator};
+}
+
 Tensor aggregate(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
                  const OptionalTensor& /*csr_t*/, int64_t num_rows, bool /*transposed*/,
                  const Text& out_type, std::optional<double> self_eps, const OptionalTensor& eps,
                  const OptionalTensor& x_dst, bool mean, const OptionalTensor& weight,
                  const OptionalTensor& attr, bool relu, const OptionalTensor& gate_x,
                  const OptionalTensor& gate_attr, bool gate_by_row) {
-  require(!weight || !(attr || gate_attr), "weight cannot be combined with edge features");
-  require(!relu || (attr && !gate_attr), "relu needs attr and no gate");
   require(bool(gate_x) == bool(gate_attr), "gate_x and gate_attr go together");
-  float_dtype(x.scalar_type(), "x");
-  const ScalarType out_dtype = parse_float_type(out_type);
+  const ScalarType type = parse_float_type(out_type);
+  const GateTensors gate{gate_x, gate_attr, {}, bool(gate_x), {}, gate_by_row};
+  Plan it =
+      plan(x, edge_index, csr, num_rows, type, self_eps, eps, x_dst, {weight, attr, relu, gate});
+  it.job.reduction = mean ? Reduction::Mean : Reduction::Sum;
+  return aggregate_into_new(it.job, it.operands, x, type);
+}
 
-  // The loops take the accumulator's type from x.
-  bool in_float64 = x.scalar_type() == ScalarType::Double || out_dtype == ScalarType::Double;
-  for (const OptionalTensor* operand : {&x_dst, &weight, &attr, &gate_x, &gate_attr}) {
-    in_float64 |= *operand && (*operand)->scalar_type() == ScalarType::Double;
+// Without `with_ties`, the best messages and their ties have no columns.
+std::tuple<Tensor, Tensor, Tensor> aggregate_extreme(
+    const Tensor& x, const Tensor& edge_index, const Tensor& csr, const OptionalTensor& /*csr_t*/,
+    int64_t num_rows, bool /*transposed*/, const Text& out_type, std::optional<double> self_eps,
+    const OptionalTensor& eps, const OptionalTensor& x_dst, const OptionalTensor& weight,
+    const OptionalTensor& attr, bool relu, bool smallest, bool with_ties) {
+  const ScalarType type = parse_float_type(out_type);
+  Plan it =
+      plan(x, edge_index, csr, num_rows, type, self_eps, eps, x_dst, {weight, attr, relu, {}});
+  it.job.reduction = smallest ? Reduction::Min : Reduction::Max;
+  const Shape shape = leading_shape(x, 2, {num_rows, with_ties ? it.job.width : 0});
+  const Tensor best = allocate(shape, it.accumulator), ties = allocate(shape, it.accumulator);
+  if (with_ties) {
+    it.job.best = it.operands.view(best, "best", num_rows, it.job.width);
+    it.job.ties = it.operands.view(ties, "ties", num_rows, it.job.width);
   }
-  const ScalarType accumulator = in_float64 ? ScalarType::Double : ScalarType::Float;
+  return {aggregate_into_new(it.job, it.operands, x, type), best, ties};
+}
 
-  Operands operands(leading_shape(x, 2));
-  require_within_limits(x.size(x.dim() - 2), "nodes");  // before x may be copied
-  Aggregation job = plan_aggregation(operands, in_float64 ? cast(x, accumulator) : x, edge_index,
-                                     csr, num_rows, self_eps, eps, x_dst, mean);
-  const int64_t num_edges = job.csr.num_edges, width = job.width;
-  require(job.csr.ids || num_edges == 0 || !(weight || attr || gate_attr),
-          "edge weights and features need a csr that was sorted with ids");
-  if (weight) {
-    float_dtype(weight->scalar_type(), "weight");
-    const Tensor column = torch::stable::unsqueeze(cast(*weight, accumulator), -1);
-    job.weight = operands.view(column, "weight", num_edges, 1);
-  }
-  job.attr = operands.view(attr, "attr", num_edges, width);
-  job.gate_attr = operands.view(gate_attr, "gate_attr", num_edges, width);
-  job.gate_x = operands.view(gate_x, "gate_x", gate_by_row ? num_rows : job.csr.num_cols, width);
-  job.relu = relu;
-  job.gate_by_row = gate_by_row;
-
-  Tensor out = allocate(leading_shape(x, 2, {num_rows, width}), out_dtype);
-  if (out.numel() == 0) return out;
-  const cpu::Matrix rows = operands.view(out, "out", num_rows, width);
-  constexpr int64_t kRowCost = 3;  // the self term and the store, in edges
-  run_aggregation(job, operands.batches(), kRowCost,
-                  [&](const Aggregation& part, int64_t batch, int64_t begin, int64_t end) {
-                    kernels().aggregate(part, begin, end, rows.batch(batch));
-                  });
-  return out;
+Tensor aggregate_winners(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
+                         const OptionalTensor& /*csr_t*/, int64_t num_rows, bool /*transposed*/,
+                         const Text& out_type, std::optional<double> self_eps,
+                         const OptionalTensor& eps, const OptionalTensor& x_dst,
+                         const OptionalTensor& weight, const OptionalTensor& attr,
+                         const Tensor& gate_x, const OptionalTensor& gate_attr,
+                         const OptionalTensor& gate_weight, bool gate_relu, const Tensor& gate_best,
+                         bool gate_by_row) {
+  const ScalarType type = parse_float_type(out_type);
+  const GateTensors gate{gate_x, gate_attr, gate_weight, gate_relu, gate_best, gate_by_row};
+  Plan it =
+      plan(x, edge_index, csr, num_rows, type, self_eps, eps, x_dst, {weight, attr, false, gate});
+  return aggregate_into_new(it.job, it.operands, x, type);
 }
 
 }  // namespace
@@ -154,7 +187,7 @@ Aggregation plan_aggregation(Operands& operands, const Tensor& x, const Tensor& 
   Aggregation job{};
   job.csr = view_csr(csr, num_rows, num_cols, edge_index.size(1));
   job.width = x.size(x.dim() - 1);
-  job.mean = mean;
+  job.reduction = mean ? Reduction::Mean : Reduction::Sum;
   job.x = operands.view(x, "x", num_cols, job.width, Operands::kContiguous);
   if (self_eps) {
     require(x_dst || num_rows == num_cols, "x must have one row per target to be its own x_dst");
@@ -167,10 +200,19 @@ Aggregation plan_aggregation(Operands& operands, const Tensor& x, const Tensor& 
 
 void run_aggregation(Aggregation job, int64_t batches, int64_t row_cost, const RowTask& task) {
   const std::vector<int32_t> hubs = find_hubs(job.csr);
-  const std::vector<double> hub_sums = sum_hubs(job, hubs, batches);
+  std::vector<int32_t> first_pieces;
+  const std::vector<Piece> pieces = cut_hubs(job.csr, hubs, first_pieces);
+  std::vector<double> partials(product({batches, int64_t(pieces.size()), job.partial_width()}));
   job.hubs = hubs.data();
+  job.first_pieces = first_pieces.data();
   job.num_hubs = hubs.size();
-  job.hub_sums = hub_sums.data();
+  job.num_pieces = pieces.size();
+  job.partials = partials.data();
+  for_each_task(batches * job.num_pieces, [&](int64_t at) {
+    const Piece& piece = pieces[at % job.num_pieces];
+    kernels().sum_edges(job.batch(at / job.num_pieces), piece.row, piece.begin, piece.end,
+                        &partials[at * job.partial_width()]);
+  });
 
   constexpr int64_t kEdgeOverhead = 16;  // an edge's bookkeeping, in columns
   const int64_t cost = job.csr.num_edges + job.csr.num_rows * row_cost;
@@ -184,6 +226,19 @@ void run_aggregation(Aggregation job, int64_t batches, int64_t row_cost, const R
                           split_row(job, row_cost, share + 1, shares));
                    }
                  });
+}
+
+Tensor aggregate_into_new(const Aggregation& job, Operands& operands, const Tensor& x,
+                          ScalarType type) {
+  Tensor out = allocate(leading_shape(x, 2, {job.csr.num_rows, job.width}), type);
+  if (out.numel() == 0) return out;
+  const cpu::Matrix rows = operands.view(out, "out", job.csr.num_rows, job.width);
+  constexpr int64_t kRowCost = 3;  // the self term and the store, in edges
+  run_aggregation(job, operands.batches(), kRowCost,
+                  [&](const Aggregation& part, int64_t batch, int64_t begin, int64_t end) {
+                    kernels().aggregate(part, begin, end, rows.batch(batch));
+                  });
+  return out;
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
@@ -200,8 +255,22 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
       "bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, "
       "bool mean, Tensor? weight, Tensor? attr, bool relu, Tensor? gate_x, Tensor? gate_attr, "
       "bool gate_by_row) -> Tensor");
+  m.def(
+      "aggregate_extreme(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, "
+      "bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, "
+      "Tensor? weight, Tensor? attr, bool relu, bool smallest, bool with_ties) "
+      "-> (Tensor, Tensor, Tensor)");
+  m.def(
+      "aggregate_winners(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, "
+      "bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, "
+      "Tensor? weight, Tensor? attr, Tensor gate_x, Tensor? gate_attr, Tensor? gate_weight, "
+      "bool gate_relu, Tensor gate_best, bool gate_by_row) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) { m.impl("aggregate", TORCH_BOX(&aggregate)); }
+STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) {
+  m.impl("aggregate", TORCH_BOX(&aggregate));
+  m.impl("aggregate_extreme", TORCH_BOX(&aggregate_extreme));
+  m.impl("aggregate_winners", TORCH_BOX(&aggregate_winners));
+}
 
 }  // namespace fused_ops

@@ -1,4 +1,4 @@
-// Setting up an aggregation and sharing its rows out, for aggregate and gin_layer.
+// Setting up an aggregation and sharing its rows out, for every operator that reduces edges.
 #pragma once
 
 #include <functional>
@@ -14,10 +14,14 @@ cpu::Aggregation plan_aggregation(Operands& operands, const Tensor& x, const Ten
                                   std::optional<double> self_eps, const OptionalTensor& eps,
                                   const OptionalTensor& x_dst, bool mean);
 
+// Runs the job into a new [..., rows, width] tensor, whose leading dimensions are those of x.
+Tensor aggregate_into_new(const cpu::Aggregation& job, Operands& operands, const Tensor& x,
+                          ScalarType type);
+
 using RowTask =
     std::function<void(const cpu::Aggregation&, int64_t batch, int64_t begin, int64_t end)>;
 
-// Sums the hubs, then runs `task` on ranges of rows of equal cost, counted in edges.
+// Reduces the hubs' pieces, then runs `task` on ranges of rows of equal cost, counted in edges.
 void run_aggregation(cpu::Aggregation job, int64_t batches, int64_t row_cost, const RowTask& task);
 
 }  // namespace fused_ops

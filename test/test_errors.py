@@ -9,6 +9,7 @@ from samples import random_edges, threads
 
 import fused_ops
 from fused_ops import Graph, col_sum, gin_aggregate, gin_layer, gine_aggregate
+from fused_ops.ops.pool import pool
 
 ops = torch.ops.fused_ops
 
@@ -44,7 +45,7 @@ def test_wrong_arguments(device, meta):
         lambda: ops.gin_aggregate(x[:1].expand(2**31, 3), edges),
         lambda: gin_aggregate(x, edges.tolist() if not meta else []),
         lambda: gin_aggregate(x, edges, "0"),
-        lambda: gin_aggregate(x, edges, reduce="max"),
+        lambda: gin_aggregate(x, edges, reduce="prod"),
         lambda: gin_aggregate(x, edges, edge_weight=x[:4, :2]),
         lambda: gin_aggregate(x, edges, size=(5, 6)),
         lambda: gin_aggregate(x, edges, size="5"),
@@ -79,7 +80,7 @@ ValueError: the number of edges must be in [0, 2^31 - 1], got 2147483648
 ValueError: the number of nodes must be in [0, 2^31 - 1], got 2147483648
 TypeError: edge_index must be a tensor, got list
 TypeError: eps must be a number or a one-element tensor, got str
-ValueError: reduce must be 'sum' or 'mean', got 'max'
+ValueError: reduce must be 'sum', 'mean', 'max' or 'min', got 'prod'
 ValueError: edge_weight must have shape [4], got [4, 2]
 ValueError: size has 6 target nodes, but x has 5
 TypeError: size must be an integer or a pair (N_src, N_dst), got '5'
@@ -94,6 +95,60 @@ ValueError: the number of nodes must be in [0, 2^31 - 1], got -1
 ValueError: the number of nodes must be in [0, 2^31 - 1], got 2147483648
 TypeError: size must be an integer or a pair of integers, got 5.0
 TypeError: model must be a torch.nn.Module, got builtin_function_or_method""",
+    )
+
+
+@pytest.mark.parametrize("meta", [False, True])
+def test_wrong_arguments_to_pool(device, meta):
+    x = torch.ones(5, 3, device="meta" if meta else device)
+    batch = x.new_zeros(5, dtype=torch.int64)
+    calls = [
+        lambda: pool(x, None),
+        lambda: pool(x.long(), batch),
+        lambda: pool(x[0, 0], batch),
+        lambda: pool(x, batch.float()),
+        lambda: pool(x, batch[:4]),
+        lambda: pool(x, batch[None]),
+        lambda: pool(x, batch, 2.0),
+        lambda: pool(x, batch, -1),
+        lambda: pool(x, batch, 1, "prod"),
+    ]
+    assert_expected_inline(
+        messages(calls),
+        """\
+TypeError: batch must be a tensor, got NoneType
+ValueError: x must be float64, float32, bfloat16 or float16, got torch.int64
+ValueError: x must have shape [N, F] or [..., N, F], got []
+ValueError: batch must be int64 or int32, got torch.float32
+ValueError: batch must have shape [5], got [4]
+ValueError: batch must have shape [N], got [1, 5]
+TypeError: size must be an integer, got 2.0
+ValueError: the number of graphs must be in [0, 2^31 - 1], got -1
+ValueError: reduce must be 'sum', 'mean', 'max' or 'min', got 'prod'""",
+    )
+
+
+def test_a_bad_graph_id_or_live_count_is_named():
+    x, batch = torch.ones(3, 2), torch.tensor([0, 2**32, -1])
+    calls = [
+        lambda: pool(x, batch, 4),
+        lambda: pool(x[::2], batch[::2]),
+        lambda: ops.unpool(x, batch, None, None, None, None),
+        lambda: ops.pool(x, batch, 4, "sum", torch.tensor(4)),
+        lambda: ops.pool(x, batch, 4, "sum", torch.tensor(-1)),
+        lambda: ops.pool(x, batch, 4, "sum", torch.tensor(1.0)),
+        lambda: ops.pool(x, batch, 4, "sum", batch),
+    ]
+    assert_expected_inline(
+        messages(calls),
+        """\
+IndexError: batch[1] is 4294967296, but graphs must be in [0, 4)
+IndexError: batch[1] is -1, but graphs must be in [0, 1)
+IndexError: batch[1] is 4294967296, but graphs must be in [0, 3)
+ValueError: live_rows is 4, but there are 3 rows
+ValueError: live_rows is -1, but there are 3 rows
+ValueError: live_rows must be int64 or int32
+ValueError: live_rows must have one element""",
     )
 
 
@@ -188,6 +243,11 @@ def test_hand_made_arguments_to_the_inner_operators():
         lambda: ops.edge_gate(x, bad // 2, x, -bad, x[:2], 0, "float32"),
         lambda: ops.edge_gate(x, bad // 2, x, bad // 2, x[:1], 0, "float32"),
         lambda: ops.edge_gate(x, bad // 2, None, None, None, 1, "float32"),
+        lambda: ops.weight_grad(x, bad // 2, bad, x, None, x, None, None, False, x, False),
+        lambda: ops.weight_grad(x, bad // 2, bad // 2, x, None, x, None, None, True, x, False),
+        lambda: ops.weight_grad(x, bad // 2, bad // 2, x, None, x, None, None, False, x[:2], False),
+        lambda: ops.attr_grad(x, bad // 2, bad, None, x, None, None, False, x, True, 0, "float32"),
+        lambda: ops.attr_grad(x, bad // 2, bad, None, x, None, None, False, x, True, 0, "float64"),
     ]
     assert_expected_inline(
         messages(calls),
@@ -202,7 +262,12 @@ ValueError: b_index must have one entry per edge
 IndexError: an edge names a node that is not a row of the features
 IndexError: an edge names a node that is not a row of the features
 ValueError: gate_attr has a shape that does not fit the graph and the features
-ValueError: summed_dims must count leading dimensions of x""",
+ValueError: summed_dims must count leading dimensions of x
+IndexError: an edge names a node that is not a row of the features
+ValueError: a gate needs gate_x, and gate_best or gate_relu; gate_relu needs gate_attr
+ValueError: gate_best has a shape that does not fit the graph and the features
+IndexError: an edge names a node that is not a row of the features
+ValueError: gate_best must be float64 if any operand is, and otherwise float32""",
     )
 
 

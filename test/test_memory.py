@@ -13,6 +13,7 @@ import torch
 from samples import operator_calls, random_edges, run_python, threads
 
 import fused_ops
+from fused_ops.ops.pool import pool
 
 ops = torch.ops.fused_ops
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -25,11 +26,14 @@ def soak_calls():
     )
     edges, square = random_edges(9, 9, 20), torch.randn(4, 4)
     return [
-        lambda: ops.cpu_capability(),
+        lambda: ops.edge_gate(x.detach(), edges[0], None, None, None, 0, "float32"),
         lambda: ops.same_edges(edges, edges.int()),
+        lambda: fused_ops.Graph(edges, 9),
         lambda: fused_ops.col_sum(x, 2, torch.float64),
         lambda: fused_ops.gin_aggregate(x, edges, eps, edge_weight=weight),
         lambda: fused_ops.gine_aggregate(x, edges, attr),
+        lambda: fused_ops.gine_aggregate(x, edges, attr, edge_weight=weight, reduce="max"),
+        lambda: pool(attr, edges[0], 9, "mean"),
         lambda: fused_ops.gin_layer(x.detach(), edges, square, square[0], square, None),
     ]
 
@@ -91,8 +95,8 @@ def _vast(*shape, dtype=torch.float32):
     "call",
     [
         lambda _: fused_ops.col_sum(_vast(2**58, 1), dtype=torch.float16),
-        lambda none: fused_ops.gin_aggregate(_vast(2**29, 2**29), none, 0.0, torch.float64),
-        lambda none: fused_ops.gin_aggregate(_vast(2**29, 2**29), none),
+        lambda none: fused_ops.gin_aggregate(_vast(1, 2**58), none, 0.0, torch.float64),
+        lambda none: fused_ops.gin_aggregate(_vast(1, 2**58), none),
         lambda none: ops.row_dot(*[torch.zeros(2, 1, 1, 1).expand(2, 2**57, 1, 1)] * 2, *none),
         lambda none: fused_ops.gin_layer(
             torch.zeros(1, 1), none, _vast(2**56, 1), None, _vast(1, 2**56), None

@@ -11,6 +11,8 @@ from torch_geometric.nn.models import GIN
 
 import fused_ops
 from fused_ops import Graph, reference
+from fused_ops.ops.pool import pool
+from fused_ops.reference.pool import pool as reference_pool
 
 ops = torch.ops.fused_ops
 # Each takes a namespace, a graph of 5 nodes and 12 edges, and tensors of the shapes beside it.
@@ -22,11 +24,29 @@ CASES = {
     "bipartite": (lambda m, g, x, y, eps: m.gin_aggregate((x, y), g, eps), [(5, 3), (5, 3), (1,)]),
     "gine": (lambda m, g, x, e, eps: m.gine_aggregate(x, g, e, eps), [(5, 3), (12, 3), ()]),
     "batched gine": (lambda m, g, x, e: m.gine_aggregate((x, None), g, e), [(2, 5, 3), (12, 3)]),
+    "max": (lambda m, g, x, eps: m.gin_aggregate(x, g, eps, reduce="max"), [(5, 3), ()]),
+    "weighted gine mean": (
+        lambda m, g, x, e, w: m.gine_aggregate(x, g, e, edge_weight=w, reduce="mean"),
+        [(2, 5, 3), (12, 3), (12,)],
+    ),
+    "weighted gine min": (
+        lambda m, g, x, e, w: m.gine_aggregate(x, g, e, edge_weight=w, reduce="min"),
+        [(2, 5, 3), (12, 3), (12,)],
+    ),
+    "mean pool": (lambda m, g, x: pooled(m, g, x, "mean"), [(12, 3)]),
+    "max pool": (lambda m, g, x: pooled(m, g, x, "max"), [(2, 12, 3)]),
     "layer": (lambda m, g, x, a, b: m.gin_layer(x, g, a, None, b, None), [(5, 3), (4, 3), (2, 4)]),
 }
 
 
-@pytest.fixture(params=[(name, form) for name in CASES for form in ("tensor", "Graph")], ids=str)
+def pooled(namespace, edges, x, reduce):
+    return (pool if namespace is fused_ops else reference_pool)(x, edges[1], 6, reduce)
+
+
+FORMS = [(name, "tensor") for name in CASES] + [(it, "Graph") for it in CASES if "pool" not in it]
+
+
+@pytest.fixture(params=FORMS, ids=str)
 def case(request, device):
     name, form = request.param
     function, shapes = CASES[name]

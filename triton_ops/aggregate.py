@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,6 @@ from triton_ops.launch import (
     CACHED_LAUNCHES,
     Gpu,
     Kernel,
-    Key,
     Launch,
     Layout,
     between,
@@ -23,14 +23,20 @@ from triton_ops.launch import (
     next_power_of_2,
     once_per,
 )
+from triton_ops.reductions import has_ties
 from triton_ops.tiles import (
+    NO_GATE,
+    Gate,
     as_batches,
+    as_column,
+    column_layout,
     needs_float64,
     view_matrices,
     with_dense_rows,
 )
 
-_PIECES_AT_ONCE, _FINISH_WARPS = 12, 2
+_PARTIALS_AT_ONCE, _FINISH_WARPS = 12, 2
+_EXTREME_REGISTERS = 96  # a max or min also holds its ties
 
 
 class Plan(NamedTuple):
@@ -51,7 +57,9 @@ class Operands:
     vec: int
     access: int  # the bytes of x in a vector
     sum_dtype: torch.dtype
-    edge_features: bool
+    streams: int  # rows that are read for each edge
+    extreme: bool
+    partial_rows: int  # for each piece
     gpu: Gpu
     for_runs: tuple[list[Layout | None], dict[str, Any]]  # a kernel's operands and settings
     for_pieces: tuple[list[Layout | None], dict[str, Any]]
@@ -71,8 +79,10 @@ def choose_plan(operands: Operands, num_rows: int, num_cols: int, num_edges: int
         spans, unroll = 4, 4
     lanes = min(lanes, next_power_of_2(vectors))
     spans = spans if vectors > lanes else 1
-    if operands.edge_features:
-        unroll, registers = min(unroll, 4, 8 // spans), 112
+    if operands.streams > 1:
+        unroll, registers = min(unroll, 4, 8 // spans), 112 if operands.streams < 4 else 168
+    elif operands.extreme:
+        registers = _EXTREME_REGISTERS
     else:
         registers = 64 if unroll < 8 and spans == 1 else 72
     # Longer pieces mean fewer partial sums, and a longer wait for the last of them.
@@ -88,58 +98,33 @@ def aggregate(
     self_eps: float | None,
     eps: Tensor | None,
     x_dst: Tensor | None,
-    mean: bool,
-    weight: Tensor | None,
-    attr: Tensor | None,
-    relu: bool,
-    gate_x: Tensor | None,
-    gate_attr: Tensor | None,
-    gate_by_row: bool,
+    reduce: str,
+    weight: Tensor | None = None,
+    attr: Tensor | None = None,
+    relu: bool = False,
+    gate: Gate = NO_GATE,
+    best: Tensor | None = None,
+    ties: Tensor | None = None,
 ) -> None:
-    """Fills `out` [..., rows, F], which is not empty; see `fused_ops::aggregate`."""
-    tensors: list[Any] = [with_dense_rows(x), x_dst, out, attr, gate_x, gate_attr, None]
-    if weight is not None:
-        tensors[-1] = weight.unsqueeze(-1)
-    if x.dim() > 3:
-        tensors = [it if it is None else as_batches(it) for it in tensors]
-    x, x_dst, out, attr, gate_x, gate_attr, weight = tensors
-    *batches, num_rows, width = out.shape
-    options = self_eps is not None, mean, relu, gate_by_row
-    operands = _describe(*tensors, csr, eps, *options, width, *batches)
-    size, sizes, run, finish = _schedule(operands, num_rows, x.shape[-2], num_edges)
+    """Fills `out` [..., rows, F], which is not empty, and for a max or min `best` and `ties`."""
+    gate_x, gate_attr, gate_weight, gate_relu, gate_best, gate_by_row = gate
+    x, shape = with_dense_rows(x), out.shape
+    if weight is not None or gate_weight is not None:
+        weight, gate_weight = as_column(weight), as_column(gate_weight)
+    edgewise: Sequence[Tensor | None] = weight, attr, gate_x, gate_attr, gate_weight, gate_best
+    if len(shape) > 3:
+        x, out = as_batches(x), as_batches(out)
+        x_dst, best, ties, *edgewise = (
+            it if it is None else as_batches(it) for it in (x_dst, best, ties, *edgewise)
+        )
+    options = shape[:-2], shape[-1], self_eps is not None, reduce, relu, gate_relu, gate_by_row
+    operands = _describe(x, x_dst, out, csr, eps, best, options, *edgewise)
+    size, sizes, run, finish = _schedule(operands, shape[-2], x.shape[-2], num_edges)
     own = x if self_eps is not None and x_dst is None else x_dst
     partials = out.new_empty(size, dtype=operands.sum_dtype)
     scalars = *sizes, float(self_eps or 0)
-    run(scalars, x, own, out, partials, csr, eps, weight, attr, gate_x, gate_attr)
-    finish(scalars, partials, own, out, csr, eps)
-
-
-def aggregate_plainly(
-    x: Tensor, csr: Tensor, num_edges: int, eps: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """`aggregate` for [N, F] features and `eps` alone, with less work for the host."""
-    x = with_dense_rows(x)
-    shape = x.shape
-    out = x.new_empty(size=shape, dtype=dtype)
-    operands = _describe_plain(x, out, csr, eps, shape[1])
-    size, sizes, run, finish = _schedule(operands, shape[0], shape[0], num_edges)
-    partials = out.new_empty(size, dtype=operands.sum_dtype)
-    scalars = *sizes, 0.0
-    run(scalars, x, x, out, partials, csr, eps, None, None, None, None)
-    finish(scalars, partials, x, out, csr, eps)
-    return out
-
-
-def _plain_key(x: Tensor, out: Tensor, csr: Tensor, eps: Tensor, width: int) -> Key:
-    """Quicker than `layout_key`: `out` is new, and only x has a stride to tell."""
-    misaligned = x.data_ptr() % 16, csr.data_ptr() % 16, eps.data_ptr() % 16
-    return x.get_device(), width, x.stride(0), x.dtype, out.dtype, eps.dtype, misaligned
-
-
-@once_per(_plain_key)
-def _describe_plain(x: Tensor, out: Tensor, csr: Tensor, eps: Tensor, width: int) -> Operands:
-    tensors = x, None, out, None, None, None, None, csr, eps
-    return _describe(*tensors, True, False, False, False, width)
+    run(scalars, x, own, out, partials, csr, eps, best, ties, *edgewise)
+    finish(scalars, partials, own, out, csr, eps, best, ties)
 
 
 @once_per(layout_key)
@@ -147,42 +132,50 @@ def _describe(
     x: Tensor,
     x_dst: Tensor | None,
     out: Tensor,
-    attr: Tensor | None,
-    gate_x: Tensor | None,
-    gate_attr: Tensor | None,
-    weight: Tensor | None,
     csr: Tensor,
     eps: Tensor | None,
-    self_term: bool,
-    mean: bool,
-    relu: bool,
-    gate_by_row: bool,
-    width: int,
-    batches: int = 1,
+    best: Tensor | None,  # its ties have the same layout
+    options: tuple[torch.Size, int, bool, str, bool, bool, bool],
+    *edgewise: Tensor | None,
 ) -> Operands:
-    double = needs_float64(x, out, x_dst, weight, attr, gate_x, gate_attr)
-    vec, matrices = view_matrices(x, x_dst, out, attr, gate_x, gate_attr)
-    sources, targets, results, *features = map(layout_of, matrices)
+    leading, width, self_term, reduce, relu, gate_relu, gate_by_row = options
+    weight, attr, gate_x, gate_attr, gate_weight, gate_best = edgewise
+    double = needs_float64(x, out, x_dst, *edgewise)
+    vec, matrices = view_matrices(x, x_dst, out, best, attr, gate_x, gate_attr, gate_best)
+    sources, targets, results, bests, attrs, *gates, gate_bests = map(layout_of, matrices)
     if self_term and x_dst is None:
         targets = sources
-    weights = None if weight is None else layout_of(view_matrices(weight)[1][0])
-    sum_dtype, vectors = torch.float64 if double else torch.float32, width // vec
+    sum_dtype = torch.float64 if double else torch.float32
+    batches, vectors = leading.numel(), width // vec
     partials = Layout(sum_dtype, strides=(vectors, batches * vectors, 1))
-    graph = layout_of(csr), layout_of(eps)
-    gpu, edge_features = describe(x.device), attr is not None or gate_attr is not None
-    overlap = gpu.overlaps_launches
-    shared = {"VEC": vec, "DOUBLE": double, "MEAN": mean, "OVERLAP": overlap, "launch_pdl": overlap}
+    common = layout_of(csr), layout_of(eps), bests, bests
+    per_edge = column_layout(weight), attrs, *gates, column_layout(gate_weight), gate_bests
+    gpu = describe(x.device)
+    shared = {
+        "VEC": vec,
+        "DOUBLE": double,
+        "REDUCE": reduce,
+        "WITH_IDS": any(it is not None for it in (weight, attr, gate_attr, gate_weight)),
+        "OVERLAP": gpu.overlaps_launches,
+        "launch_pdl": gpu.overlaps_launches,
+    }
     for_runs = (
-        [sources, targets, results, partials, *graph, weights, *features],
-        shared | {"RELU": relu, "GATE_BY_ROW": gate_by_row},
+        [sources, targets, results, partials, *common, *per_edge],
+        shared | {"RELU": relu, "GATE_RELU": gate_relu, "GATE_BY_ROW": gate_by_row},
     )
-    for_pieces = (
-        [partials, targets, results, *graph],
-        shared | {"WITH_IDS": weight is not None or edge_features},
-    )
-    access = vec * x.element_size()
+    gathered = x, attr, gate_attr, gate_best if gate_by_row else gate_x
     return Operands(
-        batches, width, vec, access, sum_dtype, edge_features, gpu, for_runs, for_pieces
+        batches,
+        width,
+        vec,
+        vec * x.element_size(),
+        sum_dtype,
+        sum(it is not None for it in gathered),
+        has_ties(reduce),
+        1 if best is None else 2,
+        gpu,
+        for_runs,
+        ([partials, targets, results, *common], shared),
     )
 
 
@@ -195,7 +188,7 @@ def _schedule(operands: Operands, num_rows: int, num_cols: int, num_edges: int) 
     run_groups = ceil_div(num_pieces, runs.slots) + ceil_div(num_rows, runs.slots)
     piece_groups = max(ceil_div(num_pieces, pieces.slots), 1)
     return (
-        num_pieces * operands.batches * operands.width,
+        num_pieces * operands.partial_rows * operands.batches * operands.width,
         (num_rows, num_cols, num_edges, operands.width // operands.vec, plan.piece_edges),
         functools.partial(runs.launch, runs.slabs * run_groups),
         functools.partial(pieces.launch, pieces.slabs * piece_groups),
@@ -223,5 +216,6 @@ def _tilings(operands: Operands, plan: Plan) -> tuple[Tiling, Tiling]:
     runs = tiling(sum_runs, operands.for_runs, lanes, spans * operands.vec, warps, **settings)
     vec = min(operands.vec, 16 // operands.sum_dtype.itemsize)
     lanes = between(8, next_power_of_2(operands.width // vec), 32)  # fewer are too few to audit
-    settings = {"SUM_VEC": vec, "UNROLL": _PIECES_AT_ONCE, "maxnreg": 96}
+    unroll = _PARTIALS_AT_ONCE // operands.partial_rows
+    settings = {"SUM_VEC": vec, "UNROLL": unroll, "maxnreg": 96}
     return runs, tiling(sum_pieces, operands.for_pieces, lanes, vec, _FINISH_WARPS, **settings)

@@ -1,9 +1,9 @@
-"""Neighbour sums without atomics.
+"""Neighbour reductions without atomics.
 
-Each slot of a program adds one run of edges in order: a whole short row, which it then finishes,
+Each slot of a program takes one run of edges in order: a whole short row, which it then finishes,
 or one piece of a long row. Pieces are cut at multiples of a fixed number of edges, so the k-th is
-found from `marks` alone, and the host never has to learn the degrees. A second kernel adds each
-long row's pieces in order.
+found from `marks` alone, and the host never has to learn the degrees. A second kernel merges each
+long row's pieces in order. The ties of a max or min follow all the pieces' values in `partials`.
 """
 
 import triton
@@ -11,9 +11,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from triton_ops.csr import MARK_SPACING, audit, clamp, edges_of, unpack
-from triton_ops.launch import (
-    Kernel,
-)
+from triton_ops.launch import Kernel
+from triton_ops.reductions import finish, form_message, neutral, pass_gate, take
 from triton_ops.tiles import (
     addresses,
     in_range,
@@ -53,23 +52,31 @@ def _gather(
 
 
 @triton.jit
-def _finish(
-    sums: tl.tensor,
+def _store_row(
+    value: tl.tensor,
+    tied: tl.tensor,
     degree: tl.tensor,
     own: tl.tensor,
     self_eps: tl.tensor,
     eps: tl.tensor,
-    MEAN: tl.constexpr,
-) -> tl.tensor:
-    if MEAN:
-        count = tl.maximum(degree, 1).to(sums.dtype)
-        sums = sums / count if sums.dtype == tl.float64 else tl.div_rn(sums, count)
+    out: tl.tensor,
+    best: tl.tensor,
+    ties: tl.tensor,
+    place: tl.tuple,
+    REDUCE: tl.constexpr,
+    VEC: tl.constexpr,
+) -> None:
+    batch, row, cols, mask = place
+    value = finish(value, degree, REDUCE)
+    if best is not None:
+        tl.store(addresses(best, batch, row, cols, VEC), value, mask)
+        tl.store(addresses(ties, batch, row, cols, VEC), tl.maximum(tied, 1), mask)
     if own is not None:
-        scale = 1 + tl.full((1,), self_eps, sums.dtype)
+        scale = 1 + tl.full((1,), self_eps, value.dtype)
         if eps is not None:
-            scale += tl.load(eps).to(sums.dtype)
-        sums += scale * own
-    return sums
+            scale += tl.load(eps).to(value.dtype)
+        value += scale * own
+    store_rounded(addresses(out, batch, row, cols, VEC), value, mask)
 
 
 @Kernel
@@ -80,10 +87,14 @@ def sum_runs(
     partials: tl.tensor,
     csr: tl.tensor,
     eps: tl.tensor,
+    best: tl.tensor,
+    ties: tl.tensor,
     weight: tl.tensor,
     attr: tl.tensor,
     gate_x: tl.tensor,
     gate_attr: tl.tensor,
+    gate_weight: tl.tensor,
+    gate_best: tl.tensor,
     num_rows: tl.tensor,
     num_cols: tl.tensor,
     num_edges: tl.tensor,
@@ -92,13 +103,15 @@ def sum_runs(
     self_eps: tl.tensor,
     VEC: tl.constexpr,
     DOUBLE: tl.constexpr,
-    MEAN: tl.constexpr,
+    REDUCE: tl.constexpr,
     OVERLAP: tl.constexpr,
     LANES: tl.constexpr,
     SLOTS: tl.constexpr,
     SPANS: tl.constexpr,
     UNROLL: tl.constexpr,
+    WITH_IDS: tl.constexpr,
     RELU: tl.constexpr,
+    GATE_RELU: tl.constexpr,
     GATE_BY_ROW: tl.constexpr,
 ) -> None:
     if OVERLAP:
@@ -140,8 +153,8 @@ def sum_runs(
         own = [load_rows(x_dst, batch, row, it[0], whole & it[1], VEC, DOUBLE) for it in spans]
 
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
-    WITH_IDS: tl.constexpr = weight is not None or attr is not None or gate_attr is not None
-    sums: tl.tuple = [tl.zeros(it[0].shape, SUM) for it in spans]
+    values: tl.tuple = [neutral(tl.zeros(it[0].shape, SUM), REDUCE) for it in spans]
+    tied: tl.tuple = [tl.zeros(it[0].shape, SUM) for it in spans]
     # Indices are read a step ahead, so that a step waits for memory once and not twice.
     nodes = _read_ahead(col + first, length, UNROLL)
     edges = _read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes
@@ -154,40 +167,70 @@ def sum_runs(
             attrs = _gather(attr, batch, edges, num_edges, spans, left, VEC)
         if gate_attr is not None:
             gate_attrs = _gather(gate_attr, batch, edges, num_edges, spans, left, VEC)
+        if gate_weight is not None:
+            scales = _gather(gate_weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
+        if gate_x is not None:
             if GATE_BY_ROW:
                 gates = _gather(gate_x, batch, (row,), num_rows, spans, left, VEC)
             else:
                 gates = _gather(gate_x, batch, nodes, num_cols, spans, left, VEC)
+        if gate_best is not None:
+            if GATE_BY_ROW:
+                bests = _gather(gate_best, batch, nodes, num_cols, spans, left, VEC)
+            else:
+                bests = _gather(gate_best, batch, (row,), num_rows, spans, left, VEC)
         nodes = _read_ahead(col + first + step + UNROLL, left - UNROLL, UNROLL)
         if WITH_IDS:
             edges = _read_ahead(ids + first + step + UNROLL, left - UNROLL, UNROLL)
 
-        added: tl.tuple = ()
+        new_values: tl.tuple = ()
+        new_tied: tl.tuple = ()
         for span in tl.static_range(SPANS):
-            total = sums[span]
+            value, count = values[span], tied[span]
             for at in tl.static_range(span, UNROLL * SPANS, SPANS):
-                message = sources[at].to(SUM)
-                if weight is not None:
-                    message *= factors[at // SPANS].to(SUM)
-                if attr is not None:
-                    message += attrs[at].to(SUM)
-                if RELU:
-                    message = tl.where(message < 0, 0, message)
-                if gate_attr is not None:
-                    gate = gates[span if GATE_BY_ROW else at].to(SUM) + gate_attrs[at].to(SUM)
-                    message = tl.where(gate <= 0, 0, message)
-                total += message
-            added += (total,)
-        sums = added
+                message = form_message(
+                    sources[at].to(SUM),
+                    None if attr is None else attrs[at],
+                    None if weight is None else factors[at // SPANS],
+                    RELU,
+                )
+                if gate_x is not None:
+                    message = pass_gate(
+                        message,
+                        gates[span if GATE_BY_ROW else at],
+                        None if gate_attr is None else gate_attrs[at],
+                        None if gate_weight is None else scales[at // SPANS],
+                        None if gate_best is None else bests[at if GATE_BY_ROW else span],
+                        GATE_RELU,
+                    )
+                value, count = take(value, count, message, 1, at // SPANS < left, REDUCE)
+            new_values += (value,)
+            new_tied += (count,)
+        values = new_values
+        if ties is not None:  # Triton 3.8 can fail on a loop that updates what nothing reads
+            tied = new_tied
 
     for span in tl.static_range(SPANS):
         cols, mask = spans[span][0], spans[span][1] & mine
         if has_pieces:
-            tl.store(addresses(partials, batch, slot, cols, VEC), sums[span], mask)
+            tl.store(addresses(partials, batch, slot, cols, VEC), values[span], mask)
+            if ties is not None:
+                tl.store(addresses(partials, batch, num_pieces + slot, cols, VEC), tied[span], mask)
         else:
-            self_term = None if x_dst is None else own[span]
-            result = _finish(sums[span], degree, self_term, self_eps, eps, MEAN)
-            store_rounded(addresses(out, batch, row, cols, VEC), result, mask)
+            _store_row(
+                values[span],
+                tied[span],
+                degree,
+                None if x_dst is None else own[span],
+                self_eps,
+                eps,
+                out,
+                best,
+                ties,
+                (batch, row, cols, mask),
+                REDUCE,
+                VEC,
+            )
 
 
 @Kernel
@@ -197,6 +240,8 @@ def sum_pieces(
     out: tl.tensor,
     csr: tl.tensor,
     eps: tl.tensor,
+    best: tl.tensor,
+    ties: tl.tensor,
     num_rows: tl.tensor,
     num_cols: tl.tensor,
     num_edges: tl.tensor,
@@ -205,7 +250,7 @@ def sum_pieces(
     self_eps: tl.tensor,
     VEC: tl.constexpr,
     DOUBLE: tl.constexpr,
-    MEAN: tl.constexpr,
+    REDUCE: tl.constexpr,
     OVERLAP: tl.constexpr,
     SUM_VEC: tl.constexpr,
     LANES: tl.constexpr,
@@ -241,12 +286,25 @@ def sum_pieces(
             gdc_wait()
 
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
-    totals = tl.zeros(cols.shape, tl.float64)
+    tied = tl.zeros(cols.shape, tl.float64)
+    total = neutral(tied, REDUCE)
     for step in range(0, longest, UNROLL):
         terms: tl.tuple = ()
+        counts: tl.tuple = ()
         for k in tl.static_range(UNROLL):
-            due = k < count - step
-            terms += (load_rows(partials, batch, first + step + k, cols, due, VEC, DOUBLE),)
-        totals += sum_in_pairs(terms, SUM).to(tl.float64)
-    result = _finish(totals.to(SUM), degree, own, self_eps, eps, MEAN)
-    store_rounded(addresses(out, batch, row, cols, VEC), result, mine)
+            due, piece = k < count - step, first + step + k
+            terms += (load_rows(partials, batch, piece, cols, due, VEC, DOUBLE),)
+            if ties is not None:
+                counts += (load_rows(partials, batch, num_pieces + piece, cols, due, VEC, DOUBLE),)
+        if (
+            REDUCE == "sum" or REDUCE == "mean"
+        ):  # a tree of float32 additions is as good, and faster
+            total += sum_in_pairs(terms, SUM).to(tl.float64)
+        else:
+            for k in tl.static_range(UNROLL):
+                term, more = terms[k].to(tl.float64), 0 if ties is None else counts[k]
+                total, new_tied = take(total, tied, term, more, k < count - step, REDUCE)
+                if ties is not None:
+                    tied = new_tied
+    place = batch, row, cols, mine
+    _store_row(total.to(SUM), tied, degree, own, self_eps, eps, out, best, ties, place, REDUCE, VEC)

@@ -1,13 +1,19 @@
-"""The gradient of edge features: a gather of node rows through the ReLU's gate."""
+"""The gradient of edge features: a gather of node rows through a gate."""
 
 import math
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops.launch import Kernel, ceil_div
+from triton_ops.launch import Kernel, Launch, ceil_div, layout_key, layout_of, once_per
+from triton_ops.reductions import pass_gate
 from triton_ops.tiles import (
+    Gate,
     addresses,
+    as_batches,
+    as_column,
+    column_layout,
     in_range,
     load_rows,
     needs_float64,
@@ -22,50 +28,83 @@ _WARPS = 4
 _ACCESSES = 2  # for each thread and operand
 
 
+@triton.jit
+def through_gate(
+    value: tl.tensor,
+    x: tl.tensor,
+    attr: tl.tensor,
+    weight: tl.tensor,
+    best: tl.tensor,
+    place: tl.tuple,
+    RELU: tl.constexpr,
+    BY_ROW: tl.constexpr,
+    VEC: tl.constexpr,
+) -> tl.tensor:
+    """Reads a gate's operands for a tile of edges, and zeroes `value` where it is closed."""
+    batch, edge, row, col, valid, cols, mask = place
+    DOUBLE: tl.constexpr = value.dtype == tl.float64
+    source, target = row if BY_ROW else col, col if BY_ROW else row
+    return pass_gate(
+        value,
+        load_rows(x, batch, source, cols, mask, VEC, DOUBLE),
+        None if attr is None else load_rows(attr, batch, edge, cols, mask, VEC, DOUBLE),
+        None if weight is None else load_rows(weight, batch, edge, edge * 0, valid, 1, DOUBLE),
+        None if best is None else load_rows(best, batch, target, cols, mask, VEC, DOUBLE),
+        RELU,
+    )
+
+
 @Kernel
 def _edge_gate(
     x: tl.tensor,
+    out: tl.tensor,
     gate_x: tl.tensor,
     gate_attr: tl.tensor,
-    out: tl.tensor,
-    index: tl.tensor,
-    gate_index: tl.tensor,
-    index_stride: tl.tensor,
-    gate_index_stride: tl.tensor,
+    gate_best: tl.tensor,
+    weight: tl.tensor,
+    gate_weight: tl.tensor,
+    row_index: tl.tensor,
+    col_index: tl.tensor,
+    row_index_stride: tl.tensor,
+    col_index_stride: tl.tensor,
     num_edges: tl.tensor,
     num_rows: tl.tensor,
-    num_gate_rows: tl.tensor,
+    num_cols: tl.tensor,
     vectors: tl.tensor,
     summed: tl.tensor,
     VEC: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DOUBLE: tl.constexpr,
+    LONG: tl.constexpr,
+    RELU: tl.constexpr,
+    BY_ROW: tl.constexpr,
 ) -> None:
     groups, tiles = tl.cdiv(num_edges, ROWS), tl.cdiv(vectors * VEC, COLS)
     cols = tl.program_id(0) % tiles * COLS + tl.arange(0, COLS)[None, :]
     group = tl.program_id(0) // tiles
-    batch, edge = (
-        group // groups,
-        (group % groups).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None],
-    )
+    batch = group // groups
+    edge = (group % groups).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = edge < num_edges
 
-    row = tl.load(index + edge * index_stride, live, other=0)
-    valid = in_range(row, num_rows)
-    if gate_x is not None:
-        gate_row = tl.load(gate_index + edge * gate_index_stride, live, other=0)
-        valid &= in_range(gate_row, num_gate_rows)
-    mask = live & valid & (cols < vectors * VEC)
+    row = tl.load(row_index + edge * row_index_stride, live, other=0)
+    valid, col = live & in_range(row, num_rows), row
+    if col_index is not None:
+        col = tl.load(col_index + edge * col_index_stride, live, other=0)
+        valid &= in_range(col, num_cols)
+    mask = valid & (cols < vectors * VEC)
 
-    sums = tl.zeros((ROWS, COLS), tl.float64 if DOUBLE else tl.float32)
+    sums = tl.zeros((ROWS, COLS), tl.float64 if DOUBLE or LONG else tl.float32)
     for part in range(summed):
         source = batch * summed + part
         value = load_rows(x, source, row, cols, mask, VEC, DOUBLE)
+        if weight is not None:
+            value *= load_rows(weight, source, edge, edge * 0, valid, 1, DOUBLE)
         if gate_x is not None:
-            gate = load_rows(gate_x, source, gate_row, cols, mask, VEC, DOUBLE)
-            gate += load_rows(gate_attr, source, edge, cols, mask, VEC, DOUBLE)
-            value = tl.where(gate <= 0, 0, value)
+            place = source, edge, row, col, valid, cols, mask
+            value = through_gate(
+                value, gate_x, gate_attr, gate_weight, gate_best, place, RELU, BY_ROW, VEC
+            )
         sums += value
     store_rounded(addresses(out, batch, edge, cols, VEC), sums, mask)
     tl.device_assert(valid | ~live, "an edge names a node that is not a row of the features")
@@ -73,33 +112,54 @@ def _edge_gate(
 
 def edge_gate(
     x: Tensor,
-    index: Tensor,
-    gate_x: Tensor | None,
-    gate_index: Tensor | None,
-    gate_attr: Tensor | None,
+    rows: Tensor,
+    cols: Tensor | None,
+    weight: Tensor | None,
+    gate: Gate,
     out: Tensor,
 ) -> None:
-    """Fills `out` [..., E, F], which is not empty; see `fused_ops::edge_gate`."""
+    """Fills `out` [..., E, F], which is not empty; see `fused_ops::attr_grad`."""
+    gate_x, gate_attr, gate_weight, relu, gate_best, by_row = gate
     num_edges, width = out.shape[-2:]
     batches = math.prod(out.shape[:-2])
     summed = math.prod(x.shape[:-2]) // batches
-    vec, matrices = view_matrices(with_dense_rows(x), gate_x, gate_attr, out)
-    rows, cols = tile_shape(width, vec, _WARPS * _ACCESSES)
-    _edge_gate(
-        batches * ceil_div(num_edges, rows) * ceil_div(width, cols),
-        (*matrices, index, gate_index),
-        (
-            index.stride(0),
-            0 if gate_index is None else gate_index.stride(0),
-            num_edges,
-            x.shape[-2],
-            0 if gate_x is None else gate_x.shape[-2],
-            width // vec,
-            summed,
-        ),
+    at_cols = gate_best if by_row else gate_x
+    cols, num_cols = (None, 0) if at_cols is None else (cols, at_cols.shape[-2])
+    features = with_dense_rows(x), out, gate_x, gate_attr, gate_best
+    weights = as_column(weight), as_column(gate_weight)
+    tensors = [it if it is None else as_batches(it) for it in (*features, *weights)]
+    options = width, summed > _LONG_SUM, relu, by_row
+    launch, tile, vectors = _prepare(rows, cols, options, *tensors)
+    strides = rows.stride(0), 0 if cols is None else cols.stride(0)
+    sizes = *strides, num_edges, x.shape[-2], num_cols, vectors, summed
+    programs = batches * ceil_div(num_edges, tile[0]) * ceil_div(width, tile[1])
+    launch(programs, sizes, *tensors, rows, cols)
+
+
+@once_per(layout_key)
+def _prepare(
+    rows: Tensor,
+    cols: Tensor | None,
+    options: tuple[int, bool, bool, bool],
+    *tensors: Tensor | None,
+) -> tuple[Launch, tuple[int, int], int]:
+    width, long, relu, by_row = options
+    vec, matrices = view_matrices(*tensors[:-2])
+    tile = tile_shape(width, vec, _WARPS * _ACCESSES)
+    launch = Launch(
+        _edge_gate,
+        [
+            *map(layout_of, matrices),
+            *map(column_layout, tensors[-2:]),
+            *map(layout_of, (rows, cols)),
+        ],
         VEC=vec,
-        ROWS=rows,
-        COLS=cols,
-        DOUBLE=summed > _LONG_SUM or needs_float64(x, gate_x, gate_attr, out),
+        ROWS=tile[0],
+        COLS=tile[1],
+        DOUBLE=needs_float64(*tensors),
+        LONG=long,
+        RELU=relu,
+        BY_ROW=by_row,
         num_warps=_WARPS,
     )
+    return launch, tile, width // vec

@@ -10,7 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_ops.launch import Matrix, next_power_of_2
+from triton_ops.launch import Layout, Matrix, layout_of, next_power_of_2
+
+# x, attr, weight, relu, best and by_row; see Gate in csrc/cpu/aggregation.h.
+Gate = tuple[Tensor | None, Tensor | None, Tensor | None, bool, Tensor | None, bool]
+NO_GATE: Gate = None, None, None, False, None, False
 
 
 def as_batches(tensor: Tensor) -> Tensor:
@@ -43,6 +47,15 @@ def view_matrices(*tensors: Tensor | None) -> tuple[int, list[Matrix | None]]:
     assert layouts[0] is not None
     vec = min(vec, 16 // layouts[0][0].element_size())
     return vec, [it and Matrix(it[0], it[1] // vec, it[2] // vec, it[3]) for it in layouts]
+
+
+def as_column(weights: Tensor | None) -> Tensor | None:
+    return None if weights is None else weights.unsqueeze(-1)
+
+
+def column_layout(column: Tensor | None) -> Layout | None:
+    """Of a [..., rows, 1] operand, which is read with a VEC of 1 whatever the others' is."""
+    return None if column is None else layout_of(view_matrices(column)[1][0])
 
 
 def tile_shape(width: int, vec: int, warps: int) -> tuple[int, int]:

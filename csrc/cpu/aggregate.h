@@ -1,20 +1,18 @@
-// Neighbour sums. Each row has one owner, which adds its edges in order in registers, adds the
-// self term, casts, and writes once.
+// Neighbour reductions. Each row has one owner, which takes its edges in order in registers, adds
+// the self term, casts, and writes once.
 #pragma once
 
-#include "rows.h"
+#include "gate.h"
 
 namespace fused_ops::cpu {
 namespace {
 
-// A longer row is added in blocks of this many edges, and the blocks in float64.
+// A longer row is reduced in blocks of this many edges, and the blocks in float64.
 constexpr int64_t kBlockEdges = 256;
 // Enough edges in flight to cover a miss to memory.
 constexpr int64_t kPrefetchEdges = 16;
 // Features smaller than this stay in L2, where prefetching only costs instructions.
 constexpr int64_t kCachedBytes = 384 << 10;
-// The sums that stay in registers, beside the vectors that are being added to them.
-constexpr int kPanelVectors = 8;
 // Wide rows take several passes over a tile of rows, whose edges should stay in L1 meanwhile.
 constexpr int64_t kTileBytes = 16384, kTileRows = 64;
 
@@ -54,85 +52,126 @@ struct Segments {
 };
 
 // The hot loop. Segments longer than a block are left to the caller.
-template <class Message, class A, class P>
-[[gnu::noinline]] void sum_panel(const Aggregation& shared_job, P panel, Segments segments) {
+template <class Message, class Reduce, class A, class P>
+[[gnu::noinline]] void reduce_panel(const Aggregation& shared_job, P panel, Segments segments) {
+  using V = typename P::Value;
   const Aggregation job = shared_job;  // a private copy cannot alias `out`, so stays in registers
+  const Reduce reduce(job);
   const A scale = A(job.self_scale);
   const bool cached = job.csr.num_cols * job.width * size_of(job.x.dtype) <= kCachedBytes;
-  const int64_t prefetch_end = cached && !job.uses_ids() ? 0 : job.csr.num_edges - kPrefetchEdges;
+  const int64_t prefetch_end = cached && !job.weight ? 0 : job.csr.num_edges - kPrefetchEdges;
   for (int64_t s = 0; s < segments.count; ++s) {
     int64_t edge = segments.bounds[s];
     const int64_t end = segments.bounds[s + 1], row = segments.first_row + s;
     const int64_t degree = end - edge;
     if (degree > kBlockEdges) continue;
-    auto sum = P::zeros();
-    const auto add = [&]() FUSED_OPS_INLINE_LAMBDA {
+    typename P::Values values, ties;
+    const auto update = [&](const auto& step) FUSED_OPS_INLINE_LAMBDA {
+      FUSED_OPS_UNROLL
+      for (int v = 0; v < P::kCount; ++v) {
+        const Partial<V> partial = step(v);
+        values.v[v] = partial.value;
+        ties.v[v] = partial.ties;
+      }
+    };
+    update([&](int) FUSED_OPS_INLINE_LAMBDA { return reduce.template start<V>(); });
+    const auto take = [&]() FUSED_OPS_INLINE_LAMBDA {
       const auto message = Message::read(job, panel, row, job.csr.col[edge], edge);
-      for (int v = 0; v < P::kCount; ++v) sum.v[v] += message.v[v];
+      update([&](int v) FUSED_OPS_INLINE_LAMBDA {
+        return reduce.take({values.v[v], ties.v[v]}, message.v[v], V{} + 1);
+      });
     };
     if (end <= prefetch_end) {
       for (; edge < end; ++edge) {
         Message::prefetch(job, panel, edge + kPrefetchEdges);
-        add();
+        take();
       }
     } else {
-      for (; edge < end; ++edge) add();
+      for (; edge < end; ++edge) take();
     }
-    P::template unsplit<typename Message::Element>(sum);
-    if (job.mean && degree > 1) {
-      for (auto& v : sum.v) v /= A(degree);
+    P::template unsplit<typename Message::Element>(values);
+    if (reduce.needs_finish(degree)) {
+      update([&](int v) FUSED_OPS_INLINE_LAMBDA {
+        return reduce.finish(Partial<V>{values.v[v], ties.v[v]}, degree);
+      });
+    }
+    if constexpr (Reduce::kHasTies) {
+      P::template unsplit<typename Message::Element>(ties);
+      if (job.best) panel.write(job.best.row<A>(row), values);
+      if (job.ties) panel.write(job.ties.row<A>(row), ties);
     }
     if (job.self) {
       const auto own = Message::read_self(job, panel, row);
-      for (int v = 0; v < P::kCount; ++v) sum.v[v] += scale * own.v[v];
+      for (int v = 0; v < P::kCount; ++v) values.v[v] += scale * own.v[v];
     }
-    panel.write(segments.out, s, sum);
+    panel.write(segments.out, s, values);
   }
 }
 
-// The same sums with edge features, whose rows are streamed whole into accumulators in L1.
-template <class A, class T>
-[[gnu::noinline]] void sum_streams(const Aggregation& shared_job, Segments segments) {
+// Writes a row's results from its partial one, the values and then any ties, which it overwrites.
+template <class Reduce, class A>
+FUSED_OPS_INLINE void finish_row(const Aggregation& job, int64_t row, int64_t degree, A* values,
+                                 const A* own, const Matrix& out) {
+  const Reduce reduce(job);
+  const int64_t width = job.width;
+  if (reduce.needs_finish(degree)) {
+    for_each_vector<A>(width, [&](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+      const auto partial = load_partial<Reduce, lanes>(values + c, width);
+      store_partial<Reduce, lanes>(values + c, width, reduce.finish(partial, degree));
+    });
+  }
+  if constexpr (Reduce::kHasTies) {
+    if (job.best) std::copy_n(values, width, job.best.row<A>(row));
+    if (job.ties) std::copy_n(values + width, width, job.ties.row<A>(row));
+  }
+  if (own) {
+    accumulate<A>(values, width, false,
+                  [=, scale = A(job.self_scale)](auto lanes, int64_t c)
+                      FUSED_OPS_INLINE_LAMBDA { return scale * load<A, lanes>(own + c); });
+  }
+  write_row(values, width, out);
+}
+
+// The same for any message, whose operands' rows are streamed whole into accumulators in L1.
+template <class Reduce, class A, class T, bool Winners>
+[[gnu::noinline]] void reduce_streams(const Aggregation& shared_job, Segments segments) {
   const Aggregation job = shared_job;
+  const Reduce reduce(job);
   const int64_t width = job.width, ahead = std::clamp<int64_t>(512 / width, 2, kPrefetchEdges);
+  const int32_t* ids = job.uses_ids() ? job.csr.ids : job.csr.col;  // then they go unused
   const RowStream<A> self(job.self, width);
   const RowStream<A, T> x(job.x, width), attr(job.attr, width);
-  const RowStream<A, T> gate_x(job.gate_x, width), gate_attr(job.gate_attr, width);
-  const auto buffer = make_buffer<A>(width);
-  A* sum = buffer.get();
+  const GateStream<A, T, Winners> gate(job.gate, width);
+  const auto buffer = make_buffer<A>(job.partial_width());
+  A* values = buffer.get();
   for (int64_t s = 0; s < segments.count; ++s) {
     const int64_t begin = segments.bounds[s], end = segments.bounds[s + 1];
     const int64_t row = segments.first_row + s;
     if (end - begin > kBlockEdges) continue;
-    if (begin == end) std::fill_n(sum, width, A{});
-    const T* row_gate = job.gate_by_row ? gate_x.read(row) : nullptr;
+    if (begin == end) std::fill_n(values, job.partial_width(), A{});
+    const T* row_gate = gate.read_row(row);
     for (int64_t edge = begin; edge < end; ++edge) {
       if (edge + ahead < job.csr.num_edges) {
         x.prefetch(job.csr.col[edge + ahead]);
-        attr.prefetch(job.csr.ids[edge + ahead]);
-        gate_attr.prefetch(job.csr.ids[edge + ahead]);
+        attr.prefetch(ids[edge + ahead]);
+        gate.prefetch_edge(ids[edge + ahead]);
+        if (Winners) gate.prefetch_col(job.csr.col[edge + ahead]);
       }
-      const int64_t col = job.csr.col[edge], id = job.csr.ids[edge];
-      const T *source = x.read(col), *added = attr.read(id), *edge_gate = gate_attr.read(id);
-      const T* node_gate = job.gate_by_row ? row_gate : gate_x.read(col);
-      accumulate<A>(sum, width, edge == begin,
-                    [=, rectified = job.relu](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
-                      auto message = load<A, lanes>(source + c);
-                      if (added) message += load<A, lanes>(added + c);
-                      if (!edge_gate) return rectified ? relu(message) : message;
-                      return gated(message,
-                                   load<A, lanes>(node_gate + c) + load<A, lanes>(edge_gate + c));
-                    });
+      const int64_t col = job.csr.col[edge], id = ids[edge];
+      const T *source = x.read(col), *added = attr.read(id);
+      const A weight = weight_of<A>(job.weight, id);
+      const auto pass = gate.read(row_gate, col, id);
+      const bool first = edge == begin, rectified = job.relu;
+      for_each_vector<A>(width, [=](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+        using V = Vec<A, lanes>;
+        V message = form_message<A, lanes>(source, added, rectified, weight, c);
+        if (!Reduce::kHasTies) message = pass(lanes, c, message);  // only sums have gates
+        const auto so_far =
+            first ? reduce.template start<V>() : load_partial<Reduce, lanes>(values + c, width);
+        store_partial<Reduce, lanes>(values + c, width, reduce.take(so_far, message, V{} + 1));
+      });
     }
-    if (job.mean && end - begin > 1) {
-      for (int64_t c = 0; c < width; ++c) sum[c] /= A(end - begin);
-    }
-    if (const A* own = self.read(row)) {
-      accumulate<A>(sum, width, false,
-                    [=, scale = A(job.self_scale)](auto lanes, int64_t c)
-                        FUSED_OPS_INLINE_LAMBDA { return scale * load<A, lanes>(own + c); });
-    }
-    write_row(sum, width, segments.out.from(s));
+    finish_row<Reduce>(job, row, end - begin, values, self.read(row), segments.out.from(s));
   }
 }
 
@@ -148,57 +187,92 @@ void check_edges(const Aggregation& job, int64_t begin, int64_t end) {
   if (job.uses_ids()) check_indices(job.csr.ids, begin, end, job.csr.num_edges);
 }
 
-template <class A>
-void sum_segments(const Aggregation& job, Segments segments) {
-  const auto sum_with = [&](auto message) {
-    using Message = decltype(message);
-    for_each_panel<A, kPanelVectors>(
-        job.width, [&](auto panel) { sum_panel<Message, A>(job, panel, segments); });
+template <class Reduce, class A, bool Weighted>
+void reduce_panels(const Aggregation& job, Segments segments) {
+  const auto reduce = [&](auto element) {
+    using Message = PlainMessage<A, decltype(element), Weighted>;
+    for_each_panel<A, Reduce::kPanelVectors>(
+        job.width, [&](auto panel) { reduce_panel<Message, Reduce, A>(job, panel, segments); });
   };
-  const auto sum_plain = [&](auto element) {
-    using T = decltype(element);
-    job.weight ? sum_with(PlainMessage<A, T, true>{}) : sum_with(PlainMessage<A, T, false>{});
-  };
-  if (job.attr || job.gate_attr) {
-    with_stream_element<A>({job.x, job.attr, job.gate_x, job.gate_attr},
-                           [&](auto element) { sum_streams<A, decltype(element)>(job, segments); });
-  } else if constexpr (std::is_same_v<A, double>) {
-    sum_plain(double{});
+  if constexpr (std::is_same_v<A, double>) {
+    reduce(double{});
   } else {
-    with_element<A>(job.x.dtype, sum_plain);
+    with_element<A>(job.x.dtype, reduce);
   }
 }
 
+// Each loop in registers is dozens of functions to compile, so only common messages have one.
 template <class A>
-void sum_blocks(Aggregation job, int64_t row, int64_t begin, int64_t end, A* block, double* total) {
-  job.self = {};
-  job.mean = false;
-  std::fill_n(total, job.width, 0.0);
-  for (; begin < end; begin += kBlockEdges) {
-    const int32_t bounds[] = {int32_t(begin), int32_t(std::min(begin + kBlockEdges, end))};
-    sum_segments<A>(job, {bounds, 1, row, {block, kDtype<A>}});
-    for (int64_t c = 0; c < job.width; ++c) total[c] += block[c];
+void reduce_segments(const Aggregation& job, Segments segments) {
+  if (job.is_extreme()) {
+    if (!job.uses_ids()) return reduce_panels<Extreme<A>, A, false>(job, segments);
+    with_stream_element<A>({job.x, job.attr}, [&](auto element) {
+      reduce_streams<Extreme<A>, A, decltype(element), false>(job, segments);
+    });
+  } else if (job.attr || job.gate.x) {
+    with_gate_types<A>(job.gate, job.x, job.attr, [&](auto element, auto winners) {
+      reduce_streams<Sum<A>, A, decltype(element), winners>(job, segments);
+    });
+  } else if (job.weight) {
+    reduce_panels<Sum<A>, A, true>(job, segments);
+  } else {
+    reduce_panels<Sum<A>, A, false>(job, segments);
   }
+}
+
+// Takes `count` results, one after another from `next()`, into a partial result in float64.
+template <class F>
+void merge_parts(const Aggregation& job, int64_t count, double* total, const F& next) {
+  const int64_t width = job.width;
+  with_reduction<double>(job, [&](auto reduce) {
+    using Reduce = decltype(reduce);
+    for (int64_t part = 0; part < count; ++part) {
+      const auto* from = next();
+      for_each_vector<double>(width, [&](auto lanes, int64_t c) {
+        using V = Vec<double, lanes>;
+        const auto so_far =
+            part ? load_partial<Reduce, lanes>(total + c, width) : reduce.template start<V>();
+        const auto [value, ties] = load_partial<Reduce, lanes>(from + c, width);
+        store_partial<Reduce, lanes>(total + c, width, reduce.take(so_far, value, ties));
+      });
+    }
+  });
+}
+
+// The partial result of edges [begin, end), all of `row`.
+template <class A>
+void reduce_blocks(Aggregation job, int64_t row, int64_t begin, int64_t end, double* total) {
+  const auto block = make_buffer<A>(job.partial_width());
+  job.self = job.best = {};
+  if (job.reduction == Reduction::Mean) job.reduction = Reduction::Sum;
+  if (job.is_extreme()) job.ties = {block.get() + job.width, kDtype<A>};
+  merge_parts(job, ceil_div(end - begin, kBlockEdges), total, [&] {
+    const int32_t bounds[] = {int32_t(begin), int32_t(std::min(begin + kBlockEdges, end))};
+    reduce_segments<A>(job, {bounds, 1, row, {block.get(), kDtype<A>}});
+    begin += kBlockEdges;
+    return block.get();
+  });
 }
 
 template <class A>
 void aggregate_long_row(const Aggregation& job, int64_t row, Matrix out) {
-  const int64_t degree = job.csr.degree(row);
-  const auto total = make_buffer<double>(job.width);
-  const auto values = make_buffer<A>(job.width);
+  const int64_t degree = job.csr.degree(row), length = job.partial_width();
+  const auto total = make_buffer<double>(length);
   if (degree > Aggregation::kPiece) {
     const int64_t hub = std::lower_bound(job.hubs, job.hubs + job.num_hubs, row) - job.hubs;
     if (hub == job.num_hubs || job.hubs[hub] != row) throw_damaged_csr();
-    std::copy_n(job.hub_sums + hub * job.width, job.width, total.get());
+    int64_t piece = job.first_pieces[hub];
+    merge_parts(job, job.first_pieces[hub + 1] - piece, total.get(),
+                [&] { return job.partials + piece++ * length; });
   } else {
-    sum_blocks(job, row, job.csr.rowptr[row], job.csr.rowptr[row + 1], values.get(), total.get());
+    reduce_blocks<A>(job, row, job.csr.rowptr[row], job.csr.rowptr[row + 1], total.get());
   }
-  if (job.self) read_row(job.self.from(row), job.width, values.get());
-  const A count = job.mean ? A(degree) : 1, scale = A(job.self_scale);
-  for (int64_t c = 0; c < job.width; ++c) {
-    values.get()[c] = A(total.get()[c]) / count + (job.self ? scale * values.get()[c] : 0);
-  }
-  write_row(values.get(), job.width, out);
+  const auto values = make_buffer<A>(length);
+  std::copy_n(total.get(), length, values.get());
+  const RowStream<A> self(job.self, job.width);
+  with_reduction<A>(job, [&](auto reduce) {
+    finish_row<decltype(reduce)>(job, row, degree, values.get(), self.read(row), out);
+  });
 }
 
 // Aggregates rows [first, first + rows) into the first rows of `out`.
@@ -213,7 +287,7 @@ void aggregate_tile(const Aggregation& job, int64_t first, int64_t rows, Matrix 
   if (unordered) throw_damaged_csr();
   check_edges(job, bounds[0], bounds[rows]);
 
-  sum_segments<A>(job, {bounds, rows, first, out});
+  reduce_segments<A>(job, {bounds, rows, first, out});
   for (int64_t r = 0; r < rows && longest > kBlockEdges; ++r) {
     if (job.csr.degree(first + r) > kBlockEdges) aggregate_long_row<A>(job, first + r, out.from(r));
   }
@@ -221,9 +295,8 @@ void aggregate_tile(const Aggregation& job, int64_t first, int64_t rows, Matrix 
 
 void sum_edges(const Aggregation& job, int64_t row, int64_t begin, int64_t end, double* total) {
   check_edges(job, begin, end);
-  with_accumulator(job.x.dtype, [&](auto zero) {
-    sum_blocks(job, row, begin, end, make_buffer<decltype(zero)>(job.width).get(), total);
-  });
+  with_accumulator(job.x.dtype,
+                   [&](auto zero) { reduce_blocks<decltype(zero)>(job, row, begin, end, total); });
 }
 
 void aggregate(const Aggregation& job, int64_t begin, int64_t end, Matrix out) {

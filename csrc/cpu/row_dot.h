@@ -1,7 +1,7 @@
 // Dot products of pairs of rows: the gradients of edge weights and of eps.
 #pragma once
 
-#include "rows.h"
+#include "gate.h"
 
 namespace fused_ops::cpu {
 namespace {
@@ -9,36 +9,56 @@ namespace {
 // Rows are added in blocks of this many columns, and the blocks in float64.
 constexpr int64_t kDotColumns = 512;
 
-template <class A>
-FUSED_OPS_INLINE A dot(const A* a, const A* b, int64_t width) {
-  Vec<A> sum{};
-  A tail = 0;
-  for_each_vector<A>(width, [&](auto lanes, int64_t c) {
-    const auto product = load<A, lanes>(a + c) * load<A, lanes>(b + c);
-    if constexpr (decltype(lanes)::value == kLanes<A>) {
-      sum += product;
-    } else {
-      tail += sum_lanes<A, lanes>(product);
+// The sum of term(lanes, c) over a row.
+template <class A, class F>
+FUSED_OPS_INLINE A sum_row(int64_t width, const F& term) {
+  double total = 0;
+  for (int64_t block = 0; block < width; block += kDotColumns) {
+    Vec<A> sum{};
+    A tail = 0;
+    for_each_vector<A>(std::min(kDotColumns, width - block),
+                       [&](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+                         if constexpr (decltype(lanes)::value == kLanes<A>) {
+                           sum += term(lanes, block + c);
+                         } else {
+                           tail += sum_lanes<A, lanes>(term(lanes, block + c));
+                         }
+                       });
+    total += sum_lanes<A>(sum) + tail;
+  }
+  return A(total);
+}
+
+template <class A, bool Winners>
+void dot_rows(const RowDot& job, int64_t begin, int64_t end) {
+  const EdgeEnds edges = job.edges;
+  const RowStream<A> a(job.a, job.width), b(job.b, job.width), attr(job.attr, job.width);
+  const GateStream<A, A, Winners> gate(job.gate, job.width);
+  for (int64_t edge = begin; edge < end; ++edge) {
+    const int64_t row = edges.rows[edge], col = edges.cols[edge];
+    if (!in_range(row, edges.num_rows) || !in_range(col, edges.num_cols)) throw_bad_row_index();
+    const A *left = a.read(row), *right = b.read(col);
+    const auto product = [=](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+      return load<A, lanes>(left + c) * load<A, lanes>(right + c);
+    };
+    if (!job.attr && !job.gate.x) {
+      *job.out.row<A>(edge) = sum_row<A>(job.width, product);
+      continue;
     }
-  });
-  return sum_lanes<A>(sum) + tail;
+    const A* added = attr.read(edge);
+    const auto pass = gate.read(gate.read_row(row), col, edge);
+    *job.out.row<A>(edge) =
+        sum_row<A>(job.width, [=](auto lanes, int64_t c) FUSED_OPS_INLINE_LAMBDA {
+          const auto message = form_message<A, lanes>(right, added, false, A{1}, c);
+          return pass(lanes, c, load<A, lanes>(left + c) * message);
+        });
+  }
 }
 
 void row_dot(const RowDot& job, int64_t begin, int64_t end) {
   with_accumulator(job.out.dtype, [&](auto zero) {
     using A = decltype(zero);
-    alignas(64) A a_staging[kDotColumns], b_staging[kDotColumns];
-    for (int64_t pair = begin; pair < end; ++pair) {
-      const int64_t a_row = job.a_index[pair], b_row = job.b_index[pair];
-      if (!in_range(a_row, job.a_rows) || !in_range(b_row, job.b_rows)) throw_bad_row_index();
-      double total = 0;
-      for (int64_t col = 0; col < job.width; col += kDotColumns) {
-        const int64_t width = std::min(kDotColumns, job.width - col);
-        total += dot(as_accumulators(job.a.from(a_row, col), width, a_staging),
-                     as_accumulators(job.b.from(b_row, col), width, b_staging), width);
-      }
-      *job.out.row<A>(pair) = A(total);
-    }
+    job.gate.best ? dot_rows<A, true>(job, begin, end) : dot_rows<A, false>(job, begin, end);
   });
 }
 

@@ -212,11 +212,15 @@ struct Panel {
     return Panel{first - start, last - start}.read(staged);
   }
 
+  template <class T>
+  FUSED_OPS_INLINE void write(T* row, const Values& values) const {
+    FUSED_OPS_UNROLL
+    for (int v = 0; v < Count; ++v) store<A, Lanes>(row + column(v), Vec<A, Lanes>{values.v[v]});
+  }
+
   FUSED_OPS_INLINE void write(const Matrix& to, int64_t row, const Values& values) const {
     with_element<A>(to.dtype, [&](auto element) FUSED_OPS_INLINE_LAMBDA {
-      auto* data = to.row<decltype(element)>(row);
-      FUSED_OPS_UNROLL
-      for (int v = 0; v < Count; ++v) store<A, Lanes>(data + column(v), Vec<A, Lanes>{values.v[v]});
+      write(to.row<decltype(element)>(row), values);
     });
   }
 

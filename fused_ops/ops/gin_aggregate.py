@@ -11,6 +11,7 @@ from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
     Features,
     Message,
+    Nodes,
     Size,
     as_graph,
     count_edges,
@@ -41,16 +42,13 @@ def gin_aggregate(
             `Graph`.
         eps: a number or a one-element tensor.
         out_dtype: by default that of `x`, or autocast's.
-        edge_weight: `[E]` factors for the messages.
-        reduce: "sum" or "mean" of the messages; the mean of none is 0.
+        edge_weight: `[E]` or `[E, 1]` factors for the messages.
+        reduce: "sum" (or "add"), "mean", "max" or "min" of the messages; 0 if there are none.
         size: `(N_src, N_dst)`, where the features do not tell it.
     """
     nodes, reduction = require_nodes(x, graph, eps, size), require_reduction(reduce)
-    if edge_weight is not None:
-        if isinstance(edge_weight, Tensor) and edge_weight.dim() == 2 and edge_weight.shape[1] == 1:
-            edge_weight = edge_weight.squeeze(1)
-        require(check_operand("edge_weight", edge_weight, nodes.x, (count_edges(graph),)))
-    message, dtype = Message(edge_weight), result_dtype(out_dtype, x)
+    message = Message(_require_weights(edge_weight, nodes, graph))
+    dtype = result_dtype(out_dtype, x)
     return reduce_neighbours(nodes, as_graph(graph, nodes, message), message, reduction, dtype)
 
 
@@ -63,20 +61,33 @@ def gine_aggregate(
     out_dtype: torch.dtype | None = None,
     *,
     relu: bool = True,
+    edge_weight: Tensor | None = None,
+    reduce: str = "sum",
     size: Size = None,
 ) -> Tensor:
     """`out[i] = (1 + eps) * x[i] + sum(relu(x[j] + edge_attr[e]) for each edge e = j -> i)`.
 
-    `edge_attr` is `[E, F]`, in the order of the edges. The rest is as in `gin_aggregate`.
+    `edge_attr` is `[E, F]`, in the order of the edges. `edge_weight` multiplies a message after
+    its ReLU. The rest is as in `gin_aggregate`.
     """
-    nodes = require_nodes(x, graph, eps, size)
+    nodes, reduction = require_nodes(x, graph, eps, size), require_reduction(reduce)
     shape = count_edges(graph), nodes.x.shape[-1]
     require(
         check_floats("edge_attr", edge_attr)
         or check_operand("edge_attr", edge_attr, nodes.x, shape)
     )
-    message, dtype = Message(None, edge_attr, relu), result_dtype(out_dtype, x)
-    return reduce_neighbours(nodes, as_graph(graph, nodes, message), message, "sum", dtype)
+    message = Message(_require_weights(edge_weight, nodes, graph), edge_attr, relu)
+    dtype = result_dtype(out_dtype, x)
+    return reduce_neighbours(nodes, as_graph(graph, nodes, message), message, reduction, dtype)
+
+
+def _require_weights(weight: Tensor | None, nodes: Nodes, graph: Tensor | Graph) -> Tensor | None:
+    if weight is None:
+        return None
+    if isinstance(weight, Tensor) and weight.dim() == 2 and weight.shape[1] == 1:
+        weight = weight.squeeze(1)
+    require(check_operand("edge_weight", weight, nodes.x, (count_edges(graph),)))
+    return weight
 
 
 @register(torch.ops.fused_ops.gin_aggregate.default)

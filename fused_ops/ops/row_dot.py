@@ -1,6 +1,6 @@
 """`row_dot`: `out[..., e] = a[..., a_index[e], :] . b[..., b_index[e], :]`, in float32 or float64.
 
-Without indices the rows pair up in order. It gives the gradients of edge weights and of eps.
+Without indices the rows pair up in order. It gives the gradient of eps.
 """
 
 from collections.abc import Collection
@@ -11,7 +11,8 @@ from torch import Tensor
 from fused_ops._checks import check_features, check_index, check_operand, require
 from fused_ops._library import triton_module
 from fused_ops._torch import Results
-from fused_ops.ops.aggregate import sum_along
+from fused_ops.ops.gate import NO_GATE
+from fused_ops.ops.neighbours import edges_along, gated_sum
 from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.register import register
 
@@ -51,8 +52,8 @@ class RowDot(Operator):
                 grads[name] = (grad.unsqueeze(-1) * other).to(own.dtype)
                 continue
             other = other.expand(*grad.shape[:-1], *other.shape[-2:])
-            plain = sum_along(other, cols, rows, own.shape[-2], own.dtype)
-            grads[name] = plain.replace(weight=grad).run()
+            edges = edges_along(cols, rows, other.shape[-2], own.shape[-2])
+            grads[name] = gated_sum(other, edges, own.dtype, grad, None, NO_GATE)
         return grads
 
     def jvp(self, tangents: Derivatives) -> Tensor:

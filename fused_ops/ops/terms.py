@@ -19,7 +19,8 @@ from fused_ops.graph import Graph, sort_for_one_call
 
 Features = Tensor | tuple[Tensor, Tensor | None]
 Size = int | tuple[int | None, int | None] | None
-_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean"}
+_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
+EXTREMES = "max", "min"
 
 
 class SelfTerm(NamedTuple):
@@ -133,7 +134,7 @@ def require_nodes(x: Features, graph: Tensor | Graph, eps: float | Tensor, size:
 
 def require_reduction(reduce: str) -> str:
     if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
-        raise ValueError(f"reduce must be 'sum' or 'mean', got {reduce!r}")
+        raise ValueError(f"reduce must be 'sum', 'mean', 'max' or 'min', got {reduce!r}")
     return _REDUCTIONS[reduce]
 
 

@@ -18,9 +18,7 @@ def gin_aggregate(
     reduce: str = "sum",
     size: Size = None,
 ) -> Tensor:
-    messages = _gather(x, graph)
-    if edge_weight is not None:
-        messages = messages * edge_weight.double().unsqueeze(-1)
+    messages = _weighted(_gather(x, graph), edge_weight)
     return _scatter(messages, x, graph, eps, out_dtype, reduce, size)
 
 
@@ -32,10 +30,13 @@ def gine_aggregate(
     out_dtype: torch.dtype | None = None,
     *,
     relu: bool = True,
+    edge_weight: Tensor | None = None,
+    reduce: str = "sum",
     size: Size = None,
 ) -> Tensor:
     messages = _gather(x, graph) + edge_attr.double()
-    return _scatter(messages.relu() if relu else messages, x, graph, eps, out_dtype, "sum", size)
+    messages = _weighted(messages.relu() if relu else messages, edge_weight)
+    return _scatter(messages, x, graph, eps, out_dtype, reduce, size)
 
 
 def gin_layer(
@@ -78,6 +79,26 @@ def _gather(x: Features, graph: Tensor | Graph) -> Tensor:
     return _pair(x)[0].double().index_select(-2, _edge_index(graph)[0])
 
 
+def _weighted(messages: Tensor, weight: Tensor | None) -> Tensor:
+    if weight is None:
+        return messages
+    is_column = weight.dim() == 2 and weight.shape[1] == 1
+    return messages * (weight if is_column else weight.unsqueeze(-1)).double()
+
+
+def reduce_rows(terms: Tensor, targets: Tensor, size: int, reduce: str) -> Tensor:
+    """Reduces `terms[..., e, :]` into row `targets[e]`. The gradient of a NaN result is torch's."""
+    zeros = terms.new_zeros(*terms.shape[:-2], size, terms.shape[-1])
+    counts = torch.bincount(targets, minlength=size).unsqueeze(-1)
+    if reduce in ("max", "min"):
+        index = targets.unsqueeze(-1).expand_as(terms)
+        # Torch counts the value that it starts from among the ties, unless that is NaN.
+        out = (zeros + torch.nan).scatter_reduce(-2, index, terms, f"a{reduce}", include_self=False)
+        return out.masked_fill(counts == 0, 0)
+    out = zeros.index_add(-2, targets, terms)
+    return out / counts.clamp(min=1) if reduce == "mean" else out
+
+
 def _scatter(
     messages: Tensor,
     x: Features,
@@ -92,11 +113,7 @@ def _scatter(
     num_dst = size[1] if isinstance(size, (tuple, list)) else size
     if num_dst is None:
         num_dst = (x_src if x_dst is None else x_dst).shape[-2]
-    targets = _edge_index(graph)[1]
-    zeros = messages.new_zeros(*messages.shape[:-2], num_dst, messages.shape[-1])
-    out = zeros.index_add(-2, targets, messages)
-    if reduce == "mean":
-        out = out / torch.bincount(targets, minlength=num_dst).clamp(min=1).unsqueeze(-1)
+    out = reduce_rows(messages, _edge_index(graph)[1], num_dst, reduce)
     if x_dst is not None:
         eps = eps.double().reshape(()) if isinstance(eps, Tensor) else eps
         out = out + (1 + eps) * x_dst.double()

@@ -1,0 +1,248 @@
+"""What every reduction over a node's neighbours has in common: its checks and its derivatives.
+
+    out[i] = (1 + self_eps + eps) * x_dst[i]
+             + the reduction, over edges e = (j -> i), of gate(e) * weight[e] * relu(x[j] + attr[e])
+
+Absent operands drop out. Without `self_eps` there is no self term; without `x_dst`, x is its own.
+To its derivatives each reduction is a sum through a gate, divided by a count.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from fused_ops._checks import (
+    TYPE_NAMES,
+    Refusal,
+    check_edge_index,
+    check_eps,
+    check_features,
+    check_operand,
+    parse_float_type,
+    require,
+)
+from fused_ops._torch import Results
+from fused_ops.ops.gate import GATE_DIMS, GATE_FEATURES, NO_GATE, Gate
+from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
+from fused_ops.ops.sort_edges import SortEdges, check_csr
+from fused_ops.ops.terms import Message
+
+# These differentiate into each other, so this module reaches them by their schemas.
+_ops = torch.ops.fused_ops
+Edges = tuple[Tensor, Tensor, Tensor | None, int, bool]  # from `edge_index` to `transposed`
+FlatSelfTerm = tuple[float | None, Tensor | None, Tensor | None]  # self_eps, eps and x_dst
+_NO_SELF_TERM = None, None, None
+_DIMS = {"x": 2, "x_dst": 2, "weight": 1, "attr": 2} | GATE_DIMS
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Neighbours(Operator):
+    x: Tensor
+    edge_index: Tensor
+    csr: Tensor
+    csr_t: Tensor | None
+    num_rows: int
+    transposed: bool
+    out_type: str
+    self_eps: float | None = None
+    eps: Tensor | None = None
+    x_dst: Tensor | None = None
+
+    caches = ("csr_t",)
+
+    def message(self) -> Message:
+        raise NotImplementedError
+
+    def gate(self) -> Gate:
+        """The one that the call itself is given."""
+        return NO_GATE
+
+    def linearised(self) -> tuple[Gate, Tensor | None]:
+        """The gate of the derivatives, and among how many edges each result's is shared."""
+        raise NotImplementedError
+
+    def saved_to_linearise(self, wanted: set[str]) -> Collection[str]:
+        raise NotImplementedError
+
+    def check(self) -> Refusal | None:
+        x, (weight, attr, relu), gate = self.x, self.message(), self.gate()
+        if refusal := check_features("x", x) or check_edge_index(self.edge_index, x.device):
+            return refusal
+        shape, num_edges = x.shape, self.edge_index.shape[1]
+        num_rows, num_cols, width = self.num_rows, shape[-2], shape[-1]
+        with_ids = _needs_ids(weight, attr, gate)
+        if relu and (attr is None or gate is not NO_GATE):
+            return Refusal("relu needs attr and no gate")
+        refusal = check_csr(self.csr, x.device, num_rows, num_cols, num_edges, with_ids)
+        refusal = refusal or self._check_self_term(num_cols, width)
+        if refusal is None and with_ids:
+            refusal = check_operand("weight", weight, x, (num_edges,))
+            refusal = refusal or check_operand("attr", attr, x, (num_edges, width))
+        if refusal is None and gate is not NO_GATE:
+            dtype = parse_float_type(self.out_type)
+            refusal = gate.check(x, num_rows, num_cols, num_edges)
+            refusal = refusal or gate.check_precision(dtype, x, self.x_dst, weight, attr)
+        return refusal
+
+    def _check_self_term(self, num_cols: int, width: int) -> Refusal | None:
+        if self.self_eps is None and (self.eps is not None or self.x_dst is not None):
+            return Refusal("eps and x_dst need self_eps")
+        if self.self_eps is not None and self.x_dst is None and self.num_rows != num_cols:
+            return Refusal("x must have one row per target to be its own x_dst")
+        refusal = None if self.eps is None else check_eps(self.eps, self.x.device)
+        return refusal or check_operand("x_dst", self.x_dst, self.x, (self.num_rows, width))
+
+    def allocate_out(self) -> Tensor:
+        require(self.check())
+        *leading, _, width = self.x.shape
+        # By keyword: torch first tries a positional tuple as an integer, which doubles the time.
+        size, dtype = (*leading, self.num_rows, width), parse_float_type(self.out_type)
+        return self.x.new_empty(size=size, dtype=dtype)
+
+    def plain_messages(self) -> Tensor:
+        """For `decompose`: [..., E, F], before any gate."""
+        dtype, (weight, attr, relu) = parse_float_type(self.out_type), self.message()
+        x = self.x.to(accumulator(dtype, self.x.dtype))
+        messages = x.index_select(-2, self.rows_and_cols()[1].long())
+        messages = messages if attr is None else messages + attr
+        messages = messages.relu() if relu else messages
+        return messages if weight is None else messages * weight.unsqueeze(-1)
+
+    def plain_result(self, reduced: Tensor) -> Tensor:
+        """For `decompose`: adds the self term, and rounds."""
+        if self.self_eps is not None:
+            reduced = reduced + self._self_scale(reduced) * self._self_features().to(reduced.dtype)
+        return reduced.to(parse_float_type(self.out_type))
+
+    def saved(self, wanted: set[str]) -> list[str]:
+        names = []
+        if not wanted.isdisjoint(("x", "attr", "weight")):
+            names += ["edge_index", *self.saved_to_linearise(wanted)]
+        if "x" in wanted:
+            names.append("csr_t")
+        if "x" in wanted or "attr" in wanted:
+            names.append("weight")
+        if "weight" in wanted:
+            names += ["x", "attr"]
+        if "x_dst" in wanted or ("x" in wanted and self.x_dst is None):
+            names.append("eps")
+        if "eps" in wanted:
+            names.append("x" if self.x_dst is None else "x_dst")
+        return names
+
+    def backward(self, wanted: set[str], grad: Tensor, *_: Tensor | None) -> Derivatives:
+        grads = {}
+        if "eps" in wanted and self.eps is not None:
+            dots = _ops.row_dot.default(grad, self._self_features(), None, None)
+            # Autograd casts it to the dtype of eps.
+            grads["eps"] = _ops.col_sum.default(dots.view(dots.numel(), *self.eps.shape))
+        if "x_dst" in wanted and self.x_dst is not None:
+            wide = grad.to(accumulator(grad.dtype, self.x.dtype))
+            grads["x_dst"] = (wide * self._self_scale(wide)).to(self.x_dst.dtype)
+        if wanted.isdisjoint(("x", "attr", "weight")):
+            return grads
+
+        (weight, attr, _relu), (gate, counts) = self.message(), self.linearised()
+        shared = grad if counts is None else grad / counts  # what an open edge receives
+        if "x" in wanted:  # the same sum along the reversed edges, self term and all
+            self_term: FlatSelfTerm = _NO_SELF_TERM
+            if self.self_eps is not None and self.x_dst is None:
+                self_term = self.self_eps, self.eps, None if counts is None else grad
+            edges = self._reversed_edges(_needs_ids(weight, None, gate))
+            grads["x"] = gated_sum(
+                shared, edges, self.x.dtype, weight, None, gate.reversed(), self_term
+            )
+        if "weight" in wanted and weight is not None:
+            dots = _ops.weight_grad.default(shared, *self.rows_and_cols(), self.x, attr, *gate)
+            grads["weight"] = sum_to_weights(dots, weight)
+        if "attr" in wanted and attr is not None:
+            result = grad.dim() - len(attr.shape), TYPE_NAMES[attr.dtype]
+            ends = self.rows_and_cols()
+            grads["attr"] = _ops.attr_grad.default(shared, *ends, weight, *gate, *result)
+        return grads
+
+    def out_tangent(self, tangents: Derivatives) -> Tensor:
+        dtype, (weight, attr, _) = parse_float_type(self.out_type), self.message()
+        exact, (gate, counts) = accumulator(dtype, self.x.dtype), self.linearised()
+        edges = self.edge_index, self.csr, self.csr_t, self.num_rows, self.transposed
+        x = tangents["x"] if "x" in tangents else zero_features(self.x, self.x.shape)
+        total = gated_sum(x, edges, exact, weight, tangents.get("attr"), gate)
+        if "weight" in tangents:
+            total = total + gated_sum(self.x, edges, exact, tangents["weight"], attr, gate)
+        total = total if counts is None else total / counts
+        moved = tangents.get("x" if self.x_dst is None else "x_dst")
+        if self.self_eps is not None and moved is not None:
+            total = total + self._self_scale(total) * moved.to(total.dtype)
+        if "eps" in tangents:
+            scale = tangents["eps"].reshape(()).to(total.dtype)
+            total = total + scale * self._self_features().to(total.dtype)
+        return total.to(dtype)
+
+    def batch(self, size: int, batched: Collection[str]) -> Results:
+        dims = {name: count for name, count in _DIMS.items() if name in self.names}
+        return self.batch_as_leading(size, batched, dims, "attr", "gate_attr")
+
+    def shardings(self) -> list[Sharding]:
+        features = [it for it in ("x", "x_dst", "attr", *GATE_FEATURES) if it in self.names]
+        ((results, arguments),) = self.by_feature(self.x.ndim - 1, *features)
+        return [Sharding([*results] * len(self.result_names), arguments)]
+
+    def rows_and_cols(self) -> tuple[Tensor, Tensor]:
+        return self.edge_index[int(not self.transposed)], self.edge_index[int(self.transposed)]
+
+    def _self_features(self) -> Tensor:
+        return self.x if self.x_dst is None else self.x_dst
+
+    def _self_scale(self, like: Tensor) -> Tensor:
+        scale = like.new_ones(()) + (self.self_eps or 0.0)
+        return scale if self.eps is None else scale + self.eps.reshape(()).to(like.dtype)
+
+    def _reversed_edges(self, with_ids: bool) -> Edges:
+        num_cols, transposed, csr = self.x.shape[-2], not self.transposed, self.csr_t
+        if csr is None:
+            how = transposed, with_ids, False
+            csr = SortEdges(self.edge_index, num_cols, self.num_rows, *how).run()
+        return self.edge_index, csr, None, num_cols, transposed
+
+
+def _needs_ids(weight: Tensor | None, attr: Tensor | None, gate: Gate) -> bool:
+    return not (weight is None and attr is None and gate.attr is None and gate.weight is None)
+
+
+def gated_sum(
+    x: Tensor,
+    edges: Edges,
+    dtype: torch.dtype,
+    weight: Tensor | None,
+    attr: Tensor | None,
+    gate: Gate,
+    self_term: FlatSelfTerm = _NO_SELF_TERM,
+) -> Tensor:
+    """The sum of `gate(e) * weight[e] * (x[j] + attr[e])`."""
+    leading = x, *edges, TYPE_NAMES[dtype], *self_term
+    if gate.best is not None:
+        return _ops.aggregate_winners.default(*leading, weight, attr, *gate)
+    relu_gate = gate.x, gate.attr, gate.by_row
+    return _ops.aggregate.default(*leading, False, weight, attr, False, *relu_gate)
+
+
+def edges_along(cols: Tensor, rows: Tensor, num_cols: int, num_rows: int) -> Edges:
+    """Sorts the edges `cols -> rows`."""
+    edge_index = torch.stack((cols, rows))
+    csr = SortEdges(edge_index, num_rows, num_cols, False, True, False).run()
+    return edge_index, csr, None, num_rows, False
+
+
+def sum_to_weights(dots: Tensor, weight: Tensor) -> Tensor:
+    """The gradient of weights that the leading dimensions of `dots` may share."""
+    if dots.dim() > len(weight.shape):
+        dots = _ops.col_sum.default(dots.reshape(math.prod(dots.shape[:-1]), dots.shape[-1]))
+    return dots.to(weight.dtype)
+
+
+def zero_features(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Node features for an aggregation of edge features alone: one row of zeros, broadcast."""
+    return like.new_zeros(shape[-1]).expand(shape)
