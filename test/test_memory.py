@@ -29,6 +29,7 @@ def soak_calls():
         lambda: ops.edge_gate(x.detach(), edges[0], None, None, None, 0, "float32"),
         lambda: ops.same_edges(edges, edges.int()),
         lambda: fused_ops.Graph(edges, 9),
+        lambda: ops.gather_segments(edges, 1, edges[0, :1], edges.new_zeros(1), None, 5),
         lambda: fused_ops.col_sum(x, 2, torch.float64),
         lambda: fused_ops.gin_aggregate(x, edges, eps, edge_weight=weight),
         lambda: fused_ops.gine_aggregate(x, edges, attr),
