@@ -35,6 +35,9 @@ def soak_calls():
         lambda: fused_ops.gine_aggregate(x, edges, attr),
         lambda: fused_ops.gine_aggregate(x, edges, attr, edge_weight=weight, reduce="max"),
         lambda: pool(attr, edges[0], 9, "mean"),
+        lambda: fused_ops.batch_norm(x, torch.zeros(4), torch.ones(4), training=True, relu=True),
+        lambda: fused_ops.batch_norm(x, torch.zeros(4), torch.ones(4)),
+        lambda: fused_ops.lookup(edges.t(), [x, attr]),
         lambda: fused_ops.gin_layer(x.detach(), edges, square, square[0], square, None),
     ]
 
