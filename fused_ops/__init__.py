@@ -6,7 +6,15 @@ Importing the package registers the operators under `torch.ops.fused_ops`.
 from fused_ops._library import cpu_capability, library_path  # isort: skip (it checks torch's version first)
 from fused_ops import reference
 from fused_ops.graph import Graph
-from fused_ops.ops import batch_norm, col_sum, gin_aggregate, gin_layer, gine_aggregate, lookup
+from fused_ops.ops import (
+    batch_norm,
+    col_sum,
+    gin_aggregate,
+    gin_layer,
+    gine_aggregate,
+    lookup,
+    pool,
+)
 from fused_ops.pyg import explain, patch, unpatch
 from fused_ops.pyg.loader import DataLoader
 
@@ -23,6 +31,7 @@ __all__ = [
     "library_path",
     "lookup",
     "patch",
+    "pool",
     "reference",
     "unpatch",
 ]

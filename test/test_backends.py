@@ -100,8 +100,8 @@ def test_a_thousand_shapes_need_few_kernels(launches):
 
 def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches):
     x = torch.empty(2, 2**31 + 64, dtype=torch.bfloat16, device="meta")
-    csr, options = x.new_empty(5, dtype=torch.int32), (None, None, False, None, None, False)
-    aggregate.aggregate(x, csr, torch.empty_like(x), 1, 0.0, *options, None, None, False)
+    csr = x.new_empty(5, dtype=torch.int32)
+    aggregate.aggregate(x, csr, torch.empty_like(x), 1, 0.0, None, None, "sum")
     assert [key[2] for _, key in launches] == [True, True]
 
 

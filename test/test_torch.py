@@ -38,7 +38,7 @@ def test_ways_of_running():
     assert observed(lambda _: _torch.transforms_active()) == {"grad", "vmap"}
     assert observed(lambda _: _torch.may_carry_tangent()) == {"grad", "vmap", "dual"}
     assert observed(lambda x: _torch.has_tangent([x, None, 1])) == {"grad", "vmap", "dual"}
-    assert observed(lambda _: _torch.has_dispatch_modes()) == {"traced", "selective"}
+    assert observed(lambda _: _torch.is_watched()) == {"traced", "selective"}
     recorded = observed(lambda x: _torch.records_gradient([None, x]))
     assert {"eager", "grad"} <= recorded
     assert "no_grad" not in recorded
@@ -47,9 +47,9 @@ def test_ways_of_running():
 def test_below_autograd_records_nothing(device):
     x, sin = torch.ones(2, device=device, requires_grad=True), torch.ops.aten.sin.default
     keys = torch._C._dispatch_keys(x).remove(torch._C.DispatchKey.ADInplaceOrView)
-    out = _torch.below_autograd(sin, lambda x: x.detach().cos(), keys, [x])
-    assert not out.requires_grad
-    assert torch.equal(out, x.cos() if device == "cuda" else x.sin())
+    route = _torch.route_of(keys)
+    assert route[1:] == (False, device == "cpu", device == "cuda")
+    assert not _torch.below_autograd(sin, route, [x]).requires_grad
 
 
 def test_schemas_are_read():

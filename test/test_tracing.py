@@ -24,17 +24,29 @@ def test_schemas():
         "\n".join(map(str, schemas)),
         """\
 fused_ops::aggregate(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor? weight, Tensor? attr, bool relu, Tensor? gate_x, Tensor? gate_attr, bool gate_by_row) -> Tensor
+fused_ops::aggregate_extreme(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, Tensor? weight, Tensor? attr, bool relu, bool smallest, bool with_ties) -> (Tensor, Tensor, Tensor)
+fused_ops::aggregate_winners(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, Tensor? weight, Tensor? attr, Tensor gate_x, Tensor? gate_attr, Tensor? gate_weight, bool gate_relu, Tensor gate_best, bool gate_by_row) -> Tensor
+fused_ops::attr_grad(Tensor grad, Tensor rows, Tensor cols, Tensor? weight, Tensor? gate_x, Tensor? gate_attr, Tensor? gate_weight, bool gate_relu, Tensor? gate_best, bool gate_by_row, int summed_dims, str out_type) -> Tensor
+fused_ops::batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, float momentum, float eps, bool relu) -> (Tensor, Tensor)
+fused_ops::batch_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor statistics, bool training, bool relu) -> (Tensor, Tensor, Tensor)
+fused_ops::batch_norm_eval(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor running_mean, Tensor running_var, float eps, bool relu) -> (Tensor, Tensor)
 fused_ops::col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor
 fused_ops::cpu_capability() -> str
 fused_ops::edge_gate(Tensor x, Tensor index, Tensor? gate_x, Tensor? gate_index, Tensor? gate_attr, int summed_dims, str out_type) -> Tensor
 fused_ops::follow_edges(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, SymInt num_src, SymInt num_dst, bool with_ids) -> ()
+fused_ops::gather_segments(Tensor source, int dim, Tensor starts, Tensor offsets, Tensor? increments, SymInt size) -> Tensor
 fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu) -> Tensor
+fused_ops::lookup(Tensor codes, Tensor[] tables) -> Tensor
+fused_ops::lookup_backward(Tensor grad, Tensor codes, SymInt[] sizes) -> Tensor
+fused_ops::pool(Tensor x, Tensor graph_ids, SymInt size, str reduce, Tensor? live_rows=None) -> (Tensor, Tensor)
 fused_ops::row_dot(Tensor a, Tensor b, Tensor? a_index, Tensor? b_index) -> Tensor
 fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
 fused_ops::snapshot_edges(Tensor edge_index, SymInt num_src, SymInt num_dst, bool with_ids, bool presorted) -> (Tensor, Tensor)
-fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor""",  # noqa: E501
+fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor
+fused_ops::unpool(Tensor grad, Tensor graph_ids, Tensor? counts, Tensor? gate_x, Tensor? gate_best, Tensor? live_rows) -> Tensor
+fused_ops::weight_grad(Tensor grad, Tensor rows, Tensor cols, Tensor x, Tensor? attr, Tensor? gate_x, Tensor? gate_attr, Tensor? gate_weight, bool gate_relu, Tensor? gate_best, bool gate_by_row) -> Tensor""",  # noqa: E501
     )
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,11 +39,11 @@ class Context(torch.autograd.function.FunctionCtx):
 
 
 transforms_active = torch._C._are_functorch_transforms_active
+_is_jit_tracing, _count_dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 _RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # From this release a C++ std::invalid_argument reaches Python as a RuntimeError.
 LOSES_VALUE_ERRORS = _RELEASE >= (2, 15)
 _Key = torch._C.DispatchKey
-_PYTHON, _CPU, _CUDA = _Key.Python, _Key.CPU, _Key.CUDA
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset - Keys(_Key.BackendSelect)
 
 
@@ -55,9 +55,28 @@ def ends_in_a_list(op: Overload) -> bool:
     return str(op._schema.arguments[-1].type) == "List[Tensor]"
 
 
-def is_intercepted(keys: Keys) -> bool:
-    """Whether a dispatch mode or a tensor subclass will see this call."""
-    return keys.has(_PYTHON)
+class Route(NamedTuple):
+    """Where a call goes after autograd."""
+
+    keys: Keys
+    is_intercepted: bool  # by a dispatch mode or a tensor subclass
+    to_cpu: bool
+    to_cuda: bool
+
+
+_routes: dict[int, Route] = {}
+
+
+def route_of(keys: Keys) -> Route:
+    """Cached, since each question to a key set costs as much as all of this."""
+    route = _routes.get(bits := keys.raw_repr())
+    if route is None:
+        keys = keys & _AFTER_AUTOGRAD
+        first = keys.highestPriorityTypeId()
+        route = _routes[bits] = Route(
+            keys, keys.has(_Key.Python), first == _Key.CPU, first == _Key.CUDA
+        )
+    return route
 
 
 def may_carry_tangent() -> bool:
@@ -78,20 +97,13 @@ def records_gradient(args: Sequence[object]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
-def below_autograd(
-    op: Overload, on_cuda: Callable[..., Results], keys: Keys, args: Sequence[object]
-) -> Results:
-    """Goes on from a kernel that was given `keys`. `on_cuda` is the operator's CUDA kernel."""
-    keys = keys & _AFTER_AUTOGRAD
-    following = keys.highestPriorityTypeId()
-    if following == _CUDA:  # redispatching would only convert the arguments to C++ and back
-        return on_cuda(*args)
+def below_autograd(op: Overload, route: Route, args: Sequence[object]) -> Results:
     try:
         with without_autograd():
-            return op.redispatch(keys, *args)
+            return op.redispatch(route.keys, *args)
     except RuntimeError as error:
         # Short of memory, the C++ kernels fail only on a bad argument.
-        if LOSES_VALUE_ERRORS and following == _CPU and "memory" not in str(error):
+        if LOSES_VALUE_ERRORS and route.to_cpu and "memory" not in str(error):
             raise ValueError(str(error)) from None
         raise
 
@@ -135,8 +147,9 @@ def is_being_loaded(tensor: Tensor) -> bool:
     return getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
 
 
-def has_dispatch_modes() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
+def is_watched() -> bool:
+    """By a compiler, a tracer or a dispatch mode."""
+    return torch.compiler.is_compiling() or _is_jit_tracing() or _count_dispatch_modes() > 0
 
 
 def count_flops(op: Overload, formula: Callable[..., int]) -> None:
@@ -160,7 +173,7 @@ def runs_plainly() -> bool:
     """
     if torch.compiler.is_compiling() or transforms_active():
         return False
-    return not torch._C._len_torch_dispatch_stack() or not any(
+    return not _count_dispatch_modes() or not any(
         type(mode).__module__.startswith("torch.") and "flop_counter" not in type(mode).__module__
         for mode in _python_dispatch._get_current_dispatch_mode_stack()
     )

@@ -6,5 +6,14 @@ from fused_ops.ops.col_sum import col_sum
 from fused_ops.ops.gin_aggregate import gin_aggregate, gine_aggregate
 from fused_ops.ops.gin_layer import gin_layer
 from fused_ops.ops.lookup import lookup
+from fused_ops.ops.pool import pool
 
-__all__ = ["batch_norm", "col_sum", "gin_aggregate", "gin_layer", "gine_aggregate", "lookup"]
+__all__ = [
+    "batch_norm",
+    "col_sum",
+    "gin_aggregate",
+    "gin_layer",
+    "gine_aggregate",
+    "lookup",
+    "pool",
+]

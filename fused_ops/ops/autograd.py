@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fused_ops import _torch
-from fused_ops._torch import Keys, Results
+from fused_ops._torch import Results, Route
 from fused_ops.ops.operator import Derivatives, Operator
 
 
@@ -32,22 +32,22 @@ class _Context(_torch.Context):
 
 
 def differentiable(
-    kind: type[Operator], below_autograd: Callable[..., Results]
-) -> Callable[[Keys, bool, Sequence[object]], Results]:
-    """A function of the dispatch keys, whether there may be tangents, and the arguments."""
+    kind: type[Operator], below_autograd: Callable[[Route, Sequence[object]], Results]
+) -> Callable[[Route, bool, Sequence[object]], Results]:
+    """A function of the route, whether there may be tangents, and the arguments."""
     last = len(kind.names) - 1 if _torch.ends_in_a_list(kind.op) else None
     num_results = len(kind.result_names)
 
     def arguments(slots: Sequence[object]) -> Sequence[object]:
         return slots if last is None else [*slots[:last], list(slots[last:])]
 
-    def forward(ctx: _Context, keys: Keys, tangents: bool, *slots: object) -> Results:
+    def forward(ctx: _Context, route: Route, tangents: bool, *slots: object) -> Results:
         values = arguments(slots)
         if _torch.transforms_active():
             with torch.enable_grad(), _torch.tangents_enabled():  # for the levels further out
-                out = below_autograd(keys, *values)
+                out = below_autograd(route, values)
         else:
-            out = below_autograd(keys, *values)
+            out = below_autograd(route, values)
 
         names = kind.names[: len(slots)] + kind.names[-1:] * (len(slots) - len(kind.names))
         ctx.names, ctx.wanted = names, set(itertools.compress(names, ctx.needs_input_grad[2:]))
@@ -107,9 +107,9 @@ def differentiable(
     namespace = {it.__name__: staticmethod(it) for it in methods}
     function = type(kind.__name__, (_torch.Function,), namespace)
 
-    def apply(keys: Keys, tangents: bool, values: Sequence[object]) -> Results:
+    def apply(route: Route, tangents: bool, values: Sequence[object]) -> Results:
         if last is not None:
             values = *values[:last], *cast("list[Tensor]", values[last])
-        return _torch.apply(function, keys, tangents, *values)
+        return _torch.apply(function, route, tangents, *values)
 
     return apply

@@ -6,7 +6,7 @@ An instance is one call, and its fields are the arguments of the schema that C++
 import importlib
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ class Sharding(NamedTuple):
 class Operator:
     op: ClassVar[_torch.Overload]
     names: ClassVar[tuple[str, ...]]
+    read_values: ClassVar["attrgetter[tuple[object, ...]]"]
     # Arguments that may be at hand in one run and not in the next. Checkpointing needs both runs
     # to save the same tensors, so these are held directly.
     caches: ClassVar[Collection[str]] = ()
@@ -110,21 +111,20 @@ class Operator:
         """Of matrix products, which are all that FlopCounterMode counts."""
         return 0
 
-    def values(self) -> list[object]:
-        return [getattr(self, name) for name in self.names]
+    def values(self) -> Sequence[object]:
+        return type(self).read_values(self)
 
     def replace(self, **changes: object) -> Self:
         return type(self)(**{name: getattr(self, name) for name in self.names} | changes)
 
     def dispatch(self) -> Results:
         """The one way to a kernel."""
-        if _torch.cannot_hold_our_operators():
-            return self.decompose()
         values = self.values()
-        if not torch.compiler.is_compiling() and (
-            type(values[0]) is not Tensor or _torch.has_dispatch_modes()
-        ):
-            values = introduce(type(self), values)  # inference mode skips the Autograd kernel
+        if _torch.is_watched() or type(values[0]) is not Tensor:
+            if _torch.cannot_hold_our_operators():
+                return self.decompose()
+            if not torch.compiler.is_compiling():  # inference mode skips the Autograd kernel
+                values = introduce(type(self), values)
         return self.op(*values)
 
     def run(self) -> Tensor:

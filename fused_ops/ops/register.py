@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
 import torch
@@ -26,6 +27,7 @@ def register(op: _torch.Overload) -> Callable[[type[Kind]], type[Kind]]:
     def decorate(kind: type[Kind]) -> type[Kind]:
         dataclasses.dataclass(kind, eq=False, repr=False)
         kind.op, kind.names = op, _torch.argument_names(op)
+        kind.read_values = attrgetter(*kind.names)
         OPERATORS.append(kind)
         if kind.allocate is Operator.allocate:  # a composite, which has no kernel of its own
             for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
@@ -55,33 +57,38 @@ def _register_kernels(kind: type[Operator]) -> None:
             call.launch(*out or ())
         return out  # type: ignore[return-value]
 
-    def below_autograd(keys: _torch.Keys, *values: object) -> Results:
-        return _torch.below_autograd(op, on_cuda, keys, values)
+    def below_autograd(route: _torch.Route, values: Sequence[object]) -> Results:
+        # Redispatching to a Python kernel would only convert the arguments to C++ and back.
+        return on_cuda(*values) if route.to_cuda else _torch.below_autograd(op, route, values)
 
     function = differentiable(kind, below_autograd)
     differentiates = hasattr(kind, "backward")
     decomposes = kind.decompose is not Operator.decompose
 
     def with_autograd(keys: _torch.Keys, *values: object) -> Results:
+        route = _torch.route_of(keys)
         # A traced graph opens dual levels without telling Python.
-        tangents = _torch.may_carry_tangent()
-        if _torch.is_intercepted(keys):
+        tangents = route.is_intercepted or _torch.may_carry_tangent()
+        if route.is_intercepted:
             if decomposes and _torch.cannot_hold_our_operators():
                 return kind(*values).decompose()
-            values, tangents = tuple(introduce(kind, values)), True
+            values = tuple(introduce(kind, values))
         if tangents or _torch.records_gradient(values):
             if differentiates:
-                return function(keys, tangents, values)
+                return function(route, tangents, values)
             if _torch.records_gradient(values) or _torch.has_tangent(values):
                 return kind(*values).decompose()
-        return _torch.below_autograd(op, on_cuda, keys, values)
+        return below_autograd(route, values)
+
+    def restoring_errors(keys: _torch.Keys, *values: object) -> Results:
+        return below_autograd(_torch.route_of(keys), values)
 
     library.impl(op, lambda *values: kind(*values).allocate(), "Meta")
     library.impl(op, on_cuda, "CUDA")
     if differentiates or decomposes:
         library.impl(op, with_autograd, "Autograd", with_keyset=True)
-    if _torch.LOSES_VALUE_ERRORS:  # every call passes this key, and that function restores them
-        library.impl(op, below_autograd, "BackendSelect", with_keyset=True)
+    if _torch.LOSES_VALUE_ERRORS:  # a call that skips autograd still passes this key
+        library.impl(op, restoring_errors, "BackendSelect", with_keyset=True)
 
 
 def _register_batching(kind: type[Operator]) -> None:
