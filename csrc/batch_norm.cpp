@@ -99,8 +99,11 @@ class Batch {
     Tensor out = allocate({rows_, width}, type_);
     if (out.numel() == 0) return out;
     job.out = {out.data_ptr(), job.x.dtype, width};
-    for_each_range(live, kCost * width,
-                   [&](int64_t begin, int64_t end) { loop(job, {begin, end, 0, width}); });
+    // Backwards, a block at a time, to meet first what the sums have left in the cache.
+    const int64_t block = cpu::ceil_div(kBlockElements, width);
+    for_each_range(live, kCost * width, [&](int64_t begin, int64_t end) {
+      for (; end > begin; end -= block) loop(job, {std::max(begin, end - block), end, 0, width});
+    });
     std::memset(job.out.from(live).data, 0, (rows_ - live) * width * size_of(job.out.dtype));
     return out;
   }
@@ -110,6 +113,7 @@ class Batch {
 
  private:
   static constexpr int64_t kCost = 4;  // operations for each element
+  static constexpr int64_t kBlockElements = 1 << 16;
 
   ScalarType type_;
   int64_t rows_;

@@ -49,7 +49,8 @@ def parse_float_type(name: str) -> torch.dtype:
 
 
 def check_floats(name: str, value: Tensor, device: torch.device | None = None) -> Refusal | None:
-    return check_tensor(name, value, device) or check_float_dtype(name, value.dtype)
+    refusal = check_tensor(name, value, device)
+    return refusal if refusal or value.dtype in FLOATS else check_float_dtype(name, value.dtype)
 
 
 def check_features(name: str, value: Tensor, device: torch.device | None = None) -> Refusal | None:

@@ -54,6 +54,7 @@ def test_below_autograd_records_nothing(device):
 
 def test_schemas_are_read():
     assert _torch.argument_names(torch.ops.aten.cat.default) == ("tensors", "dim")
+    assert _torch.tensor_arguments(torch.ops.aten.clamp.Tensor)[::2] == [(0, "self"), (2, "max")]
     assert _torch.ends_in_a_list(torch.ops.aten.hstack.default)
     assert not _torch.ends_in_a_list(torch.ops.aten.cat.default)
     assert _torch.records_gradient([[torch.ones(1, requires_grad=True)]])
@@ -88,8 +89,9 @@ def test_every_kind_of_hook_is_seen():
     for add in adders:
         module._is_full_backward_hook = shared._global_is_full_backward_hook = None
         with add(lambda *_: None):
-            assert _torch.has_hooks(module), add
-        assert not _torch.has_hooks(module)
+            assert _torch.has_own_hooks(module, nn.ReLU) != _torch.has_global_hooks(), add
+        assert not _torch.has_own_hooks(module, nn.ReLU)
+        assert not _torch.has_global_hooks()
     shared._global_is_full_backward_hook = None
 
 

@@ -139,6 +139,9 @@ class Launch:
     def __init__(self, kernel: "Kernel", layouts: Sequence[Layout | None], **settings: Any) -> None:
         self.kernel, self._layouts, self._settings = kernel, layouts, settings
         self._strides = [layout and layout.strides for layout in layouts]
+        self._absent: list[object] = [None] * len(layouts)
+        self._present = [(n, it.strides) for n, it in enumerate(layouts) if it and not it.tensors]
+        self._tuples = [n for n, it in enumerate(layouts) if it and it.tensors]
         bound = _INT32_BOUND // settings.get("VEC", 1)  # sizes may count vectors
         wide = any(max(strides) >= bound for strides in self._strides if strides)
         self._wide_from = -math.inf if wide else bound
@@ -148,8 +151,8 @@ class Launch:
         """Runs on the current stream of the first tensor's device."""
         if programs > _MAX_PROGRAMS:
             raise ValueError(f"the input needs {programs} GPU programs, more than one launch has")
-        operands = zip(tensors, self._strides, strict=False)
         if INTERPRETED:
+            operands = zip(tensors, self._strides, strict=False)
             plain = [(it, *strides) if strides else it for it, strides in operands]
             constants = {name: value for name, value in self._settings.items() if name.isupper()}
             self.kernel.jit[(programs,)](*plain, *scalars, **constants)
@@ -159,16 +162,12 @@ class Launch:
         if has_siblings and device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(programs, scalars, *tensors)
-        addresses = [
-            None
-            if it is None
-            else tuple(map(Tensor.data_ptr, it))
-            if type(it) is tuple
-            else (it.data_ptr(), *strides)
-            if strides
-            else it.data_ptr()
-            for it, strides in operands
-        ]
+        addresses = self._absent.copy()
+        for place, strides in self._present:
+            address = tensors[place].data_ptr()
+            addresses[place] = (address, *strides) if strides else address
+        for place in self._tuples:
+            addresses[place] = tuple(map(Tensor.data_ptr, tensors[place]))
         run(programs, 1, 1, stream_of(device), *before, *addresses, *scalars, *after)
 
     def key(self, scalars: Scalars) -> Key:

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -51,6 +52,12 @@ def argument_names(op: Overload) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
 
 
+def tensor_arguments(op: Overload) -> list[tuple[int, str]]:
+    """The places and names of those that are a tensor, or may be one."""
+    arguments = enumerate(op._schema.arguments)
+    return [(n, it.name) for n, it in arguments if str(it.type) in ("Tensor", "Optional[Tensor]")]
+
+
 def ends_in_a_list(op: Overload) -> bool:
     return str(op._schema.arguments[-1].type) == "List[Tensor]"
 
@@ -95,6 +102,12 @@ def has_tangent(args: Sequence[object]) -> bool:
 def records_gradient(args: Sequence[object]) -> bool:
     """Of tensors, and of lists of them."""
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def skipping_idle_autograd() -> AbstractContextManager[object]:
+    """Where it could record nothing, calls in this context skip our Python Autograd kernels."""
+    idle = not (torch.is_grad_enabled() or may_carry_tangent() or is_watched())
+    return without_autograd() if idle else nullcontext()
 
 
 def below_autograd(op: Overload, route: Route, args: Sequence[object]) -> Results:
@@ -276,24 +289,24 @@ def part(module: nn.Module, name: str) -> Any:
 
 def is_from(method: object, owner: type) -> bool:
     """Whether it was written in the module of `owner`. `functools.wraps` cannot feign that."""
-    return getattr(method, "__globals__", {}).get("__name__") == owner.__module__
+    return type(method) is FunctionType and method.__globals__.get("__name__") == owner.__module__
 
 
-def has_own_hooks(module: nn.Module) -> bool:
+def has_own_hooks(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling a module of that class does anything but run the `forward` it came with."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
-        or not is_from((kind := class_of(module)).forward, kind)
+        or not is_from(kind.forward, kind)
     )
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` does anything but run the `forward` that its class came with."""
+def has_global_hooks() -> bool:
     shared = nn.modules.module
-    return has_own_hooks(module) or bool(
+    return bool(
         shared._global_forward_hooks
         or shared._global_forward_pre_hooks
         or shared._global_backward_hooks

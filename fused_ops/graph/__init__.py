@@ -36,6 +36,7 @@ class Graph:
     # Only the graphs that the package makes for itself depart from these.
     _is_snapshot = True  # or else `_edge_index` is the caller's own tensor, for one call
     _with_ids = True
+    _on_one_stream = False
     _sorted_axis: int | None = None  # the row of `_edge_index` that is ascending already
 
     def __init__(self, edge_index: Tensor, size: int | tuple[int, int]) -> None:
@@ -115,7 +116,9 @@ class Graph:
         return graph
 
     def _keep_by_source(self, csr: Tensor | None) -> None:
-        stream = _torch.current_stream(csr) if csr is not None and can_keep(csr) else None
+        stream = None
+        if csr is not None and not self._on_one_stream and can_keep(csr):
+            stream = _torch.current_stream(csr)
         self._by_source_ready, self._by_source = None if stream is None else (stream, None), csr
 
     def _sorted_by_source(self) -> Tensor:
@@ -156,7 +159,7 @@ def sort_to_keep(
     """Unlike the constructor it never waits for a GPU, where a bad index ends in an assertion."""
     snapshot, csr = _snapshot_edges(edge_index, *size, with_ids, sorted_axis == 1)
     graph = _assemble(snapshot, size, csr)
-    graph._with_ids, graph._sorted_axis = with_ids, sorted_axis
+    graph._with_ids, graph._sorted_axis, graph._on_one_stream = with_ids, sorted_axis, True
     return graph
 
 
@@ -164,7 +167,9 @@ def sorted_edges(graph: Graph, for_backward: bool) -> tuple[Tensor, Tensor, Tens
     """`edge_index`, `csr` and `csr_t`. Without the last, the backward pass sorts for itself."""
     if not (for_backward and graph._is_snapshot):
         return graph._edge_index, graph._by_target, None
-    csr_t = graph._sorted_by_source() if can_keep(graph._edge_index) else graph._by_source
+    csr_t = graph._by_source
+    if (csr_t is None or graph._by_source_ready is not None) and can_keep(graph._edge_index):
+        csr_t = graph._sorted_by_source()
     return graph._edge_index, graph._by_target, csr_t
 
 

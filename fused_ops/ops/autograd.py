@@ -24,9 +24,8 @@ class Unsaved(NamedTuple):
 
 
 class _Context(_torch.Context):
-    names: Sequence[str]  # of each slot
     wanted: set[str]
-    slots: list[object]  # then the results; with an Unsaved for each tensor
+    slots: list[object]  # then the results; with an Unsaved or None for each tensor
     tensor_places: list[int]
     saved_places: list[int]
 
@@ -35,47 +34,50 @@ def differentiable(
     kind: type[Operator], below_autograd: Callable[[Route, Sequence[object]], Results]
 ) -> Callable[[Route, bool, Sequence[object]], Results]:
     """A function of the route, whether there may be tangents, and the arguments."""
-    last = len(kind.names) - 1 if _torch.ends_in_a_list(kind.op) else None
-    num_results = len(kind.result_names)
+    names, caches, result_names = kind.names, kind.caches, kind.result_names
+    last, num_results = (
+        len(names) - 1 if _torch.ends_in_a_list(kind.op) else None,
+        len(result_names),
+    )
+    # The results are counted from the end, after a list of any length.
+    named_tensors = [*_torch.tensor_arguments(kind.op), *enumerate(result_names, -num_results)]
 
     def arguments(slots: Sequence[object]) -> Sequence[object]:
         return slots if last is None else [*slots[:last], list(slots[last:])]
 
     def forward(ctx: _Context, route: Route, tangents: bool, *slots: object) -> Results:
         values = arguments(slots)
-        if _torch.transforms_active():
+        if tangents and _torch.transforms_active():
             with torch.enable_grad(), _torch.tangents_enabled():  # for the levels further out
                 out = below_autograd(route, values)
         else:
             out = below_autograd(route, values)
 
-        names = kind.names[: len(slots)] + kind.names[-1:] * (len(slots) - len(kind.names))
-        ctx.names, ctx.wanted = names, set(itertools.compress(names, ctx.needs_input_grad[2:]))
-        needed = kind(*values).saved(ctx.wanted)
-        results = (out,) if isinstance(out, Tensor) else out
-        ctx.slots, tensors = [*slots, *results], {}
-        ctx.saved_places = saved_places = []
-        for place, name in enumerate((*names, *kind.result_names)):
-            value = ctx.slots[place]
-            if value is None or not isinstance(value, Tensor):
-                continue
-            if name in kind.caches:
-                ctx.slots[place] = value if name in needed else None
-                continue
-            tensors[place] = value
-            if name in needed:
-                ctx.slots[place] = None
+        results, tensors = out if isinstance(out, tuple) else (out,), named_tensors
+        wanted = ctx.wanted = set(itertools.compress(names, ctx.needs_input_grad[2:]))
+        if last is not None:
+            tensors = [*tensors, *((place, names[last]) for place in range(last, len(slots)))]
+            wanted.update(names[last:] if any(ctx.needs_input_grad[2 + last :]) else ())
+        needed, given = kind(*values).saved(wanted), cast("list[Tensor]", [*slots, *results])
+        kept = ctx.slots = [*given]
+        saved_places = ctx.saved_places = []
+        for place, name in tensors:
+            if place >= len(slots) or (tensor := given[place]) is None:
+                continue  # the dispatcher drops trailing arguments that have their defaults
+            if name not in needed:
+                kept[place] = None if name in caches else Unsaved(tensor.shape, tensor.dtype)
+            elif name not in caches:
+                kept[place] = None
                 saved_places.append(place)
-            else:
-                ctx.slots[place] = Unsaved(value.shape, value.dtype)
-        if kind.constant_results:
-            named = dict(zip(kind.result_names, results, strict=True))
-            ctx.mark_non_differentiable(*[named[name] for name in kind.constant_results])
-        ctx.save_for_backward(*[tensors[place] for place in saved_places])
-        if tangents:
-            ctx.tensor_places = list(tensors)
-            ctx.save_for_forward(*tensors.values())
+        ctx.save_for_backward(*[given[place] for place in saved_places])
         ctx.set_materialize_grads(False)
+        if kind.constant_results:
+            named = dict(zip(result_names, results, strict=True))
+            ctx.mark_non_differentiable(*[named[name] for name in kind.constant_results])
+        if tangents:
+            places = (n for n, name in tensors if n < len(slots) and name not in caches)
+            ctx.tensor_places = [place for place in places if given[place] is not None]
+            ctx.save_for_forward(*[given[place] for place in ctx.tensor_places])
         return out
 
     def restored(ctx: _Context, places: list[int], tensors: Sequence[Tensor]) -> Operator:
@@ -83,17 +85,20 @@ def differentiable(
         for place, tensor in zip(places, tensors, strict=True):
             slots[place] = tensor
         call = kind(*arguments(slots[:-num_results]))
-        results = cast("list[Tensor]", slots[-num_results:])
-        call.results = dict(zip(kind.result_names, results, strict=True))
+        call.results = dict(
+            zip(result_names, cast("list[Tensor]", slots[-num_results:]), strict=True)
+        )
         return call
 
     def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         call, found = restored(ctx, ctx.saved_places, ctx.saved_tensors), Derivatives()
         if grads[0] is not None or any(it is not None for it in grads):
-            found = call.backward(ctx.wanted, *grads)
-        if last is None or kind.names[last] not in found:
-            return None, None, *map(found.get, ctx.names)
-        return None, None, *map(found.get, ctx.names[:last]), *found[kind.names[last]]
+            with _torch.skipping_idle_autograd():
+                found = call.backward(ctx.wanted, *grads)
+        if last is None:
+            return None, None, *map(found.get, names)
+        listed = found.get(names[last], [None] * len(ctx.slots))  # autograd drops spare Nones
+        return None, None, *map(found.get, names[:last]), *listed
 
     def jvp(ctx: _Context, _: None, __: None, *tangents: Tensor | None) -> object:
         given = zip(kind.names, arguments(tangents), strict=False)

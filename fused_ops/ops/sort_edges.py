@@ -108,18 +108,20 @@ class FollowEdges(Operator):
     result_names = ()
 
     def allocate(self) -> None:
-        require(check_edge_index(self.edge_index) or _check_nodes(self.num_src, self.num_dst))
-        shape, device = self.edge_index.shape, self.edge_index.device
-        shapes = [
-            (self.snapshot, shape),
-            (self.csr, (csr_length(self.num_dst, shape[1], self.with_ids),)),
-            (self.csr_t, (csr_length(self.num_src, shape[1], self.with_ids),)),
-        ]
-        for it, wanted in shapes:
-            if it is not None and not (
-                (it.shape, it.dtype, it.device) == (wanted, torch.int32, device)
-                and it.is_contiguous()
-                and it.storage_offset() == 0
+        edges, with_ids = self.edge_index, self.with_ids
+        require(check_edge_index(edges) or _check_nodes(self.num_src, self.num_dst))
+        num_edges, device = edges.shape[1], edges.get_device()
+        for held, length in (
+            (self.snapshot, 2 * num_edges),
+            (self.csr, csr_length(self.num_dst, num_edges, with_ids)),
+            (self.csr_t, csr_length(self.num_src, num_edges, with_ids)),
+        ):
+            if held is not None and not (
+                held.numel() == length
+                and held.dtype is torch.int32
+                and held.get_device() == device
+                and held.is_contiguous()
+                and held.storage_offset() == 0
             ):
                 raise ValueError("snapshot, csr and csr_t must come from edges of these sizes")
 

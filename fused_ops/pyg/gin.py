@@ -149,8 +149,12 @@ def _whole_network(
     if message.needs_ids() or plan.reduction not in ("sum", "mean"):
         return "as usual with this message or reduction"
     if torch.is_grad_enabled():  # the usual cases, before the slower look at everything
-        linear = None if x.requires_grad else first_linear(network)
-        if x.requires_grad or (linear is not None and linear.weight.requires_grad):
+        eps = plan.nodes.self_term and plan.nodes.self_term.eps
+        if x.requires_grad or (isinstance(eps, Tensor) and eps.requires_grad):
+            return IN_TRAINING
+        if (linear := first_linear(network)) is not None and _torch.part(
+            linear, "weight"
+        ).requires_grad:
             return IN_TRAINING
     if not torch.compiler.is_compiling() and _torch.has_function_modes():
         return "a function mode is active"

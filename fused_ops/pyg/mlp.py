@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeGuard, TypeVar
+from typing import cast
 
 import torch
 import torch_geometric.nn as pyg
@@ -11,87 +11,91 @@ from torch.nn import functional
 
 from fused_ops import _torch
 from fused_ops.ops.batch_norm import BatchNorm, batch_norm
+from fused_ops.ops.batch_norm_backward import check_batch
 from fused_ops.ops.gin_layer import Linear, Mlp
 from fused_ops.ops.operator import accumulator
 
-Step = Callable[[Tensor], Tensor]
-Module = TypeVar("Module", bound=nn.Module)
+Part = Callable[[Tensor], Tensor]
+# A part, and its class if it is one that we know and is sure to do no more than that.
+Step = tuple[type | None, Part]
 _LINEARS = (nn.Linear, pyg.Linear)
 _NORM_PARTS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 # Under these numbers of elements, the Python around our batch norm costs more than it saves.
-_LEAST_ON_A_CPU, _LEAST_ON_A_GPU = 1 << 15, 1 << 24
+_LEAST_ON_A_CPU, _LEAST_ON_A_GPU = 1 << 16, 1 << 24
 
 
-def _is_plain(step: object, *kinds: type[Module]) -> TypeGuard[Module]:
-    # The type comes first: a lazy module's hook removes itself, which would break Dynamo's guard.
-    return _torch.class_of(step) in kinds and not _torch.has_hooks(step)  # type: ignore[arg-type]
+def _plain_class(part: Part) -> type | None:
+    kind = _torch.class_of(part)
+    # The class comes first: a lazy module's hook removes itself, which would break Dynamo's guard.
+    return (
+        None if kind not in _KNOWN or _torch.has_own_hooks(cast("nn.Module", part), kind) else kind
+    )
 
 
-def first_linear(module: Step) -> nn.Linear | None:
+def first_linear(module: Part) -> nn.Linear | None:
     """The Linear that the input goes straight into."""
-    if _is_plain(module, *_LINEARS):
-        return module
-    if not _is_plain(module, nn.Sequential, pyg.MLP):
-        return None
-    parts = _torch.children(module if isinstance(module, nn.Sequential) else module.lins)
-    return first_linear(parts[0]) if parts else None
+    kind = None if _torch.has_global_hooks() else _plain_class(module)
+    if kind is nn.Sequential or kind is pyg.MLP:
+        holder = cast("nn.Module", module)
+        parts = _torch.children(holder if kind is nn.Sequential else _torch.part(holder, "lins"))
+        return first_linear(parts[0]) if parts else None
+    return cast("nn.Linear", module) if kind in _LINEARS else None
 
 
-def read_mlp(module: Step, x: Tensor) -> Mlp | None:
+def read_mlp(module: Part, x: Tensor) -> Mlp | None:
     """The two Linears and whether a ReLU comes last, if `module` is that and no more on `x`."""
     linears: list[Linear] = []
     rectified = False
-    for step in _steps(module):
-        if _is_plain(step, *_LINEARS) and (rectified or not linears):
-            linears.append(Linear(_torch.part(step, "weight"), _torch.part(step, "bias")))
+    for kind, part in _steps(module):
+        if kind in _LINEARS and (rectified or not linears):
+            linear = cast("nn.Module", part)
+            linears.append(Linear(_torch.part(linear, "weight"), _torch.part(linear, "bias")))
             rectified = False
-        elif _is_plain(step, nn.ReLU) and linears:
+        elif kind is nn.ReLU and linears:
             rectified = True
-        elif _is_plain(step, nn.BatchNorm1d) and linears and not rectified:
+        elif kind is nn.BatchNorm1d and linears and not rectified and linears[-1].scale is None:
+            norm = cast("nn.BatchNorm1d", part)
+            mean, variance = norm.running_mean, norm.running_var
             # On more dimensions a batch norm takes the nodes for its channels.
-            mean, variance = step.running_mean, step.running_var
-            if step.training or mean is None or variance is None or x.dim() != 2:
+            if norm.training or mean is None or variance is None or x.dim() != 2:
                 return None
-            if linears[-1].scale is not None:
-                return None
-            scale = torch.rsqrt(variance.to(accumulator(variance.dtype)) + step.eps)
-            scale = scale if step.weight is None else scale * step.weight
-            shift = -mean * scale if step.bias is None else step.bias - mean * scale
+            scale = torch.rsqrt(variance.to(accumulator(variance.dtype)) + norm.eps)
+            scale = scale if norm.weight is None else scale * norm.weight
+            shift = -mean * scale if norm.bias is None else norm.bias - mean * scale
             linears[-1] = Linear(linears[-1].weight, linears[-1].bias, scale, shift)
         else:
             return None
-    if len(linears) != 2 or any(type(it.weight) is nn.UninitializedParameter for it in linears):
+    if len(linears) != 2 or nn.UninitializedParameter in (
+        type(linears[0].weight),
+        type(linears[1].weight),
+    ):
         return None
     return Mlp(linears[0], linears[1], rectified)
 
 
-def run_with_our_norms(module: Step, x: Tensor) -> Tensor:
+def run_with_our_norms(module: Part, x: Tensor) -> Tensor:
     """`module(x)`, where a batch norm and a ReLU after it are one call, if that is faster."""
     least = _LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU
-    if torch.compiler.is_compiling() or x.dim() != 2 or _torch.has_function_modes():
-        return module(x)
-    if x.numel() < least // 16:  # few networks widen by more, and looking costs time too
+    # Few networks widen their input by more than this, and looking costs time too.
+    if torch.compiler.is_compiling() or x.numel() < least // 16 or _torch.has_function_modes():
         return module(x)
     steps = _steps(module)[::-1]
     while steps:
-        step = steps.pop()
-        if _is_plain(step, nn.BatchNorm1d) and _fits(step, x, least):
-            relu = bool(steps) and _is_plain(steps[-1], nn.ReLU) and bool(steps.pop())
-            x = _normalise(step, x, relu)
+        kind, part = steps.pop()
+        if kind is nn.BatchNorm1d and _fits(norm := cast("nn.BatchNorm1d", part), x, least):
+            relu = bool(steps) and steps[-1][0] is nn.ReLU and bool(steps.pop())
+            x = _normalise(norm, x, relu)
         else:
-            x = step(x)
+            x = part(x)
     return x
 
 
 def _fits(norm: nn.BatchNorm1d, x: Tensor, least: int) -> bool:
-    vectors = [it for it in (norm.weight, norm.bias, norm.running_mean) if it is not None]
-    return (
-        isinstance(x, Tensor)
-        and all(_torch.is_ordinary(it) and it.device == x.device for it in (x, *vectors))
-        and x.is_floating_point()
-        and x.dim() == 2
-        and x.numel() >= least
-    )
+    if not _torch.is_ordinary(x) or x.dim() != 2 or x.numel() < least:
+        return False
+    vectors = {name: _torch.part(norm, name) for name in _NORM_PARTS[:-1]}
+    ordinary = all(it is None or _torch.is_ordinary(it) for it in vectors.values())
+    return ordinary and check_batch(x, None, **vectors) is None
 
 
 def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
@@ -107,23 +111,27 @@ def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
     return call.dispatch()[0]
 
 
-def _steps(module: Step) -> list[Step]:
+def _steps(module: Part) -> list[Step]:
     """What `module` applies, in order, less what does nothing."""
-    kind = _torch.class_of(module)
-    if kind not in _CONTAINERS or _torch.has_hooks(module):  # type: ignore[arg-type]
-        return [module]
-    return [
-        step
-        for part in _CONTAINERS[kind](module)
-        for step in ([part] if part is module else _steps(part))
-    ]
+    if _torch.has_global_hooks():
+        return [(None, module)]
+    steps, waiting = [], [module]
+    while waiting:
+        part = waiting.pop()
+        kind = _plain_class(part)
+        inner = _CONTAINERS[kind](part) if kind in _CONTAINERS else None
+        if inner is None:
+            steps.append((kind, part))
+        else:
+            waiting += inner[::-1]
+    return steps
 
 
-def _parts_of_mlp(mlp: pyg.MLP) -> list[Step]:
+def _parts_of_mlp(mlp: pyg.MLP) -> list[Part] | None:
     linears, parts = _torch.children(mlp.lins), []
     norms, acts = _torch.children(mlp.norms), [] if mlp.act is None else [mlp.act]
     if mlp.supports_norm_batch:
-        return [mlp]
+        return None
     for place, linear in enumerate(linears):
         parts.append(linear)
         if place < len(norms):
@@ -133,10 +141,12 @@ def _parts_of_mlp(mlp: pyg.MLP) -> list[Step]:
     return parts
 
 
-_CONTAINERS: dict[type, Callable[..., list[Step]]] = {
+# The parts of each, or None where it must run itself.
+_CONTAINERS: dict[type | None, Callable[..., list[Part] | None]] = {
     nn.Sequential: _torch.children,
     nn.Identity: lambda _: [],
-    nn.Dropout: lambda it: [it] if it.training and it.p > 0 else [],
-    pyg.BatchNorm: lambda it: [it] if it.allow_single_element and it.training else [it.module],
+    nn.Dropout: lambda it: None if it.training and it.p > 0 else [],
+    pyg.BatchNorm: lambda it: None if it.allow_single_element and it.training else [it.module],
     pyg.MLP: _parts_of_mlp,
 }
+_KNOWN = {*_CONTAINERS, *_LINEARS, nn.ReLU, nn.BatchNorm1d}

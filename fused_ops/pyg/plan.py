@@ -3,7 +3,8 @@
 Each reader returns its value or a `Refusal`, on which the stock code runs.
 """
 
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -25,11 +26,13 @@ _REDUCTIONS = {
     aggr.MaxAggregation: "max",
     aggr.MinAggregation: "min",
 }
-_HOOKS = [
-    f"_{stage}_forward_{when}"
-    for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
-    for when in ("pre_hooks", "hooks")
-]
+_HOOKS = itemgetter(
+    *[
+        f"_{stage}_forward_{when}"
+        for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
+        for when in ("pre_hooks", "hooks")
+    ]
+)
 
 
 class Plan(NamedTuple):
@@ -65,12 +68,15 @@ class Plan(NamedTuple):
             reads_x = _torch.records_gradient((x, *message))
         else:
             reads_x = message.weight is not None and message.weight.requires_grad
-        kept = x.clone() if reads_x else x
-        if self_term is not None:
-            eps, x_dst = self_term
-            eps = eps.clone() if isinstance(eps, Tensor) and x_dst.requires_grad else eps
-            self_term = SelfTerm(eps, kept if x_dst is x else x_dst)
-        return Nodes(kept, size, self_term)
+        eps, x_dst = self_term or (0.0, x)
+        reads_buffer = x_dst.requires_grad and isinstance(eps, Tensor) and not eps.requires_grad
+        if not (reads_x or reads_buffer):
+            return self.nodes
+        kept, eps = (
+            x.clone() if reads_x else x,
+            cast("Tensor", eps).clone() if reads_buffer else eps,
+        )
+        return Nodes(kept, size, self_term and SelfTerm(eps, kept if x_dst is x else x_dst))
 
 
 def read_reduction(layer: MessagePassing) -> str | Refusal:
@@ -85,10 +91,9 @@ def read_reduction(layer: MessagePassing) -> str | Refusal:
         return Refusal("an Explainer's masks are set")
     if state["_decomposed_layers"] != 1:
         return Refusal("decomposed_layers is set")
-    for hooks in _HOOKS:
-        if state[hooks]:
-            return Refusal("it has a propagate, message or aggregate hook")
-    if _torch.has_own_hooks(module) or not _torch.is_from(kind.reduce, aggr.Aggregation):
+    if any(_HOOKS(state)):
+        return Refusal("it has a propagate, message or aggregate hook")
+    if _torch.has_own_hooks(module, kind) or not _torch.is_from(kind.reduce, aggr.Aggregation):
         return Refusal("its aggregation module has a hook, or a method of it was replaced")
     own = type(layer)
     for name in ("aggregate", "_index_select"):
