@@ -72,7 +72,7 @@ def from_raw_edges(bench: Benchmark, case: dict, x: Tensor, edges: Tensor, exact
 def one_eager_call(bench: Benchmark) -> None:
     """On so small a graph, this is the host's time."""
     x, edges = workloads.uniform(3000, 6000, 64, bench.device)
-    contenders = {
+    contenders: dict[str, Contender] = {
         "ours": partial(gin_aggregate, x, Graph(edges, len(x))),
         "index_add": lambda: x.index_add(0, edges[1], x[edges[0]]),
     }

@@ -30,7 +30,7 @@ def check(stock, path, *inputs, patched=None, graph=None, tolerance=1e-4, **keyw
     ours = inputs if graph is None else (inputs[0], graph, *inputs[2:])
     with operator_calls() as calls:
         assert {row.path for row in explain(patched, *ours, **keywords)} == {path}
-    ran = bool(calls["gin_layer"]), bool(calls["aggregate"])
+    ran = bool(calls["gin_layer"]), bool(calls["aggregate"] + calls["aggregate_extreme"])
     assert ran == (path == LAYER, path == AGGREGATION)
 
     results = []
@@ -328,4 +328,4 @@ def test_batch_norms_inside_nn_are_ours(device, name, monkeypatch):
     with operator_calls() as calls:
         ours(x, edges)
         ours(x[:2], edges % 2)  # too small to gain
-    assert calls["batch_norm"] == 2
+    assert calls["batch_norm"] + calls["batch_norm_eval"] == 2

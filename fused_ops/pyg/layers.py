@@ -30,7 +30,7 @@ class _Propagate:
         stock = kind.stock_class.propagate
         if layer is None:
             return stock
-        own = layer.__dict__.get("propagate") or types.MethodType(stock, layer)
+        own = layer.__dict__.get("propagate") or functools.partial(stock, layer)
         return functools.partial(_propagate_if_patched, layer, own)
 
     def __set__(self, layer: pyg.MessagePassing, method: Method) -> None:

@@ -1,6 +1,5 @@
 """A patched layer's `propagate`: PyG's own, run on a twin whose gather and `aggregate` are ours."""
 
-import types
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
@@ -70,8 +69,7 @@ def propagate(
     own = {"_index_select": _Gather, "message": message, "aggregate": aggregate}
     own |= {"update": layer.update, "message_and_aggregate": layer.message_and_aggregate}
     twin.__dict__.update(layer.__dict__, **own)
-    assert isinstance(stock, types.MethodType)
-    return stock.__func__(twin, edge_index, *args, **kwargs)
+    return type(layer).propagate(twin, edge_index, *args, **kwargs)
 
 
 def _read_layer(layer: MessagePassing, edges: object) -> str | Refusal:
