@@ -190,8 +190,9 @@ Aggregation plan_aggregation(Operands& operands, const Tensor& x, const Tensor& 
   job.reduction = mean ? Reduction::Mean : Reduction::Sum;
   job.x = operands.view(x, "x", num_cols, job.width, Operands::kContiguous);
   if (self_eps) {
-    require(x_dst || num_rows == num_cols, "x must have one row per target to be its own x_dst");
-    job.self =
+    require(x_dst || num_rows == num_cols,
+            "x must have one row per target to be its self_term x_dst");
+    job.x_dst =
         x_dst ? operands.view(x_dst, "x_dst", num_rows, job.width, Operands::kContiguous) : job.x;
     job.self_scale = self_scale(*self_eps, eps, job.x.dtype == Dtype::Float64);
   }

@@ -20,6 +20,10 @@ CALLS = {
     "a Graph": lambda m, x, edges, e: m.gin_aggregate((x, None), Graph(edges, x.shape[0])),
     "mean": lambda m, x, edges, e: m.gin_aggregate(x, edges, edge_weight=e[:, 0], reduce="mean"),
     "gine": lambda m, x, edges, e: m.gine_aggregate(x, edges, e, x[0, 0]),
+    "max": lambda m, x, edges, e: m.gin_aggregate(x + 9, edges, reduce="max"),
+    "pool": lambda m, x, edges, e: m.pool(e + x[0], edges[0] % 3, 3, "mean"),
+    "lookup": lambda m, x, edges, e: m.lookup(edges.T % 2, [x, 2 * x]),
+    "norm": lambda m, x, edges, e: m.batch_norm(x, W[0], W[1], W[2], W[3], relu=True),
     "layer": lambda m, x, edges, e: m.gin_layer(x, edges, W, None, W, W[0]),
 }
 

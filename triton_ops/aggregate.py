@@ -117,14 +117,16 @@ def aggregate(
         x_dst, best, ties, *edgewise = (
             it if it is None else as_batches(it) for it in (x_dst, best, ties, *edgewise)
         )
-    options = shape[:-2], shape[-1], self_eps is not None, reduce, relu, gate_relu, gate_by_row
+        shape = out.shape
+    batches = shape[0] if len(shape) > 2 else 1
+    options = batches, shape[-1], self_eps is not None, reduce, relu, gate_relu, gate_by_row
     operands = _describe(x, x_dst, out, csr, eps, best, options, *edgewise)
     size, sizes, run, finish = _schedule(operands, shape[-2], x.shape[-2], num_edges)
-    own = x if self_eps is not None and x_dst is None else x_dst
+    x_dst = x if self_eps is not None and x_dst is None else x_dst
     partials = out.new_empty(size, dtype=operands.sum_dtype)
     scalars = *sizes, float(self_eps or 0)
-    run(scalars, x, own, out, partials, csr, eps, best, ties, *edgewise)
-    finish(scalars, partials, own, out, csr, eps, best, ties)
+    run(scalars, x, x_dst, out, partials, csr, eps, best, ties, *edgewise)
+    finish(scalars, partials, x_dst, out, csr, eps, best, ties)
 
 
 @once_per(layout_key)
@@ -135,10 +137,10 @@ def _describe(
     csr: Tensor,
     eps: Tensor | None,
     best: Tensor | None,  # its ties have the same layout
-    options: tuple[torch.Size, int, bool, str, bool, bool, bool],
+    options: tuple[int, int, bool, str, bool, bool, bool],
     *edgewise: Tensor | None,
 ) -> Operands:
-    leading, width, self_term, reduce, relu, gate_relu, gate_by_row = options
+    batches, width, self_term, reduce, relu, gate_relu, gate_by_row = options
     weight, attr, gate_x, gate_attr, gate_weight, gate_best = edgewise
     double = needs_float64(x, out, x_dst, *edgewise)
     vec, matrices = view_matrices(x, x_dst, out, best, attr, gate_x, gate_attr, gate_best)
@@ -146,7 +148,7 @@ def _describe(
     if self_term and x_dst is None:
         targets = sources
     sum_dtype = torch.float64 if double else torch.float32
-    batches, vectors = leading.numel(), width // vec
+    vectors = width // vec
     partials = Layout(sum_dtype, strides=(vectors, batches * vectors, 1))
     common = layout_of(csr), layout_of(eps), bests, bests
     per_edge = column_layout(weight), attrs, *gates, column_layout(gate_weight), gate_bests

@@ -56,7 +56,7 @@ def _store_row(
     value: tl.tensor,
     tied: tl.tensor,
     degree: tl.tensor,
-    own: tl.tensor,
+    self_term: tl.tensor,
     self_eps: tl.tensor,
     eps: tl.tensor,
     out: tl.tensor,
@@ -71,11 +71,11 @@ def _store_row(
     if best is not None:
         tl.store(addresses(best, batch, row, cols, VEC), value, mask)
         tl.store(addresses(ties, batch, row, cols, VEC), tl.maximum(tied, 1), mask)
-    if own is not None:
+    if self_term is not None:
         scale = 1 + tl.full((1,), self_eps, value.dtype)
         if eps is not None:
             scale += tl.load(eps).to(value.dtype)
-        value += scale * own
+        value += scale * self_term
     store_rounded(addresses(out, batch, row, cols, VEC), value, mask)
 
 
@@ -150,7 +150,9 @@ def sum_runs(
 
     if x_dst is not None:
         whole = mine & ~has_pieces
-        own = [load_rows(x_dst, batch, row, it[0], whole & it[1], VEC, DOUBLE) for it in spans]
+        self_term = [
+            load_rows(x_dst, batch, row, it[0], whole & it[1], VEC, DOUBLE) for it in spans
+        ]
 
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     values: tl.tuple = [neutral(tl.zeros(it[0].shape, SUM), REDUCE) for it in spans]
@@ -221,7 +223,7 @@ def sum_runs(
                 values[span],
                 tied[span],
                 degree,
-                None if x_dst is None else own[span],
+                None if x_dst is None else self_term[span],
                 self_eps,
                 eps,
                 out,
@@ -277,9 +279,9 @@ def sum_pieces(
     mine &= vector < vectors
     count = tl.where(mine, (start + degree - 1) // piece_edges + 1 - first, 0).to(tl.int32)
     longest = tl.max(count)
-    own = None
+    self_term = None
     if x_dst is not None:
-        own = load_rows(x_dst, batch, row, cols, mine, VEC, DOUBLE)
+        self_term = load_rows(x_dst, batch, row, cols, mine, VEC, DOUBLE)
     if OVERLAP:  # noqa: SIM102 (a constant and a run-time test)
         # Idle programs make room at once. One always waits, or later kernels would not.
         if (longest > 0) | (tl.program_id(0) == 0):
@@ -307,4 +309,6 @@ def sum_pieces(
                 if ties is not None:
                     tied = new_tied
     place = batch, row, cols, mine
-    _store_row(total.to(SUM), tied, degree, own, self_eps, eps, out, best, ties, place, REDUCE, VEC)
+    _store_row(
+        total.to(SUM), tied, degree, self_term, self_eps, eps, out, best, ties, place, REDUCE, VEC
+    )

@@ -1,14 +1,12 @@
 """Chooses batch norm's tiles and chunks, and launches its kernels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from triton_ops.batch_norm_kernels import normalize, normalize_backward
 from triton_ops.launch import (
-    INTERPRETED,
     Kernel,
     Launch,
     Layout,
@@ -24,18 +22,10 @@ from triton_ops.launch import (
 from triton_ops.tiles import view_matrices
 
 _REGISTERS = 1 << 16  # of a multiprocessor, on every supported GPU
-
-
-class Plan(NamedTuple):
-    columns: int = 32  # of a tile: a cache line of float32
-    warps: int = 8
-    loads: int = 8  # that a thread has in flight
-    resident_warps: int = 16  # on a multiprocessor; with their loads, enough to saturate the memory
-    second_read: str = "evict_first"  # so that the results displace what has been used
-    cooperative: bool = True  # one launch with a barrier, which costs the host less than two
-
-
-PLAN = Plan()
+_COLUMNS = 32  # of a tile: a cache line of float32
+_WARPS = 4  # with more, a small batch waits on each program's own sums
+_LOADS = 8  # that a thread has in flight
+_RESIDENT_WARPS = 16  # on a multiprocessor; with their loads, enough to saturate the memory
 
 
 class Passes:
@@ -50,19 +40,17 @@ class Passes:
         sums: bool,
         **constants: bool,
     ) -> None:
-        plan, gpu, width = PLAN, describe(statistics.device), statistics.shape[1]
+        gpu, width = describe(statistics.device), statistics.shape[1]
         # The statistics come first so that a thread's float64 totals are for at most four columns.
         vec, (_, *views) = view_matrices(statistics, *matrices)
-        cols = min(next_power_of_2(width), plan.columns)
-        rows, depth = max(32 * plan.warps * vec // cols, 1), plan.loads // (len(matrices) - 1)
-        resident = gpu.multiprocessors * (plan.resident_warps // plan.warps)
+        cols = min(next_power_of_2(width), _COLUMNS)
+        rows, depth = max(32 * _WARPS * vec // cols, 1), _LOADS // (len(matrices) - 1)
+        resident = gpu.multiprocessors * (_RESIDENT_WARPS // _WARPS)
         self._width, self._vectors, self._step, self._sums = width, width // vec, rows * depth, sums
         self._tiles = max(ceil_div(width, cols), 1)
         self._most_chunks = max(resident // self._tiles, 1)
 
         def launch(partials: Layout | None, adds: bool, maps: bool) -> Launch:
-            waits = partials is not None and adds and maps
-            overlap = gpu.overlaps_launches and not waits
             return Launch(
                 kernel,
                 [*map(layout_of, views), layout_of(statistics), *others, partials],
@@ -73,19 +61,14 @@ class Passes:
                 ROWS=rows,
                 COLS=cols,
                 DEPTH=depth,
-                EVICT=plan.second_read,
-                OVERLAP=overlap,
-                num_warps=plan.warps,
+                OVERLAP=gpu.overlaps_launches,
+                num_warps=_WARPS,
                 num_stages=1,
-                maxnreg=min(_REGISTERS // (32 * plan.resident_warps), 255),
-                launch_pdl=overlap,
-                launch_cooperative_grid=waits,
+                maxnreg=min(_REGISTERS // (32 * _RESIDENT_WARPS), 255),
+                launch_pdl=gpu.overlaps_launches,
             )
 
-        # The interpreter runs one program at a time, so none may wait for another.
-        together = plan.cooperative and not INTERPRETED
-        phases = [(True, True)] if together else [(True, False), (False, True)]
-        self._shared = [launch(Layout(torch.float64), *phase) for phase in phases]
+        self._shared = [launch(Layout(torch.float64), adds, not adds) for adds in (True, False)]
         self._alone = launch(None, sums, True)
 
     def __call__(self, floats: Scalars, x: Tensor, *operands: Tensor | None) -> None:

@@ -2,15 +2,14 @@
 
 It adds up two sums over its chunk (SUM), and shares them with the tile's other programs. Then each
 adds all the chunks' sums, in the same order, and maps its own chunk (MAP). It walks that backwards,
-to meet first what is still in the cache. The phases are one cooperative launch or two overlapping
-ones; with a single chunk there are no `partials`, and nothing to wait for.
+to meet first what is still in the cache. The phases are two overlapping launches, which beat one
+with a barrier. With a single chunk there are no `partials`, and one launch does both.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from triton_ops.barrier import wait_for_all
 from triton_ops.launch import Kernel
 from triton_ops.tiles import addresses, store_rounded, sum_in_pairs
 
@@ -73,13 +72,10 @@ def _merge(
     cols: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
-    SUM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> tl.tuple:
     """Waits for all the chunks' sums, and adds them."""
-    if SUM:
-        wait_for_all()
-    elif OVERLAP:
+    if OVERLAP:
         gdc_wait()
     sums = tl.zeros((ROWS, cols.shape[1]), tl.float64)
     products = tl.zeros_like(sums)
@@ -135,7 +131,6 @@ def normalize(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
-    EVICT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     ACC: tl.constexpr = statistics.dtype.element_ty
@@ -176,13 +171,13 @@ def normalize(
         # What does not depend on the sums is on its way while we wait for them.
         row = end - STEP + tl.arange(0, STEP)[:, None]
         wanted = (row >= begin) & (row < live) & inside
-        values = tl.load(_at(x, row, cols, VEC), wanted, 0.0, eviction_policy=EVICT)
+        values = tl.load(_at(x, row, cols, VEC), wanted, 0.0)
         gain, shift = _read(weight, cols, width, 1, ACC), _read(bias, cols, width, 0, ACC)
         if TRAINING:
             count = tl.maximum(live, 1).to(tl.float64)
             share = 1 / count
             if partials is not None:
-                sums, squares = _merge(partials, chunks, cols, width, ROWS, SUM, OVERLAP)
+                sums, squares = _merge(partials, chunks, cols, width, ROWS, OVERLAP)
             moved = sums * share
             exact_mean, variance = origin + moved, squares * share - moved * moved
             variance = tl.where(variance < 0, 0.0, variance)
@@ -201,7 +196,7 @@ def normalize(
             tl.store(_at(out, row, cols, VEC), y, (row >= begin) & inside)
             row -= STEP
             wanted = (row >= begin) & (row < live) & inside
-            values = tl.load(_at(x, row, cols, VEC), wanted, 0.0, eviction_policy=EVICT)
+            values = tl.load(_at(x, row, cols, VEC), wanted, 0.0)
 
         if chunk == 0:
             tl.store(statistics + cols, mean, inside)
@@ -247,7 +242,6 @@ def normalize_backward(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
-    EVICT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     ACC: tl.constexpr = statistics.dtype.element_ty
@@ -285,11 +279,11 @@ def normalize_backward(
     if MAP:
         row = end - STEP + tl.arange(0, STEP)[:, None]
         wanted = (row >= begin) & (row < live) & inside
-        values = tl.load(_at(x, row, cols, VEC), wanted, 0.0, eviction_policy=EVICT)
-        grads = tl.load(_at(grad, row, cols, VEC), wanted, 0.0, eviction_policy=EVICT)
+        values = tl.load(_at(x, row, cols, VEC), wanted, 0.0)
+        grads = tl.load(_at(grad, row, cols, VEC), wanted, 0.0)
         share = 1 / tl.maximum(live, 1).to(tl.float64)
         if partials is not None:
-            sums, products = _merge(partials, chunks, cols, width, ROWS, SUM, OVERLAP)
+            sums, products = _merge(partials, chunks, cols, width, ROWS, OVERLAP)
         products = tl.where(live > 0, products * inverse_std.to(tl.float64), 0.0)
         grad_mean = (sums * share).to(ACC)
         slope = (products * inverse_std.to(tl.float64) * share).to(ACC)
@@ -305,8 +299,8 @@ def normalize_backward(
             tl.store(_at(x_grad, row, cols, VEC), result, (row >= begin) & inside)
             row -= STEP
             wanted = (row >= begin) & (row < live) & inside
-            values = tl.load(_at(x, row, cols, VEC), wanted, 0.0, eviction_policy=EVICT)
-            grads = tl.load(_at(grad, row, cols, VEC), wanted, 0.0, eviction_policy=EVICT)
+            values = tl.load(_at(x, row, cols, VEC), wanted, 0.0)
+            grads = tl.load(_at(grad, row, cols, VEC), wanted, 0.0)
 
         if chunk == 0:
             store_rounded(weight_grad + cols, products, inside)

@@ -188,7 +188,7 @@ class Launch:
         self._bound[wide] = (
             device,
             has_siblings,
-            binary.run,
+            binary.run.__call__,
             driver.active.get_current_stream,
             before,
             after,

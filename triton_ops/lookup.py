@@ -6,7 +6,6 @@ Both kernels get `codes` as its pointer, its two strides, and the tables' sizes.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton
@@ -33,20 +32,10 @@ MAX_TABLES = 32  # of one launch, whose code is unrolled over them
 MAX_MEAN_SIZE = 256  # of the tables in `sum_by_code`, whose time grows with their rows
 _MAX_CHUNK_ROWS = 4096  # a longer sum would drift in float32
 _WIDENS = tl.constexpr(INTERPRETED)  # the interpreter cannot multiply bfloat16
-
-
-class Plan(NamedTuple):
-    gather_warps: int = 4
-    gather_accesses: int = 2  # for each thread and table
-    rows: int = 128  # of a step of the product
-    columns: int = 64
-    keys: int = 64  # at most the bits of an int64
-    warps: int = 4
-    stages: int = 1  # steps whose loads are in flight
-    programs: int = 2  # for each multiprocessor, whose registers hold no more
-
-
-PLAN = Plan()
+_GATHER_WARPS, _GATHER_ACCESSES = 4, 2  # the second for each thread and table
+# A step of the product. The keys are at most the bits of an int64.
+_ROWS, _COLUMNS, _KEYS, _WARPS = 128, 64, 64, 4
+_PROGRAMS = 2  # for each multiprocessor, whose registers hold no more
 
 
 @triton.jit
@@ -132,7 +121,6 @@ def _sum_by_code(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """out[chunk, key] = the sum of the rows of grad, among the chunk's `ks`, that have the key."""
     DOUBLE: tl.constexpr = grad[0].dtype.element_ty == tl.float64
@@ -149,7 +137,7 @@ def _sum_by_code(
     by_product = not DOUBLE
     if not DOUBLE:
         sums, sound = tl.zeros((KEYS, COLS), tl.float32), tl.full((ROWS,), True, tl.int1)
-        for step in tl.range(begin, end, ROWS, num_stages=STAGES):
+        for step in tl.range(begin, end, ROWS, num_stages=1):
             row = step + tl.arange(0, ROWS)
             mask = (row[:, None] < end) & (cols < width)
             values = tl.load(addresses(grad, zero, row[:, None], cols, VEC), mask, other=0.0)
@@ -199,10 +187,10 @@ def _prepare_lookup(
     codes: Tensor, table: Tensor, out: Tensor, sizes: tuple[int, ...], width: int, aligned: bool
 ) -> tuple[Launch, int, int]:
     vec = view_matrices(out)[0] if aligned else 1
-    block = 32 * PLAN.gather_warps * PLAN.gather_accesses
+    block = 32 * _GATHER_WARPS * _GATHER_ACCESSES
     tables = Layout(table.dtype, aligned, tensors=len(sizes))
     layouts = _describe_codes(codes, sizes), tables, layout_of(out)
-    launch = Launch(_lookup, layouts, VEC=vec, BLOCK=block, num_warps=PLAN.gather_warps)
+    launch = Launch(_lookup, layouts, VEC=vec, BLOCK=block, num_warps=_GATHER_WARPS)
     return launch, width // vec, block
 
 
@@ -210,10 +198,7 @@ def sum_by_code(grad: Tensor, codes: Tensor, sizes: Sequence[int], out: Tensor) 
     """Fills the contiguous `out` [sum(sizes), F], from some rows and a few small tables."""
     rows, width = grad.shape
     launch, dtype, vectors, tiles, most_chunks = _prepare_sums(grad, codes, tuple(sizes), width)
-    ks = (
-        between(1, ceil_div(rows, most_chunks * PLAN.rows), _MAX_CHUNK_ROWS // PLAN.rows)
-        * PLAN.rows
-    )
+    ks = between(1, ceil_div(rows, most_chunks * _ROWS), _MAX_CHUNK_ROWS // _ROWS) * _ROWS
     chunks = ceil_div(rows, ks)
     partials = out.new_empty((chunks, *out.shape), dtype=dtype)
     launch(chunks * tiles, (rows, ks, out.shape[0], vectors), codes, grad, partials)
@@ -226,20 +211,19 @@ def _prepare_sums(
 ) -> tuple[Launch, torch.dtype, int, int, int]:
     vec, (matrix,) = view_matrices(grad)
     # A product's sides are at least 16 long.
-    keys = between(16, next_power_of_2(sum(sizes)), PLAN.keys)
-    cols = between(16, next_power_of_2(width), PLAN.columns)
+    keys = between(16, next_power_of_2(sum(sizes)), _KEYS)
+    cols = between(16, next_power_of_2(width), _COLUMNS)
     dtype = torch.float64 if grad.dtype is torch.float64 else torch.float32
     launch = Launch(
         _sum_by_code,
         (_describe_codes(codes, sizes), layout_of(matrix), Layout(dtype)),
         VEC=vec,
-        ROWS=PLAN.rows,
+        ROWS=_ROWS,
         COLS=cols,
         KEYS=keys,
-        STAGES=PLAN.stages,
-        num_warps=PLAN.warps,
+        num_warps=_WARPS,
         num_stages=1,
     )
     tiles = ceil_div(sum(sizes), keys) * ceil_div(width, cols)
-    programs = describe(grad.device).multiprocessors * PLAN.programs
+    programs = describe(grad.device).multiprocessors * _PROGRAMS
     return launch, dtype, width // vec, tiles, max(programs // tiles, 1)

@@ -39,8 +39,8 @@ struct PlainMessage {
 
   template <class P>
   FUSED_OPS_INLINE static auto read_self(const Aggregation& job, P panel, int64_t row) {
-    const bool alike = job.self.dtype == job.x.dtype;
-    return alike ? panel.read(job.self.row<T>(row)) : panel.read_slowly(job.self, row);
+    const bool alike = job.x_dst.dtype == job.x.dtype;
+    return alike ? panel.read(job.x_dst.row<T>(row)) : panel.read_slowly(job.x_dst, row);
   }
 };
 
@@ -100,9 +100,9 @@ template <class Message, class Reduce, class A, class P>
       if (job.best) panel.write(job.best.row<A>(row), values);
       if (job.ties) panel.write(job.ties.row<A>(row), ties);
     }
-    if (job.self) {
-      const auto own = Message::read_self(job, panel, row);
-      for (int v = 0; v < P::kCount; ++v) values.v[v] += scale * own.v[v];
+    if (job.x_dst) {
+      const auto self_term = Message::read_self(job, panel, row);
+      for (int v = 0; v < P::kCount; ++v) values.v[v] += scale * self_term.v[v];
     }
     panel.write(segments.out, s, values);
   }
@@ -111,7 +111,7 @@ template <class Message, class Reduce, class A, class P>
 // Writes a row's results from its partial one, the values and then any ties, which it overwrites.
 template <class Reduce, class A>
 FUSED_OPS_INLINE void finish_row(const Aggregation& job, int64_t row, int64_t degree, A* values,
-                                 const A* own, const Matrix& out) {
+                                 const A* self_term, const Matrix& out) {
   const Reduce reduce(job);
   const int64_t width = job.width;
   if (reduce.needs_finish(degree)) {
@@ -124,10 +124,10 @@ FUSED_OPS_INLINE void finish_row(const Aggregation& job, int64_t row, int64_t de
     if (job.best) std::copy_n(values, width, job.best.row<A>(row));
     if (job.ties) std::copy_n(values + width, width, job.ties.row<A>(row));
   }
-  if (own) {
+  if (self_term) {
     accumulate<A>(values, width, false,
                   [=, scale = A(job.self_scale)](auto lanes, int64_t c)
-                      FUSED_OPS_INLINE_LAMBDA { return scale * load<A, lanes>(own + c); });
+                      FUSED_OPS_INLINE_LAMBDA { return scale * load<A, lanes>(self_term + c); });
   }
   write_row(values, width, out);
 }
@@ -139,7 +139,7 @@ template <class Reduce, class A, class T, bool Winners>
   const Reduce reduce(job);
   const int64_t width = job.width, ahead = std::clamp<int64_t>(512 / width, 2, kPrefetchEdges);
   const int32_t* ids = job.uses_ids() ? job.csr.ids : job.csr.col;  // then they go unused
-  const RowStream<A> self(job.self, width);
+  const RowStream<A> x_dst(job.x_dst, width);
   const RowStream<A, T> x(job.x, width), attr(job.attr, width);
   const GateStream<A, T, Winners> gate(job.gate, width);
   const auto buffer = make_buffer<A>(job.partial_width());
@@ -171,7 +171,7 @@ template <class Reduce, class A, class T, bool Winners>
         store_partial<Reduce, lanes>(values + c, width, reduce.take(so_far, message, V{} + 1));
       });
     }
-    finish_row<Reduce>(job, row, end - begin, values, self.read(row), segments.out.from(s));
+    finish_row<Reduce>(job, row, end - begin, values, x_dst.read(row), segments.out.from(s));
   }
 }
 
@@ -243,7 +243,7 @@ void merge_parts(const Aggregation& job, int64_t count, double* total, const F& 
 template <class A>
 void reduce_blocks(Aggregation job, int64_t row, int64_t begin, int64_t end, double* total) {
   const auto block = make_buffer<A>(job.partial_width());
-  job.self = job.best = {};
+  job.x_dst = job.best = {};
   if (job.reduction == Reduction::Mean) job.reduction = Reduction::Sum;
   if (job.is_extreme()) job.ties = {block.get() + job.width, kDtype<A>};
   merge_parts(job, ceil_div(end - begin, kBlockEdges), total, [&] {
@@ -269,9 +269,9 @@ void aggregate_long_row(const Aggregation& job, int64_t row, Matrix out) {
   }
   const auto values = make_buffer<A>(length);
   std::copy_n(total.get(), length, values.get());
-  const RowStream<A> self(job.self, job.width);
+  const RowStream<A> x_dst(job.x_dst, job.width);
   with_reduction<A>(job, [&](auto reduce) {
-    finish_row<decltype(reduce)>(job, row, degree, values.get(), self.read(row), out);
+    finish_row<decltype(reduce)>(job, row, degree, values.get(), x_dst.read(row), out);
   });
 }
 

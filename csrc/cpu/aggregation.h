@@ -21,7 +21,7 @@ struct Gate {
   }
 };
 
-// out[i] = self_scale * self[i] + the reduction, over the edges e = (j -> i), of
+// out[i] = self_scale * x_dst[i] + the reduction, over the edges e = (j -> i), of
 //          gate(e) * weight[e] * relu(x[j] + attr[e]).
 // Absent operands drop out. Weights have the accumulator's type.
 struct Aggregation {
@@ -30,7 +30,7 @@ struct Aggregation {
 
   Csr csr;
   int64_t width;
-  Matrix x, self, weight, attr;
+  Matrix x, x_dst, weight, attr;
   double self_scale;
   Reduction reduction;
   bool relu;
@@ -51,7 +51,7 @@ struct Aggregation {
 
   Aggregation batch(int64_t index) const {
     Aggregation job = *this;
-    for (Matrix* m : {&job.x, &job.self, &job.weight, &job.attr, &job.best, &job.ties}) {
+    for (Matrix* m : {&job.x, &job.x_dst, &job.weight, &job.attr, &job.best, &job.ties}) {
       *m = m->batch(index);
     }
     job.gate = gate.batch(index);

@@ -14,7 +14,7 @@ from fused_ops.ops.operator import Derivatives, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.scatter import count_ties, scatter
 from fused_ops.ops.sort_edges import degrees
-from fused_ops.ops.terms import EXTREMES, Message, Nodes
+from fused_ops.ops.terms import EXTREMES, PLAIN, Message, Nodes
 
 _ops = torch.ops.fused_ops
 
@@ -98,6 +98,8 @@ class Aggregate(Neighbours):
     gate_by_row: bool = False
 
     def message(self) -> Message:
+        if self.weight is None and self.attr is None and not self.relu:
+            return PLAIN
         return Message(self.weight, self.attr, self.relu)
 
     def gate(self) -> Gate:

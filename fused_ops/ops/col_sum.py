@@ -12,7 +12,7 @@ from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.register import library, register
 from fused_ops.ops.traceable import traceable
 
-_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_DTYPES = {*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 _CAST_FIRST = (torch.uint16, torch.uint32, torch.uint64)
 
 

@@ -17,8 +17,8 @@ from fused_ops.ops.aggregate import Aggregate, aggregation
 from fused_ops.ops.operator import Operator, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
+    PLAIN,
     Features,
-    Message,
     Nodes,
     Size,
     as_graph,
@@ -103,7 +103,7 @@ def gin_layer(
         Linear(weight1, bias1, *norm1 or ()), Linear(weight2, bias2, *norm2 or ()), final_relu
     )
     require(check_mlp(nodes.x, mlp))
-    message, dtype = Message(), result_dtype(out_dtype, x)
+    message, dtype = PLAIN, result_dtype(out_dtype, x)
     sums = aggregation(nodes, as_graph(graph, nodes, message), message, reduction, dtype)
     return _in_parts(sums, mlp) if why_not_one_pass(nodes, mlp, dtype) else one_pass(sums, mlp)
 

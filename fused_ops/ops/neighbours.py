@@ -69,14 +69,16 @@ class Neighbours(Operator):
 
     def check(self) -> Refusal | None:
         x, (weight, attr, relu), gate = self.x, self.message(), self.gate()
-        if refusal := check_features("x", x) or check_edge_index(self.edge_index, x.device):
+        if refusal := check_features("x", x) or check_edge_index(
+            self.edge_index, device := x.device
+        ):
             return refusal
         shape, num_edges = x.shape, self.edge_index.shape[1]
         num_rows, num_cols, width = self.num_rows, shape[-2], shape[-1]
         with_ids = _needs_ids(weight, attr, gate)
         if relu and (attr is None or gate is not NO_GATE):
             return Refusal("relu needs attr and no gate")
-        refusal = check_csr(self.csr, x.device, num_rows, num_cols, num_edges, with_ids)
+        refusal = check_csr(self.csr, device, num_rows, num_cols, num_edges, with_ids)
         refusal = refusal or self._check_self_term(num_cols, width)
         if refusal is None and with_ids:
             refusal = check_operand("weight", weight, x, (num_edges,))
@@ -93,7 +95,9 @@ class Neighbours(Operator):
         if self.self_eps is not None and self.x_dst is None and self.num_rows != num_cols:
             return Refusal("x must have one row per target to be its own x_dst")
         refusal = None if self.eps is None else check_eps(self.eps, self.x.device)
-        return refusal or check_operand("x_dst", self.x_dst, self.x, (self.num_rows, width))
+        if refusal or self.x_dst is None:
+            return refusal
+        return check_operand("x_dst", self.x_dst, self.x, (self.num_rows, width))
 
     def allocate_out(self) -> Tensor:
         require(self.check())

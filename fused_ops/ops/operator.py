@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter, itemgetter
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -119,7 +119,7 @@ class Operator:
 
     def dispatch(self) -> Results:
         """The one way to a kernel."""
-        values = self.values()
+        values: Sequence[object] = type(self).read_values(self)
         if _torch.is_watched() or type(values[0]) is not Tensor:
             if _torch.cannot_hold_our_operators():
                 return self.decompose()
@@ -127,9 +127,7 @@ class Operator:
                 values = introduce(type(self), values)
         return self.op(*values)
 
-    def run(self) -> Tensor:
-        """`dispatch`, for an operator with one result."""
-        return self.dispatch()  # type: ignore[return-value]
+    run = cast("Callable[[Operator], Tensor]", dispatch)  # for an operator with one result
 
 
 OPERATORS: list[type[Operator]] = []

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ def _register_kernels(kind: type[Operator]) -> None:
         if not launches:
             return call.decompose()
         out = call.allocate()
-        if (device := values[0].get_device()) >= 0:  # type: ignore[attr-defined]
+        if (device := cast("Tensor", values[0]).get_device()) >= 0:
             require(check_gpu(device))
         if isinstance(out, Tensor):
             if out.numel():

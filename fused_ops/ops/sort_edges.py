@@ -25,11 +25,13 @@ def degrees(csr: Tensor, num_rows: int) -> Tensor:
 def check_csr(
     csr: Tensor, device: torch.device, num_rows: int, num_cols: int, num_edges: int, needs_ids: bool
 ) -> Refusal | None:
-    if refusal := check_tensor("csr", csr, device) or _check_nodes(num_rows, num_cols):
+    if refusal := check_tensor("csr", csr, device):
         return refusal
     ids = csr.numel() - csr_length(num_rows, num_edges, False)
-    if not isinstance(ids, int):
+    if not isinstance(ids + num_cols, int):
         return None  # symbolic sizes are checked when the kernel runs
+    if (num_rows | num_cols) >> 31:
+        return _check_nodes(num_rows, num_cols)
     if (
         csr.dtype is not torch.int32
         or csr.dim() != 1

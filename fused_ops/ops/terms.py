@@ -49,6 +49,9 @@ class Message(NamedTuple):
         return self.weight is not None or self.attr is not None
 
 
+PLAIN = Message()
+
+
 def read_nodes(
     x: Features, graph: Tensor | Graph, eps: float | Tensor, size: Size
 ) -> Nodes | Refusal:
@@ -76,8 +79,8 @@ def read_nodes(
         if graph.device != device:
             return Refusal(f"graph is on {graph.device}, but x is on {device}; use graph.to()")
         stated.append(("graph", graph.size))
-    elif refusal := check_batched_graphs(graph) or check_edge_index(graph, device):
-        return refusal
+    elif refusal := check_edge_index(graph, device):
+        return check_batched_graphs(graph) or refusal
     if size is not None:
         pair = size if isinstance(size, (tuple, list)) else (size, size)
         if len(pair) != 2 or not all(n is None or is_count(n) for n in pair):

@@ -8,19 +8,22 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from fused_ops.graph import Graph
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _SURELY_REAL = frozenset(
-    (Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype)
+    (Tensor, Graph, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype)
 )
 
 
 def traceable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not torch.compiler.is_compiling():
-            for value in (*args, *kwargs.values()):
-                if type(value) not in _SURELY_REAL and (proxy := _find_proxy(value)) is not None:
+        given = (*args, *kwargs.values()) if kwargs else args
+        if not torch.compiler.is_compiling() and not _SURELY_REAL.issuperset(map(type, given)):
+            for proxy in map(_find_proxy, given):
+                if proxy is not None:
                     node = proxy.tracer.create_proxy("call_function", call, args, kwargs)
                     return cast("Result", node)
         return function(*args, **kwargs)

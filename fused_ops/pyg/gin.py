@@ -17,7 +17,7 @@ from fused_ops.ops.gin_layer import (
     one_pass,
     why_not_one_pass,
 )
-from fused_ops.ops.terms import Features, Message, Nodes, autocast_dtype, count_edges
+from fused_ops.ops.terms import PLAIN, Features, Message, Nodes, autocast_dtype, count_edges
 from fused_ops.pyg.mlp import first_linear, read_mlp, run_with_our_norms
 from fused_ops.pyg.plan import Plan, Size, read_plan, read_reduction
 from fused_ops.pyg.report import record
@@ -29,7 +29,7 @@ def plan_gin(layer: pyg.GINConv, x: Features, given: Tensor | Graph, size: Size)
     if isinstance(given, Tensor) and given.layout is not torch.strided:
         return _plan_sparse(layer, x, given)
     plan = _plan(layer, pyg.GINConv, x, given, size)
-    return plan if isinstance(plan, Refusal) else (plan, Message())
+    return plan if isinstance(plan, Refusal) else (plan, PLAIN)
 
 
 def plan_gine(
