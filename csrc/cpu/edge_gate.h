@@ -38,7 +38,6 @@ template <class A, class T, bool Winners>
       });
     };
     if (direct) {
-      prefetch_columns(job.out, edge + 2, 0, width, sizeof(T));  // or the stores wait for memory
       add_batch(job.out.row<T>(edge), 0, true);
       continue;
     }

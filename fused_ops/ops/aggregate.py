@@ -25,8 +25,13 @@ def reduce_neighbours(
     """For terms that have been checked against each other."""
     if reduction not in EXTREMES:
         return aggregation(nodes, graph, message, reduction, dtype).run()
-    with_ties = torch.is_grad_enabled() and any(
-        it is not None and it.requires_grad for it in (nodes.x, message.weight, message.attr)
+    # A trace is checked against one without gradients, and must not differ from it.
+    with_ties = (
+        torch.is_grad_enabled()
+        and not torch.jit.is_tracing()
+        and any(
+            it is not None and it.requires_grad for it in (nodes.x, message.weight, message.attr)
+        )
     )
     leading = _leading_arguments(nodes, graph, dtype)
     return AggregateExtreme(*leading, *message, reduction == "min", with_ties).dispatch()[0]
