@@ -69,17 +69,6 @@ def from_raw_edges(bench: Benchmark, case: dict, x: Tensor, edges: Tensor, exact
         row["notes"]["bytes per edge and node"] = f"{extra:.1f}"
 
 
-def one_eager_call(bench: Benchmark) -> None:
-    """On so small a graph, this is the host's time."""
-    x, edges = workloads.uniform(3000, 6000, 64, bench.device)
-    contenders: dict[str, Contender] = {
-        "ours": partial(gin_aggregate, x, Graph(edges, len(x))),
-        "index_add": lambda: x.index_add(0, edges[1], x[edges[0]]),
-    }
-    exact = workloads.exact_aggregate(x, edges)
-    bench.compare("One eager aggregation", {"edges": edges.shape[1]}, contenders, exact, 1e-6)
-
-
 def replays(edge_index: Tensor) -> int:
     return max(min(4_000_000 // edge_index.shape[1], 10), 1)
 
@@ -95,8 +84,6 @@ def main(bench: Benchmark) -> None:
             with_a_graph(bench, "Aggregation with a Graph", case, x, edges, exact[dtype])
             if x.is_cuda or name in ("torchbench", "molecules", "mid"):
                 from_raw_edges(bench, case, x, edges, exact[dtype])
-    for _ in bench.cases(["wall"] if bench.device == "cuda" else []):
-        one_eager_call(bench)
     for _ in bench.cases(["widths"]):
         for width in (1, 3, 7, 100, 300, 1433):
             x, edges = workloads.uniform(

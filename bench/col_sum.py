@@ -64,16 +64,15 @@ def read(x: Tensor) -> Tensor:
     return flat[: len(flat) // 2 * 2].view(torch.float32).sum()
 
 
-def compare(bench: Benchmark, title: str, shape: Shape, **settings: Any) -> None:
+def compare(bench: Benchmark, title: str, shape: Shape) -> None:
     rows, cols, dtype = shape
     x = torch.randn(rows, cols, dtype=DTYPES[dtype], device=bench.device)
     exact = torch.stack([part.double().sum(0) for part in x.chunk(8)]).sum(0)
-    wall = settings.get("wall", False)
-    copies = math.ceil(_ROTATED_BYTES / x.nbytes) if x.is_cuda and not wall else 1
+    copies = math.ceil(_ROTATED_BYTES / x.nbytes) if x.is_cuda else 1
     inputs = [x, *(x.clone() for _ in range(copies - 1))]
     for labels, _ in bench.settings([dtype]):
         functions: dict[str, Any] = {"ours": col_sum, "torch.sum": plain}
-        if not wall and not bench.options.no_peers:
+        if not bench.options.no_peers:
             functions |= gpu_peers(x) if x.is_cuda else {"limit": read}
         row = bench.compare(
             title,
@@ -81,7 +80,7 @@ def compare(bench: Benchmark, title: str, shape: Shape, **settings: Any) -> None
             {name: rotating(function, inputs) for name, function in functions.items()},
             exact,
             tolerance=1e-6 if dtype == "fp32" else 4e-3,
-            replays=0 if wall else copies * math.ceil(4 / copies),
+            replays=copies * math.ceil(4 / copies),
         )
         row["bytes"] = x.nbytes
         row["notes"]["GB/s"] = f"{x.nbytes / row['results']['ours']['seconds'] / 1e9:,.0f}"
@@ -93,8 +92,6 @@ def main(bench: Benchmark) -> None:
         named = {" ".join(map(str, shape)): shape for shape in shapes}
         for name in bench.cases(named):
             compare(bench, title, named[name])
-    for _ in bench.cases(["wall"] if bench.device == "cuda" else []):
-        compare(bench, "One eager column sum", TABLE[0], wall=True)
 
 
 if __name__ == "__main__":

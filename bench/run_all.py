@@ -16,6 +16,7 @@ SUBJECTS = [
     "col_sum",
     "batch_norm",
     "lookup",
+    "host",
     "model",
     "gin_layer",
     "layers",

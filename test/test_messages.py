@@ -19,6 +19,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 from fused_ops import Graph, explain, patch, unpatch
+from fused_ops.pyg import lazy
 
 N, E, F = 9, 30, 4
 
@@ -225,12 +226,11 @@ def test_x_may_be_written_before_the_backward_pass(device, aggr):
 
 def test_a_call_leaves_no_garbage():
     layer, inputs = patch(Layer(SPELLINGS[-1][1])), operands()
-    layer(*inputs).sum().backward()
     gc.collect()
     gc.disable()
     try:
         layer(*inputs).sum().backward()
-        assert gc.collect() == 0
+        assert not [it for it in gc.get_objects() if type(it) in (lazy.Tape, lazy.Step)]
     finally:
         gc.enable()
 

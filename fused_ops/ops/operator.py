@@ -32,7 +32,9 @@ class Sharding(NamedTuple):
 class Operator:
     op: ClassVar[_torch.Overload]
     names: ClassVar[tuple[str, ...]]
-    read_values: ClassVar["attrgetter[tuple[object, ...]]"]
+    read_values: ClassVar[
+        "attrgetter[tuple[object, ...]]"
+    ]  # `values`, where Dynamo need not follow
     # Arguments that may be at hand in one run and not in the next. Checkpointing needs both runs
     # to save the same tensors, so these are held directly.
     caches: ClassVar[Collection[str]] = ()
@@ -112,20 +114,22 @@ class Operator:
         return 0
 
     def values(self) -> Sequence[object]:
-        return type(self).read_values(self)
+        return [getattr(self, name) for name in self.names]
 
     def replace(self, **changes: object) -> Self:
         return type(self)(**{name: getattr(self, name) for name in self.names} | changes)
 
     def dispatch(self) -> Results:
         """The one way to a kernel."""
-        values: Sequence[object] = type(self).read_values(self)
-        if _torch.is_watched() or type(values[0]) is not Tensor:
-            if _torch.cannot_hold_our_operators():
-                return self.decompose()
-            if not torch.compiler.is_compiling():  # inference mode skips the Autograd kernel
-                values = introduce(type(self), values)
-        return self.op(*values)
+        if not _torch.is_watched():
+            values: Sequence[object] = type(self).read_values(self)
+            if type(values[0]) is Tensor:
+                return self.op(*values)
+        if _torch.cannot_hold_our_operators():
+            return self.decompose()
+        if torch.compiler.is_compiling():
+            return self.op(*self.values())
+        return self.op(*introduce(type(self), self.values()))  # inference mode skips autograd
 
     run = cast("Callable[[Operator], Tensor]", dispatch)  # for an operator with one result
 

@@ -75,9 +75,10 @@ def _plan(
     eps = _torch.part(layer, "eps")
     if isinstance(eps, Tensor) and eps.dim() > 2:
         return Refusal("eps has more than two dimensions")
-    size = given.sparse_size() if isinstance(given, EdgeIndex) else size
     if size is not None and not isinstance(size, (tuple, list)):
         return Refusal("size is not a pair")
+    if isinstance(given, EdgeIndex):  # whose own size counts instead, since PyG 2.6
+        size = tuple(layer._check_input(given, size))
     if layer.flow == "target_to_source":
         # PyG's generated propagate and its generic one then take the messages from different sides.
         if isinstance(x, (tuple, list)) and x and x[0] is not x[-1]:

@@ -3,7 +3,6 @@
 Each reader returns its value or a `Refusal`, on which the stock code runs.
 """
 
-from operator import itemgetter
 from typing import NamedTuple, cast
 
 import torch
@@ -26,13 +25,11 @@ _REDUCTIONS = {
     aggr.MaxAggregation: "max",
     aggr.MinAggregation: "min",
 }
-_HOOKS = itemgetter(
-    *[
-        f"_{stage}_forward_{when}"
-        for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
-        for when in ("pre_hooks", "hooks")
-    ]
-)
+_HOOKS = [
+    f"_{stage}_forward_{when}"
+    for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for when in ("pre_hooks", "hooks")
+]
 
 
 class Plan(NamedTuple):
@@ -91,8 +88,9 @@ def read_reduction(layer: MessagePassing) -> str | Refusal:
         return Refusal("an Explainer's masks are set")
     if state["_decomposed_layers"] != 1:
         return Refusal("decomposed_layers is set")
-    if any(_HOOKS(state)):
-        return Refusal("it has a propagate, message or aggregate hook")
+    for hooks in _HOOKS:
+        if state[hooks]:
+            return Refusal("it has a propagate, message or aggregate hook")
     if _torch.has_own_hooks(module, kind) or not _torch.is_from(kind.reduce, aggr.Aggregation):
         return Refusal("its aggregation module has a hook, or a method of it was replaced")
     own = type(layer)

@@ -84,7 +84,7 @@ def _read_layer(layer: MessagePassing, edges: object) -> str | Refusal:
     if gathered[0] in layer._fused_user_args:
         return Refusal(f"its update takes {gathered[0]}")
     if type(edges) is not Tensor or edges.layout is not torch.strided:
-        by_target = layer.SUPPORTS_FUSED_EDGE_INDEX and getattr(edges, "is_sorted_by_col", False)
-        if is_sparse(edges) or (layer.fuse and by_target):
+        multiplies = layer.fuse and getattr(layer, "SUPPORTS_FUSED_EDGE_INDEX", False)  # since 2.6
+        if is_sparse(edges) or (multiplies and getattr(edges, "is_sorted_by_col", False)):
             return Refusal("PyG takes these edges as a sparse matrix")
     return reduction
