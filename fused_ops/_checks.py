@@ -122,6 +122,10 @@ def is_count(value: object) -> bool:
 
 def check_limit(count: int | torch.SymInt, what: str) -> Refusal | None:
     # A guard on a symbolic count would cap an exported dimension; the kernel checks it instead.
-    if isinstance(count, int) and not 0 <= count <= _LIMIT:
+    if (
+        isinstance(count, int)
+        and not torch.compiler.is_dynamo_compiling()
+        and not 0 <= count <= _LIMIT
+    ):
         return Refusal(f"the number of {what} must be in [0, 2^31 - 1], got {count}")
     return None
