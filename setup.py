@@ -12,7 +12,7 @@ COMPILE_FLAGS = [
     "-O3",
     "-g0",
     "-fvisibility=hidden",
-    "-ffp-contract=off",  # the same bits from every instruction set
+    "-ffp-contract=off",  # a multiply-add is fused only where the source says so
     "-DTORCH_TARGET_VERSION=0x020b000000000000",  # 2.11
 ]
 # For warnings and sanitizers; given to the compiler and the linker, after the flags above.

@@ -21,6 +21,11 @@ HEADLINES = {
     "Aggregation with a Graph": "Aggregation with a Graph",
     "GINE": "GINE, forward and backward",
     "Column sums": "Column sums",
+    "Other layers in training": "Patched GraphSAGE and GCN, training",
+    "A training step on NCI1": "Patched step on molecules",
+    "Batch norm and ReLU": "Batch norm and ReLU",
+    "Table lookups": "Table lookups",
+    "A batch of 128": "The loader",
 }
 Machine = dict[str, Any]  # each script's record
 
@@ -67,7 +72,7 @@ def draw_column_sums(name: str, machine: Machine) -> None:
 
 
 def draw_speedups(machines: dict[str, Machine]) -> None:
-    figure = Figure((9, 4.2), layout="constrained")
+    figure = Figure((9, 6.5), layout="constrained")
     axes = figure.subplots()
     for number, machine in enumerate(machines.values()):
         offset = 0.7 * ((number + 0.5) / len(machines) - 0.5)
@@ -87,7 +92,7 @@ def draw_speedups(machines: dict[str, Machine]) -> None:
     axes.set(xlabel="Speed-up over the fastest peer; a dot for each case")
     axes.invert_yaxis()
     axes.grid(axis="x", alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     figure.savefig(PAGES / "speedups.png")
 
 

@@ -347,7 +347,8 @@ def test_every_kernel_compiles(architecture, dtype, monkeypatch):
         out.backward(out.detach())
         batch_norm(out, *vectors)
     names = sorted(kernel.jit.__name__ for kernel, _ in launches)
-    assert names == ["_lookup", "_sum_by_code", "normalize", "normalize", "normalize_backward"]
+    passes = ["normalize"] * 3 + ["normalize_backward"] * 2  # evaluation needs no sums
+    assert names == ["_lookup", "_sum_by_code", *passes]
     for kernel, key in launches:
         ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
         assert "st.global.v" in ptx

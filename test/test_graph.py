@@ -105,4 +105,5 @@ def test_a_flipped_bit_is_found_on_loading(device, data, bit, from_release_0_1):
 def test_the_oldest_file_format_of_torch():
     edges = random_edges(9, 9, 30)
     torch.save(Graph(edges, 9), file := io.BytesIO(), _use_new_zipfile_serialization=False)
-    assert torch.equal(torch.load(io.BytesIO(file.getvalue())).edge_index, edges)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(loaded.edge_index, edges)

@@ -4,12 +4,17 @@ import pytest
 import torch
 from samples import INTERPRETED, dyadic, operator_calls, random_edges
 from torch import nn
-from torch_geometric.nn import GINConv
 
 from fused_ops import gin_aggregate, patch, reference
 from fused_ops.graph.sharing import shared_graph
 
 pytestmark = pytest.mark.kernel
+
+
+def patched_layer(**options):
+    from torch_geometric.nn import GINConv  # the other tests run where PyG cannot be imported
+
+    return patch(GINConv(nn.Identity(), **options))
 
 
 def share(layer, edges):
@@ -37,7 +42,7 @@ def test_other_edges_of_the_same_size_leave_the_first_sort_alone(device):
 
 
 def test_an_unseen_write_is_followed_in_both_directions(device):
-    layer = patch(GINConv(nn.Identity(), eps=0.25)).to(device)
+    layer = patched_layer(eps=0.25).to(device)
     x, edges = dyadic(300, 4, device=device).requires_grad_(), random_edges(9, 9, 150, device)
     with operator_calls() as calls:
         for axis in (0, 1, 0):
@@ -53,7 +58,7 @@ def test_no_gradient_stays_no_gradient(device):
         forward = staticmethod(lambda _, x: x.clone())
         backward = staticmethod(lambda *_: None)
 
-    layer = patch(GINConv(nn.Identity(), train_eps=True)).to(device)
+    layer = patched_layer(train_eps=True).to(device)
     x = dyadic(9, 4, device=device).requires_grad_()
     with operator_calls() as calls:
         Stop.apply(layer(x, random_edges(9, 9, 30, device))).sum().backward()

@@ -27,9 +27,9 @@ class _Propagate:
     """Ours on an instance. On the class, where PyG and TorchScript look, it is the stock one."""
 
     def __get__(self, layer: "pyg.MessagePassing | None", kind: "type[Patched]") -> Method:
-        stock = kind.stock_class.propagate
         if layer is None:
-            return stock
+            return kind.stock_class.propagate
+        stock = layer.stock_class.propagate  # the Dynamo of torch 2.11 cannot follow `kind`
         own = layer.__dict__.get("propagate") or functools.partial(stock, layer)
         return functools.partial(_propagate_if_patched, layer, own)
 
