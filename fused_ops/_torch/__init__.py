@@ -179,6 +179,11 @@ def cannot_hold_our_operators() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 the public function is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def runs_plainly() -> bool:
     """Whether tensors made now are ordinary ones, which may be kept for a later call.
 

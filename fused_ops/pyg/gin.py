@@ -94,7 +94,7 @@ def _plan_sparse(layer: pyg.GINConv, x: Features, adj_t: Tensor) -> Planned:
         return Refusal("its message_and_aggregate is overridden")
     if not layer.fuse or layer.flow != "source_to_target":
         return Refusal("this layer does not take a sparse adj_t as a matrix product")
-    if torch.compiler.is_exporting():
+    if _torch.is_exporting():
         return Refusal("export cannot see the entries of a sparse adj_t")
     if adj_t.dim() != 2 or adj_t.layout not in (torch.sparse_csr, torch.sparse_coo):
         return Refusal("adj_t is not a two-dimensional CSR or COO matrix")
