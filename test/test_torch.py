@@ -112,6 +112,17 @@ def test_class_of_sees_through_export():
     assert seen == [(False, nn.ReLU)]
 
 
+def test_only_export_is_exporting():
+    class Probe(nn.Module):
+        def forward(self, x):
+            return x + int(_torch.is_exporting())
+
+    x = torch.zeros(1)
+    assert Probe()(x) == torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1
+
+
 def test_children_keeps_repeats():
     relu = nn.ReLU()
     assert _torch.children(nn.Sequential(relu, relu)) == [relu, relu]
