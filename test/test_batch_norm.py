@@ -1,5 +1,7 @@
 """batch_norm against float64, and its corners."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import given
@@ -193,6 +195,9 @@ def test_autocast_keeps_the_dtype_of_x(dtype, device):
 
 
 @pytest.mark.cuda
+@pytest.mark.skipif(
+    "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="recording needs the caching allocator"
+)
 def test_one_recording_serves_any_count_of_live_rows():
     x, live_rows = torch.randn(9000, 600, device="cuda"), torch.tensor(9000, device="cuda")
     arguments = x, None, None, live_rows, None, None, None, 0.1, 1e-5, False

@@ -351,6 +351,6 @@ def test_every_kernel_compiles(architecture, dtype, monkeypatch):
     assert names == ["_lookup", "_sum_by_code", *passes]
     for kernel, key in launches:
         ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
-        assert "st.global.v" in ptx
+        assert "ld.global.v" in ptx or "st.global.v" in ptx  # a pass of sums stores next to nothing
         atomics = [line for line in ptx.splitlines() if "atom." in line or "red." in line]
         assert not [line for line in atomics if ".f32" in line or ".f64" in line or "f16" in line]

@@ -97,8 +97,9 @@ def read_reduction(layer: MessagePassing) -> str | Refusal:
     for name in ("aggregate", "_index_select"):
         if name in state or not _torch.is_from(getattr(own, name), MessagePassing):
             return Refusal(f"its {name} is overridden")
-    # The Dynamo of torch 2.11 gives our descriptor, and not the method that it stands for.
-    inherited = own.propagate if callable(own.propagate) else own.stock_class.propagate
+    # Dynamo misreads our descriptor on the class, so look only where a subclass may differ.
+    inherited = (own.stock_class if "stock_class" in own.__dict__ else own).propagate
+    inherited = own.__dict__.get("propagate", inherited)
     # An Explainer leaves PyG's own bound on the instance.
     if not _is_pygs(inherited) or ("propagate" in state and not _is_pygs(state["propagate"])):
         return Refusal("its propagate is overridden")
