@@ -180,8 +180,8 @@ def cannot_hold_our_operators() -> bool:
 
 
 def is_exporting() -> bool:
-    """In torch 2.11 the public function is also true under `torch.compile`."""
-    return torch.compiler._is_exporting_flag
+    """In torch 2.11 the public function is also true under `torch.compile`; 2.16 has no flag."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def runs_plainly() -> bool:
