@@ -16,15 +16,28 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton_ops import aggregate, col_sum, launch, sort_edges  # noqa: E402
 
 KERNEL_TESTS = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m"
+# The test files that run in Triton's interpreter, which is slow, and their hypothesis budgets.
+INTERPRETED_EXAMPLES = {
+    "aggregate": 2,
+    "batch_norm": 2,
+    "col_sum": 2,
+    "loader_gather": 8,
+    "lookup": 2,
+    "pool": 2,
+    "reductions": 2,
+    "sharing": 2,
+    "sort_edges": 2,
+}
 
 
 @pytest.mark.skipif(
     Version(triton.__version__) < Version("3.7"), reason="older interpreters fail with new NumPy"
 )
-@pytest.mark.parametrize("stem", ["aggregate", "col_sum", "sort_edges", "sharing"])
+@pytest.mark.parametrize("stem", INTERPRETED_EXAMPLES)
 def test_triton_kernels_in_the_interpreter(stem):
     selection = "kernel and not big and not cuda", f"test/test_{stem}.py"
-    run_python(*KERNEL_TESTS, *selection, TRITON_INTERPRET="1", FUSED_OPS_TEST_EXAMPLES="2")
+    examples = str(INTERPRETED_EXAMPLES[stem])
+    run_python(*KERNEL_TESTS, *selection, TRITON_INTERPRET="1", FUSED_OPS_TEST_EXAMPLES=examples)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES[1:])

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from packaging.version import Version
 from samples import operator_calls, route_cpu_tensors_to_triton, run_python
 from torch import func, nn
 
@@ -311,15 +310,6 @@ def test_bad_values_on_a_gpu(call, message):
     assert message in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("stem", ["batch_norm", "lookup"])
-def test_triton_kernels_in_the_interpreter(stem):
-    if Version(pytest.importorskip("triton").__version__) < Version("3.7"):
-        pytest.skip("older interpreters fail with new NumPy")
-    options = "-q", "-x", "-p", "no:cacheprovider", "-m", "kernel and not big and not cuda"
-    settings = {"TRITON_INTERPRET": "1", "FUSED_OPS_TEST_EXAMPLES": "2"}
-    run_python("-m", "pytest", *options, f"test/test_{stem}.py", **settings)
-
-
 @pytest.mark.parametrize(("architecture", "dtype"), [(80, torch.bfloat16), (90, torch.float32)])
 def test_every_kernel_compiles(architecture, dtype, monkeypatch):
     pytest.importorskip("triton")
@@ -349,8 +339,12 @@ def test_every_kernel_compiles(architecture, dtype, monkeypatch):
     names = sorted(kernel.jit.__name__ for kernel, _ in launches)
     passes = ["normalize"] * 3 + ["normalize_backward"] * 2  # evaluation needs no sums
     assert names == ["_lookup", "_sum_by_code", *passes]
+    only_sums = []
     for kernel, key in launches:
         ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
-        assert "ld.global.v" in ptx or "st.global.v" in ptx  # a pass of sums stores next to nothing
+        if "st.global.v" not in ptx:
+            assert "ld.global.v" in ptx
+            only_sums.append(kernel.jit.__name__)
         atomics = [line for line in ptx.splitlines() if "atom." in line or "red." in line]
         assert not [line for line in atomics if ".f32" in line or ".f64" in line or "f16" in line]
+    assert sorted(only_sums) == ["normalize", "normalize_backward"]

@@ -5,8 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
-from packaging.version import Version
-from samples import INTERPRETED, laid_out, one_of, route_cpu_tensors_to_triton, run_python, threads
+from samples import INTERPRETED, laid_out, one_of, route_cpu_tensors_to_triton, threads
 
 from fused_ops.ops.gather_segments import INTEGERS, GatherSegments
 
@@ -161,13 +160,6 @@ def test_gradients(device):
     source, *rest = sample(device, source=torch.randn(2, 5).double(), increments=None)
     gather = lambda it: gather_segments(it, *rest)  # noqa: E731
     assert torch.autograd.gradcheck(gather, source.requires_grad_(), check_forward_ad=True)
-
-
-def test_the_triton_kernel_in_the_interpreter():
-    if Version(pytest.importorskip("triton").__version__) < Version("3.7"):
-        pytest.skip("older interpreters fail with new NumPy")
-    command = "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "kernel and not cuda", __file__
-    run_python(*command, TRITON_INTERPRET="1", FUSED_OPS_TEST_EXAMPLES="8")
 
 
 def test_the_triton_kernel_compiles(monkeypatch):

@@ -3,14 +3,12 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from packaging.version import Version
 from samples import (
     dyadic,
     laid_out,
     operator_calls,
     random_edges,
     route_cpu_tensors_to_triton,
-    run_python,
 )
 from torch.export import Dim
 
@@ -117,19 +115,6 @@ def test_a_traced_pool_counts_its_graphs_at_each_call(device, tracer):
     else:
         traced = torch.export.export(Readout(), (x, batch)).module()
     assert traced(x, 2 * batch).tolist() == [[2], [0], [1]]
-
-
-def test_the_triton_kernels_in_the_interpreter():
-    if Version(pytest.importorskip("triton").__version__) < Version("3.7"):
-        pytest.skip("older interpreters fail with new NumPy")
-    selection = (
-        "-m",
-        "kernel and not big and not cuda",
-        "test/test_reductions.py",
-        "test/test_pool.py",
-    )
-    command = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *selection
-    run_python(*command, TRITON_INTERPRET="1", FUSED_OPS_TEST_EXAMPLES="2")
 
 
 def test_the_triton_kernels_compile_without_atomics(monkeypatch):
