@@ -35,6 +35,7 @@ class Options(NamedTuple):
     seconds: float
     out: Path
     no_peers: bool
+    without: list[str]
 
 
 def parse_options(description: str | None) -> Options:
@@ -46,6 +47,7 @@ def parse_options(description: str | None) -> Options:
     parser.add_argument("--seconds", type=float, default=1.0, help="to spend on timing each case")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the JSON")
     parser.add_argument("--no-peers", action="store_true", help="time ours alone")
+    parser.add_argument("--without", nargs="+", default=[], help="peers to leave out, by name")
     options = Options(**vars(parser.parse_args()))
     if options.graphs and not options.graphs.is_dir():
         parser.error(f"--graphs: {options.graphs} is not a folder")
@@ -221,13 +223,22 @@ class Benchmark:
         exact: Any,
         tolerance: float,
         replays: int = 0,
+        per: int = 1,
     ) -> dict[str, Any]:
-        """Adds a row to the table `title`, and returns it. `replays` applies on a GPU."""
+        """Adds a row to the table `title`, and returns it.
+
+        `replays` applies on a GPU. Times are divided by `per`, the jobs that one call does.
+        """
         self._progress.set_postfix(case)
         if self.options.no_peers:
             contenders = {name: it for name, it in contenders.items() if name.startswith("ours")}
+        contenders = {
+            name: it for name, it in contenders.items() if name not in self.options.without
+        }
         replays = replays if self.device == "cuda" else 0
         results = measure(contenders, exact, tolerance, self.device, self.options.seconds, replays)
+        for result in results.values():
+            result["seconds"] /= per
         return self.add(title, case, results, "device" if replays else "wall")
 
     def add(
@@ -242,7 +253,7 @@ class Benchmark:
         self._progress.close()
         for title, table in self._tables.items():
             print(f"\n{title}\n\n{as_markdown(table)}")
-        partial = self.options.only or self.options.no_peers
+        partial = self.options.only or self.options.no_peers or self.options.without
         if failure or not self._tables or (partial and self.options.out == RESULTS):
             return  # a part must not replace the published whole
         name, description = hardware(self.device)

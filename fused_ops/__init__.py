@@ -15,13 +15,15 @@ from fused_ops.ops import (
     lookup,
     pool,
 )
-from fused_ops.pyg import explain, patch, unpatch
+from fused_ops.pyg import patch
 from fused_ops.pyg.loader import DataLoader
+from fused_ops.replay import capture, explain, unpatch
 
 __all__ = [
     "DataLoader",
     "Graph",
     "batch_norm",
+    "capture",
     "col_sum",
     "cpu_capability",
     "explain",

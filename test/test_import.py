@@ -19,6 +19,7 @@ LAYERS = [
     ["fused_ops.graph"],
     ["fused_ops.ops"],
     ["fused_ops.compiler", "fused_ops.pyg", "fused_ops.reference"],
+    ["fused_ops.replay"],
 ]
 
 

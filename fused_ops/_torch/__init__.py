@@ -257,9 +257,9 @@ def saved_tensors_hooks() -> tuple[Callable[[Tensor], object], Callable[..., Ten
 
 
 def has_function_modes() -> bool:
-    """But for the one that sets the default device."""
+    """But for the one that sets the default device, and the one through which `capture` looks."""
     return torch._C._is_torch_function_mode_enabled() and any(
-        type(mode).__name__ != "DeviceContext"
+        type(mode).__name__ not in ("DeviceContext", "Observer")
         for mode in torch.overrides._get_current_function_mode_stack()
     )
 
@@ -316,4 +316,12 @@ def has_global_hooks() -> bool:
         or shared._global_forward_pre_hooks
         or shared._global_backward_hooks
         or shared._global_backward_pre_hooks
+    )
+
+
+def is_observed() -> bool:
+    """By `capture`, which records the functions that run now, and fuses them further itself."""
+    return torch._C._is_torch_function_mode_enabled() and any(
+        type(mode).__name__ == "Observer"
+        for mode in torch.overrides._get_current_function_mode_stack()
     )

@@ -199,8 +199,10 @@ def can_keep(tensor: Tensor) -> bool:
 
     Under CUDA graph capture nothing is computed yet, and a replay would use what was freed.
     """
-    return _torch.runs_plainly() and not (
-        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return (
+        _torch.runs_plainly()
+        and not _torch.is_observed()
+        and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 
 

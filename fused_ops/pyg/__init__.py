@@ -1,6 +1,9 @@
 """For PyTorch Geometric models. PyG is imported when the first of these is called."""
 
+import contextlib
+import sys
 import warnings
+from collections.abc import Iterator
 from typing import TypeVar
 
 from torch import nn
@@ -18,11 +21,9 @@ def patch(model: Model) -> Model:
     Each call of a layer decides for itself, and runs the stock code where ours would differ.
     """
     _require(model)
-    from fused_ops.pyg.layers import Patched, patched_class
+    from fused_ops.pyg.layers import Patched
 
-    for module in model.modules():
-        if (kind := patched_class(type(module))) is not type(module):
-            module.__class__ = kind
+    patch_layers(model)
     if not any(isinstance(module, Patched) for module in model.modules()):
         warnings.warn(
             f"fused_ops.patch found no MessagePassing layer in {type(model).__name__}. For sums "
@@ -53,6 +54,38 @@ def explain(model: nn.Module, *inputs: object, **keywords: object) -> Report:
     from fused_ops.pyg import dry_run
 
     return dry_run.explain(model, lambda: model(*inputs, **keywords))
+
+
+def is_imported() -> bool:
+    """If PyG is not, no model has its layers."""
+    return "torch_geometric" in sys.modules
+
+
+def class_when_patched(kind: type[Model]) -> type[Model]:
+    if not is_imported():
+        return kind
+    from fused_ops.pyg.layers import patched_class
+
+    return patched_class(kind)
+
+
+def patch_layers(model: nn.Module) -> dict[nn.Module, type[nn.Module]]:
+    """Returns the layers that it changed, with the classes that they had."""
+    before = {}
+    for module in model.modules():
+        if (kind := class_when_patched(type(module))) is not type(module):
+            before[module], module.__class__ = type(module), kind
+    return before
+
+
+@contextlib.contextmanager
+def patched_meanwhile(model: nn.Module) -> Iterator[None]:
+    before = patch_layers(model)
+    try:
+        yield
+    finally:
+        for module, kind in before.items():
+            module.__class__ = kind
 
 
 def _require(model: nn.Module) -> None:

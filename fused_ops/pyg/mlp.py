@@ -77,7 +77,8 @@ def run_with_our_norms(module: Part, x: Tensor) -> Tensor:
     """`module(x)`, where a batch norm and a ReLU after it are one call, if that is faster."""
     least = _LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU
     # Few networks widen their input by more than this, and looking costs time too.
-    if torch.compiler.is_compiling() or x.numel() < least // 16 or _torch.has_function_modes():
+    is_theirs = torch.compiler.is_compiling() or _torch.is_observed()  # to fuse
+    if is_theirs or x.numel() < least // 16 or _torch.has_function_modes():
         return module(x)
     steps = _steps(module)[::-1]
     while steps:

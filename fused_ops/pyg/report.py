@@ -15,7 +15,7 @@ class _Fields(NamedTuple):
     name: str
     layer: str
     # "fused layer", "fused aggregation", "stock" or "not called". Of a sum in a compiled graph,
-    # "fused by the backend" or "left to Inductor".
+    # "fused by the backend" or "left to Inductor". Of what is captured, "replayed" or "eager".
     path: str
     reason: str  # why it went no further than that
 
@@ -23,6 +23,7 @@ class _Fields(NamedTuple):
 class Row(_Fields):
     qualified_layer = ""
     message = ""  # as it was recognised, such as "mean(w * x_j)"
+    calls = 0  # of a captured model or function, that went this way
 
 
 class Report(tuple[Row, ...]):

@@ -1,0 +1,140 @@
+"""Training on NCI1 with `capture`: a step, a model in an unchanged loop, and a whole epoch."""
+
+import copy
+import functools
+import gc
+import itertools
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+from bonded import Bonded, with_codes
+from classifier import Classifier, load_graphs, train_step
+from harness import Benchmark, Contender
+from torch import Tensor, nn
+from torch.nn import functional
+from torch_geometric.data import Batch, Data
+from torch_geometric.loader import DataLoader as StockLoader
+
+import fused_ops
+
+Step = Callable[[Batch], Tensor]
+CASES = "paper 128", "bonded 32", "bonded 256"
+_BATCHES = 16  # in each timed round, all different
+
+
+def job(name: str, molecules: list[Data], device: str) -> tuple[nn.Module, list[Data], int]:
+    """The model, its graphs and the size of its batches."""
+    kind, size = name.split()
+    if kind == "bonded":
+        return Bonded(300, 2, dropout=0.0).to(device), [*map(with_codes, molecules)], int(size)
+    model = Classifier(molecules[0].num_features, 64, 2, dropout=0.0, mean=False)
+    return model.to(device), molecules, int(size)
+
+
+def stepper(model: nn.Module, wrap: Callable[[nn.Module], nn.Module] = lambda it: it) -> Step:
+    """With a rate of zero the work is the same, and each batch's loss can be checked."""
+    model = copy.deepcopy(model)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.0, fused=True)
+    return functools.partial(train_step, wrap(model), optimiser)
+
+
+def over(step: Step, batches: Callable[[], Iterable[Batch]]) -> Contender:
+    return lambda: torch.stack([step(it).detach() for it in batches()])
+
+
+def first_calls(make: Callable[[], Step], batches: list[Batch]) -> tuple[float, int]:
+    """The seconds and the peak bytes of a new model's first round."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before, start = torch.cuda.memory_allocated(), time.perf_counter()
+    over(make(), batches.__iter__)().tolist()
+    return time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
+
+
+def exact_losses(model: nn.Module, batches: Iterable[Batch]) -> Tensor:
+    wide = copy.deepcopy(model).double()
+    cast = (
+        it.clone().apply(lambda x: x.double() if x.is_floating_point() else x) for it in batches
+    )
+    return torch.stack([functional.cross_entropy(wide(it), it.y).detach() for it in cast])
+
+
+def require_replays(captured: Callable[..., object], *inputs: Batch) -> None:
+    rows = [it for it in fused_ops.explain(captured, *inputs) if it.layer == "capture"]
+    if sum(it.calls for it in rows if it.path == "eager") > 3:
+        raise AssertionError(f"it was not replayed: {rows}")
+
+
+def time_steps(
+    bench: Benchmark, case: dict[str, object], model: nn.Module, batches: list[Batch]
+) -> None:
+    step, alone = fused_ops.capture(stepper(model)), stepper(model, fused_ops.capture)
+    steps = {"ours": step, "ours, model": alone, "eager": stepper(model)}
+    steps["compiled"] = stepper(model, functools.partial(torch.compile, dynamic=True))
+    # It records a graph for each shape. These batches come round again; an epoch's never do.
+    overhead = functools.partial(torch.compile, dynamic=True, mode="reduce-overhead")
+    steps["reduce-overhead"] = stepper(model, overhead)
+    rounds = {name: over(it, batches.__iter__) for name, it in steps.items()}
+    row = bench.compare(
+        "A captured step", case, rounds, exact_losses(model, batches), 1e-4, per=len(batches)
+    )
+    require_replays(step)
+    require_replays(alone.args[0], batches[0])  # type: ignore[attr-defined]
+
+    costs = [
+        first_calls(make, batches)
+        for make in (
+            lambda: stepper(model),
+            lambda: fused_ops.capture(stepper(model)),
+            lambda: stepper(model, fused_ops.capture),
+        )
+    ]
+    (seconds, memory), *ours = costs
+    row["notes"]["seconds to record"] = ", ".join(f"{it - seconds:.1f}" for it, _ in ours)
+    row["notes"]["memory / eager"] = ", ".join(f"{it / memory:.2f}" for _, it in ours)
+
+
+def time_epochs(
+    bench: Benchmark, case: dict[str, object], model: nn.Module, graphs: list[Data], size: int
+) -> None:
+    def epoch(loader: StockLoader) -> Iterable[Batch]:
+        loader.generator.manual_seed(0)
+        return (
+            loader
+            if isinstance(loader, fused_ops.DataLoader)
+            else (it.to(bench.device) for it in loader)
+        )
+
+    ours = fused_ops.DataLoader(
+        graphs, size, True, generator=torch.Generator(), device=bench.device
+    )
+    stock = StockLoader(graphs, size, True, generator=torch.Generator())
+    step = fused_ops.capture(stepper(model))
+    epochs = {
+        "ours": over(step, functools.partial(epoch, ours)),
+        "eager": over(stepper(model), functools.partial(epoch, stock)),
+    }
+    epochs["ours"]()  # the short last batch is observed in two epochs
+    bench.compare("An epoch of NCI1", case, epochs, exact_losses(model, epoch(ours)), 1e-4)
+
+
+def main(bench: Benchmark) -> None:
+    folder = bench.options.graphs
+    if folder is None or not (folder / "NCI1.npz").exists():
+        print("Skipped: this needs --graphs with NCI1.npz.")
+        return
+    molecules, _ = load_graphs(str(folder / "NCI1.npz"))
+    for name in bench.cases(CASES):
+        model, graphs, size = job(name, molecules, bench.device)
+        loader = fused_ops.DataLoader(graphs, size, True, device=bench.device)
+        for labels, _ in bench.settings(["fp32"]):
+            case = {"model": name.split()[0], "graphs": size} | labels
+            if bench.device == "cuda":
+                time_steps(bench, case, model, [*itertools.islice(loader, _BATCHES)])
+            time_epochs(bench, case, model, graphs, size)
+
+
+if __name__ == "__main__":
+    with Benchmark(__doc__) as benchmark:
+        main(benchmark)

@@ -1,0 +1,32 @@
+"""Chooses the sizes that batches are padded to."""
+
+from collections.abc import Iterable, Sequence
+
+from fused_ops.replay.padding import SPARE
+
+Bucket = tuple[int, ...]  # a size for each dim
+MOST = 6  # for one program
+_HEADROOM, _STEP = 1 / 16, 64  # batches of 128 molecules differ by about 4%
+_MOST_WASTE = 1 / 4
+
+
+def choose(counts: Sequence[int], made: Iterable[Bucket]) -> tuple[Bucket, Bucket | None]:
+    """The bucket for a batch, which may be a new one, and one to drop to make room for it."""
+    made = list(made)
+    best = min((it for it in made if _fits(counts, it)), key=sum, default=None)
+    is_full = len(made) >= MOST
+    if best is not None and (is_full or sum(best) <= sum(counts) * (1 + _MOST_WASTE) + 4 * _STEP):
+        return best, None
+    # Batches that keep on growing must not each be recorded.
+    headroom = _MOST_WASTE if is_full else _HEADROOM
+    new = tuple(-(-int(_needed(count) * (1 + headroom)) // _STEP) * _STEP for count in counts)
+    return new, min(made, key=sum) if is_full else None
+
+
+def _needed(count: int) -> int:
+    """Padded edges are spread over the padded nodes, so those must not be too few."""
+    return count + SPARE + count // 64
+
+
+def _fits(counts: Sequence[int], bucket: Bucket) -> bool:
+    return all(_needed(count) <= size for count, size in zip(counts, bucket, strict=True))

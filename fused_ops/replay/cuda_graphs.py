@@ -1,0 +1,121 @@
+"""Records work into CUDA graphs. Recording runs no kernel, so a failure has changed nothing."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from fused_ops._library import check_gpu
+from fused_ops._torch import internals
+from fused_ops.replay.trace import Unreplayable
+
+Made = TypeVar("Made")
+_one_at_a_time = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Recorded(Generic[Made]):
+    replay: Callable[[], None]
+    made: Made  # what the work returned, which each replay overwrites
+
+
+def device_for(tensors: Iterable[Tensor]) -> torch.device | None:
+    """If no argument is on a GPU, the call may still use one: to move its batch there, say."""
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return tensor.device
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    )
+
+
+def require_usable(device: torch.device) -> None:
+    if (refusal := check_gpu(device.index)) is not None:
+        raise Unreplayable(refusal.reason.rstrip("."), "use another GPU, or mend the installation")
+    if torch.cuda.is_current_stream_capturing():
+        raise Unreplayable("it is called while a CUDA graph is recorded", "use one or the other")
+
+
+def generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index]
+
+
+class Arena:
+    """The memory that all the graphs of one model or function share, and so take turns to use."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.turn = device, 0
+        self._lock = threading.RLock()
+        self._stream: torch.cuda.Stream | None = None  # of the last replay
+        self._pool = torch.cuda.graph_pool_handle()
+        self._keeper: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """For one replay, with the copies into its inputs and out of its results."""
+        with self._lock:
+            stream = torch.cuda.current_stream(self.device)
+            if self._stream is not None and self._stream != stream:
+                stream.wait_stream(self._stream)
+            self._stream, self.turn = stream, self.turn + 1
+            yield
+
+    def record(self, work: Callable[[], Made]) -> Recorded[Made]:
+        with _one_at_a_time, _undisturbed(), torch.cuda.stream(_recording_stream(self.device)):
+            self._keeper = self._keeper or _empty_graph(self._pool)
+            graph = torch.cuda.CUDAGraph()
+            try:
+                with _capturing(graph, self._pool):
+                    made = work()
+            except BaseException:
+                self._pool, self._keeper = torch.cuda.graph_pool_handle(), None
+                raise
+            finally:
+                # A whole capture takes the generator out of the state that a broken one leaves.
+                # Dropping it makes cuBLAS forget this stream's workspace, which lies in our pool.
+                _empty_graph(torch.cuda.graph_pool_handle()).reset()
+        return Recorded(graph.replay, made)
+
+
+@functools.cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: internals.PoolHandle) -> Iterator[None]:
+    """Relaxed, so that Triton may load a kernel, and a loader's thread may pin memory."""
+    graph.capture_begin(pool, capture_error_mode="relaxed")
+    try:
+        torch.zeros(1, device="cuda")  # torch warns of a graph with no kernel
+        yield
+    except BaseException:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            internals.abandon_pool(torch.cuda.current_device(), pool)
+        raise
+    graph.capture_end()
+
+
+def _empty_graph(pool: internals.PoolHandle) -> torch.cuda.CUDAGraph:
+    with _capturing(graph := torch.cuda.CUDAGraph(), pool):
+        return graph
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The collector might destroy an old graph, which would end the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

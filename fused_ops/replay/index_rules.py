@@ -1,0 +1,139 @@
+"""The rules of the functions that take indices, torch's and ours. A bad index stays an error."""
+
+import torch
+
+from fused_ops.replay.fusion import OURS, as_ours, fields
+from fused_ops.replay.padding import Padder
+from fused_ops.replay.rules import mixes_rows, rule
+from fused_ops.replay.trace import Call, Dim, Value, dims_in, values_in
+
+AGGREGATIONS = "fused_ops::aggregate", "fused_ops::aggregate_extreme", "fused_ops::gin_layer"
+
+
+def _axis(call: Call, x: Value) -> int:
+    if type(dim := call.get(1, "dim")) is not int or not x.shape:
+        raise call.refusal("has no rule for padding with these arguments")
+    return dim % len(x.shape)
+
+
+def _same_rows(call: Call, a: Value, b: Value, but: int | None = None) -> None:
+    """Torch lets a gather's or a scatter's index be shorter than what it indexes."""
+    for axis, pair in enumerate(zip(a.shape, b.shape, strict=True)):
+        if axis != but and pair[0] != pair[1] and any(dims_in(pair)):
+            raise mixes_rows(call)
+
+
+@rule("index_select gather")
+def _gather(padder: Padder, call: Call) -> Call:
+    x, index = call.tensor(), call.tensor(2, "index")
+    if call.name == "gather":
+        _same_rows(call, x, index, but=_axis(call, x))
+    return call.put(2, "index", padder.index(index, x.shape[_axis(call, x)]))
+
+
+@rule("embedding")
+def _embedding(padder: Padder, call: Call) -> Call:
+    options = call.kwargs
+    if call.function is not torch.nn.functional.embedding or any(
+        options[it] for it in ("max_norm", "scale_grad_by_freq", "sparse")
+    ):
+        raise call.refusal("has no rule for padding with these options", "leave them out")
+    return call.put(0, "input", padder.index(call.tensor(), call.tensor(1).shape[0]))
+
+
+@rule("scatter_add scatter_reduce index_add")
+def _scatter(padder: Padder, call: Call) -> Call:
+    out, index = call.tensor(), call.tensor(2, "index")
+    source_name = "source" if call.name == "index_add" else "src"
+    source, axis = call.tensor(3, source_name), _axis(call, out)
+    if call.name != "index_add":
+        _same_rows(call, out, index, but=axis)
+        _same_rows(call, source, index)
+    size, is_padded = out.shape[axis], isinstance(source.shape[axis], Dim)
+    if is_padded and not isinstance(size, Dim) and call.name == "scatter_reduce":
+        raise call.refusal(
+            "has no spare row for padding", "use PyG's global pools or fused_ops.pool"
+        )
+    call = call.put(
+        2, "index", padder.index(index, size, spare=is_padded and isinstance(size, Dim))
+    )
+    return call.put(3, source_name, padder.filled(source, 0, [axis] if is_padded else []))
+
+
+@rule("getitem setitem", takes_sizes=True)
+def _subscript(padder: Padder, call: Call) -> Call:
+    x, key = call.tensor(), call.args[1]
+    items = list(key) if isinstance(key, tuple) else [key]
+    if any(dims_in(call.args[2:])) or any(isinstance(it, (list, bool)) for it in items):
+        raise call.refusal("has no rule for padding with these arguments")
+    axis = 0
+    for place, item in enumerate(items):
+        if item is None or item is ...:
+            named = sum(it is not None and it is not ... for it in items)
+            axis += 0 if item is None else len(x.shape) - named
+            continue
+        size, axis = x.shape[axis], axis + 1
+        if isinstance(item, Value):
+            if call.name == "setitem":
+                raise call.refusal("writes at a mask or at indices", "use masked_fill or index_add")
+            items[place] = padder.index(item, size, wraps=True)
+        elif item in (slice(None), slice(size), slice(0, size)):
+            continue
+        elif any(dims_in(item)):
+            raise call.refusal("takes a size that varies as an index", "use a pool or a gather")
+        elif isinstance(size, Dim):  # the first rows are live if there are enough of them
+            first, end = (item.start or 0, item.stop) if isinstance(item, slice) else (item, item)
+            if end is None or min(first, end) < 0:
+                raise call.refusal("counts from the end of rows whose number varies")
+            padder.require(size, end + (not isinstance(item, slice)))
+    return call.put(1, "", tuple(items))
+
+
+@rule("lookup_columns fused_ops::lookup")
+def _lookup(padder: Padder, call: Call) -> Call:
+    codes, *tables = call.operands()
+    if codes.padded_axes() != [0] or any(map(Value.padded_axes, tables)):
+        raise mixes_rows(call)
+    return call.put(0, "codes", padder.filled(codes, 0))
+
+
+@rule("fused_ops::col_sum")
+def _col_sum(padder: Padder, call: Call) -> Call:
+    x = call.tensor(0, "x")
+    return call.put(0, "x", padder.filled(x, 0, {0} & {*x.padded_axes()}))
+
+
+@rule("fused_ops::batch_norm fused_ops::batch_norm_eval fused_ops::pool", takes_sizes=True)
+def _with_live_rows(padder: Padder, call: Call) -> Call:
+    given = fields(call)
+    x, size = given["x"], given.pop("size", None)
+    assert isinstance(x, Value)
+    if given.get("live_rows") is not None or isinstance(x.shape[-1], Dim) or any(dims_in(given)):
+        raise mixes_rows(call)
+    if size is not None:
+        given["size"] = size
+    if isinstance(size, Dim):
+        given["graph_ids"] = padder.index(values_in(given["graph_ids"])[0], size)
+    return as_ours(call, OURS[call.name], **given | {"live_rows": padder.live_rows(x, -2)})
+
+
+def share_sorts(padder: Padder, call: Call, with_ids: bool) -> Call:
+    """Every aggregation along the same edges takes one sort of them, and one of their reverse."""
+    given = fields(call)
+    x, edges, csr = values_in([given[name] for name in ("x", "edge_index", "csr")])
+    sources, targets = x.shape[-2], call.results[0].shape[-2]
+    if given["transposed"] or isinstance(x.shape[-1], Dim) or given.get("gate_x") is not None:
+        raise mixes_rows(call)
+    if edges.padded_axes() and not (isinstance(sources, Dim) and isinstance(targets, Dim)):
+        raise call.refusal(
+            "has no spare nodes for edges whose number varies", "weight the edges instead"
+        )
+    padded = given["edge_index"] = padder.edges(edges, sources, targets)
+    if padded is not edges or csr not in (*padder.trace.inputs, *padder.trace.state):
+        given["csr"] = padder.sort(padded, targets, sources, False, with_ids)
+    if x.requires_grad and call.modes.grad and "csr_t" in given:
+        if padded is not edges or given["csr_t"] is None:
+            given["csr_t"] = padder.sort(padded, sources, targets, True, with_ids)
+    elif "csr_t" in given:
+        given["csr_t"] = None
+    return as_ours(call, OURS[call.name], **given)

@@ -1,0 +1,74 @@
+"""The class that `capture` gives to a model: a subclass of the same name, with another `__call__`.
+
+Pickled models refer to `new_captured` here, so it must not move.
+"""
+
+import functools
+import inspect
+from typing import ClassVar, SupportsIndex, TypeVar
+
+import torch
+from torch import nn
+
+from fused_ops import pyg
+from fused_ops.replay.replayer import Replayer
+
+Model = TypeVar("Model", bound=nn.Module)
+_REPLAYER = "_fused_ops_replayer"
+
+
+class Captured:
+    uncaptured_class: ClassVar[type[nn.Module]]
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        call = super().__call__  # type: ignore[misc]
+        # DataParallel's replicas have new parameters at each call.
+        if torch.compiler.is_compiling() or vars(self).get("_is_replica"):
+            return call(*args, **kwargs)
+        return replayer_of(self)(call, args, kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        """This class is made at run time, so pickle could not find it by name."""
+        kind = getattr(self, "stock_class", self.uncaptured_class)
+        _, _, state, *rest = super().__reduce_ex__(2)
+        if isinstance(state, dict):
+            state = {name: it for name, it in state.items() if name != _REPLAYER}
+        return new_captured, (kind,), state, *rest
+
+
+def replayer_of(model: object) -> Replayer:
+    return vars(model).get(_REPLAYER) or vars(model).setdefault(_REPLAYER, Replayer())
+
+
+def capture(model: Model) -> Model:
+    pyg.patch_layers(model)
+    if not isinstance(model, Captured):
+        model.__class__ = _captured_class(type(model))
+    return model
+
+
+def release(model: nn.Module) -> bool:
+    """Whether any part of it was captured."""
+    captured = [it for it in model.modules() if isinstance(it, Captured)]
+    for module in captured:
+        module.__class__ = _without_capture(type(module))
+        vars(module).pop(_REPLAYER, None)
+    return bool(captured)
+
+
+def new_captured(kind: type[nn.Module]) -> object:
+    return object.__new__(_captured_class(pyg.class_when_patched(kind)))
+
+
+@functools.cache
+def _captured_class(kind: type[Model]) -> type[Model]:
+    namespace = {"uncaptured_class": kind, "__module__": __name__, "__doc__": kind.__doc__}
+    namespace["__annotations__"] = inspect.get_annotations(kind)  # TorchScript finds `Final` there
+    return type(kind.__name__, (Captured, kind), namespace)
+
+
+def _without_capture(kind: type) -> type:
+    """`fully_shard` and parametrisations may have put a class of their own around ours."""
+    if "uncaptured_class" in vars(kind) or not issubclass(kind, Captured):
+        return vars(kind).get("uncaptured_class", kind)
+    return type(kind.__name__, tuple(map(_without_capture, kind.__bases__)), dict(vars(kind)))

@@ -1,0 +1,146 @@
+"""One eager call, followed through torch's functions and through the Python that calls them."""
+
+import contextlib
+import random
+import sys
+import types
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from fused_ops import _torch, pyg
+from fused_ops._torch import internals
+from fused_ops.replay import optimizers
+from fused_ops.replay.arguments import Arguments, Attribute
+from fused_ops.replay.observer import Observer, current_modes, users_line
+from fused_ops.replay.sizes import plain
+from fused_ops.replay.trace import Call, Function, Unreplayable
+from fused_ops.replay.watch import Watch, is_users
+
+_THE_MODEL_ALONE = "capture the model instead, and leave the loop as it is"
+
+
+class Observation:
+    def __init__(self, device: torch.device) -> None:
+        self._observer = Observer(device)
+        self.trace, self.watch = self._observer.trace, Watch()
+        self.attributes: dict[
+            Attribute, object
+        ] = {}  # of a Data, that were read and are no tensors
+        self._inside: types.FrameType | None = None  # a step that is replayed as a whole
+        self._modules: dict[int, nn.Module] = {}
+        self._stack = contextlib.ExitStack()
+
+    @property
+    def obstacle(self) -> Unreplayable | None:
+        return self._observer.obstacle
+
+    def run(self, function: Function, arguments: Arguments) -> object:
+        observer, draws = self._observer, _host_draws(self.trace.device)
+        for it in (function, *arguments.objects):
+            self.watch.add(type(it).__name__, it)
+        with self._stack as stack:
+            stack.callback(setattr, observer.ledger, "is_open", False)
+            stack.enter_context(_repeatably_and_eagerly())
+            stack.enter_context(observer)
+            args, kwargs = stack.enter_context(arguments.lent(observer.alias, self.attributes))
+            sys.setprofile(self._on_event)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                sys.setprofile(None)
+            with internals.no_function_modes():
+                self.trace.result = _torch.pytree.tree_map(observer.describe, result)
+
+        self.watch.finish()
+        if not arguments.are_unchanged():
+            observer.refuse("it changes its arguments", "move or edit the batch before the call")
+        if draws != _host_draws(self.trace.device):
+            observer.refuse("it draws random numbers on the host", "draw them on the device")
+        for module in self._modules.values():
+            if internals.has_hooks(module):
+                cause = f"a {type(module).__name__} has a hook, which a replay would not call"
+                observer.refuse(cause, "remove the hook")
+        return result if self.obstacle else _torch.pytree.tree_map(plain, result)
+
+    def _on_event(self, frame: types.FrameType, event: str, _: object) -> None:
+        if self._inside is not None:
+            if event == "return" and frame is self._inside:
+                self._inside, self._observer.is_paused = None, False
+        elif event == "call":
+            with internals.no_function_modes():
+                self._on_call(frame)
+
+    def _on_call(self, frame: types.FrameType) -> None:
+        code, home = frame.f_code, frame.f_globals.get("__name__", "")
+        name = code.co_name
+        if is_users(home):
+            self.watch.add_code(code, frame.f_globals)
+        if (home, name, code.co_varnames[:1]) == ("torch.autograd.function", "apply", ("cls",)):
+            self._observer.refuse("it calls a custom autograd Function", "use torch's functions")
+        elif name == "scale" and home == "torch.amp.grad_scaler":
+            if frame.f_locals["self"].is_enabled():
+                self._observer.refuse("it uses a GradScaler", _THE_MODEL_ALONE)
+        elif name in ("_call_impl", "__init__", "step") and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
+            if name == "step":
+                self._on_step(owner, frame)
+            elif issubclass(type(owner), nn.Module) and id(owner) not in self._modules:
+                self._modules[id(owner)] = owner  # type: ignore[assignment]
+                if name == "_call_impl":  # or else it is made for this call alone
+                    self._on_module(owner)  # type: ignore[arg-type]
+
+    def _on_module(self, module: nn.Module) -> None:
+        self.watch.add(type(module).__name__, module)
+        self._stack.enter_context(pyg.patched_meanwhile(module))
+        if type(module).__module__.startswith(("torch.nn.parallel", "torch.distributed")):
+            self._observer.refuse(f"it calls a {type(module).__name__}", _THE_MODEL_ALONE)
+
+    def _on_step(self, owner: object, frame: types.FrameType) -> None:
+        observer, trace = self._observer, self.trace
+        if not isinstance(owner, (Optimizer, LRScheduler)):
+            return
+        self._inside, observer.is_paused = frame, True
+        label = type(owner).__name__
+        given = [it for it in frame.f_locals.values() if it is not owner and it is not None]
+        if any(not isinstance(it, type) for it in given):
+            observer.refuse(
+                f"{label}.step is given an argument", "call it outside the captured call"
+            )
+        elif isinstance(owner, LRScheduler):
+            trace.schedulers.append(owner)
+        elif trace.schedulers:
+            observer.refuse("a scheduler steps before an optimizer", "step the scheduler last")
+        elif (reason := optimizers.why_not_replayed(owner)) is not None:
+            observer.refuse(reason, _THE_MODEL_ALONE)
+        else:
+            self.watch.add(label, owner)
+            groups = [[*map(observer.value_of, it["params"])] for it in owner.param_groups]
+            writes, modes = (
+                tuple(it for group in groups for it in group),
+                current_modes(trace.device),
+            )
+            step = optimizers.Step(owner)
+            observer.append(Call("optimizer", step, (groups,), {}, (), writes, modes, users_line()))
+
+
+@contextlib.contextmanager
+def _repeatably_and_eagerly() -> Iterator[None]:
+    """These calls are part of the training run, so they too must give the same bits every time."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(internals.deterministic_where_possible())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _host_draws(device: torch.device) -> list[object]:
+    """Changes whenever a random number is drawn on the host."""
+    states: list[object] = [random.getstate()]
+    if (numpy := sys.modules.get("numpy.random")) is not None:
+        _, keys, *rest = numpy.get_state()
+        states += keys.tobytes(), rest
+    return [*states, torch.get_rng_state().tolist()] if device.type != "cpu" else states

@@ -1,0 +1,71 @@
+"""A tensor's size as the observed code sees it: an int that notes what is decided by it."""
+
+import operator
+from collections.abc import Callable
+from typing import SupportsIndex
+
+from fused_ops.replay.trace import Formula, Function, Value
+
+Note = Callable[[Formula, object], None]
+
+
+def size_of(value: Value, axis: int) -> object:
+    return value.shape[axis]
+
+
+class Ledger:
+    """Takes the notes of one observed call. Sizes that outlive the call are plain numbers again."""
+
+    def __init__(self, note: Note) -> None:
+        self.note, self.is_open = note, True
+
+    def size(self, number: int, formula: Formula) -> "Size":
+        size = Size(number)
+        size.formula, size.ledger = formula, self
+        return size
+
+
+class Size(int):
+    formula: Formula
+    ledger: Ledger
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[int], tuple[int]]:
+        return int, (self.real,)
+
+
+def term(number: object) -> object:
+    if isinstance(number, Size):
+        return number.formula if number.ledger.is_open else number.real
+    return number
+
+
+def plain(number: object) -> object:
+    return number.real if isinstance(number, Size) else number
+
+
+def _apply(size: Size, function: Function, *operands: object) -> object:
+    if not all(isinstance(it, (int, float)) for it in operands):
+        return NotImplemented  # a tensor takes its turn, and is observed
+    result = function(*map(plain, operands))
+    if size.ledger.is_open:
+        formula = Formula(function, tuple(map(term, operands)))
+        if type(result) is int and function is not int:
+            return size.ledger.size(result, formula)
+        size.ledger.note(formula, result)
+    return result
+
+
+def _overload(name: str, function: Function, reflected: bool = False) -> None:
+    def method(size: Size, *others: object) -> object:
+        return _apply(size, function, *((*others, size) if reflected else (size, *others)))
+
+    setattr(Size, f"__{'r' * reflected}{name}__", method)
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow", "and", "or", "rshift"):
+    for _reflected in (False, True):
+        _overload(_name, getattr(operator, f"__{_name}__"), _reflected)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
+    _overload(_name, getattr(operator, _name))
+for _kind in (bool, int, float):
+    _overload(_kind.__name__, _kind)

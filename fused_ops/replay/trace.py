@@ -1,0 +1,172 @@
+"""What one call of the user's code did: a list of torch functions, and what that rested on."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+Function = Callable[..., object]
+Tree = TypeVar("Tree")
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
+class Unreplayable(Exception):
+    def __init__(self, cause: str, remedy: str, line: Line | None = None) -> None:
+        super().__init__(cause, remedy)
+        self.line = line
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dim:
+    """A size that changes from call to call, and so is padded."""
+
+    index: int
+
+    def __repr__(self) -> str:
+        return f"n{self.index}"
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """A tensor. One that is written in place becomes a new value with the same `memory`."""
+
+    index: int
+    shape: tuple[int | Dim, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    memory: int
+
+    def __repr__(self) -> str:
+        return f"v{self.index}"
+
+    def padded_axes(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.shape) if isinstance(size, Dim)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """A number that the user's Python worked out from sizes, or read from its arguments."""
+
+    function: Function
+    operands: tuple[object, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.function.__name__}{self.operands}"
+
+
+def evaluate(term: object, look_up: Callable[[Dim | Value], object]) -> object:
+    if isinstance(term, Formula):
+        return term.function(*[evaluate(it, look_up) for it in term.operands])
+    return look_up(term) if isinstance(term, (Dim, Value)) else term
+
+
+class Modes(NamedTuple):
+    grad: bool
+    autocast: torch.dtype | None
+
+
+class Call(NamedTuple):
+    name: str  # one for all spellings: "add" stands for `+`, `+=` and `torch.add`
+    function: Function
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
+    results: tuple[Value, ...]
+    writes: tuple[Value, ...]
+    modes: Modes
+    line: Line
+
+    def __repr__(self) -> str:
+        given = [*map(repr, self.args), *(f"{name}={it!r}" for name, it in self.kwargs.items())]
+        results = ", ".join(map(repr, self.results))
+        return (
+            f"{results and results + ' = '}{self.name}{'_' * bool(self.writes)}({', '.join(given)})"
+        )
+
+    def operands(self) -> list[Value]:
+        return values_in((self.args, self.kwargs))
+
+    def get(self, place: int, name: str, default: object = None) -> object:
+        return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
+
+    def tensor(self, place: int = 0, name: str = "input") -> Value:
+        if not isinstance(value := self.get(place, name), Value):
+            raise self.refusal("has no rule for padding with these arguments")
+        return value
+
+    def put(self, place: int, name: str, value: object) -> "Call":
+        if place < len(self.args):
+            return self._replace(args=(*self.args[:place], value, *self.args[place + 1 :]))
+        return self._replace(kwargs={**self.kwargs, name: value})
+
+    def refusal(
+        self, cause: str, remedy: str = "do that outside the captured call"
+    ) -> Unreplayable:
+        return Unreplayable(f"`{self.name}` {cause}", remedy, self.line)
+
+
+class Fact(NamedTuple):
+    """The user's Python went on as it did because `formula` had this `outcome`."""
+
+    formula: object
+    outcome: object
+    line: Line
+
+
+@dataclasses.dataclass(eq=False)
+class Trace:
+    device: torch.device
+    values: list[Value] = dataclasses.field(default_factory=list)
+    shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)  # as they were
+    inputs: list[Value] = dataclasses.field(default_factory=list)
+    # Tensors that were there before and are no arguments, such as parameters.
+    state: dict[Value, Tensor] = dataclasses.field(default_factory=dict)
+    had_grad: set[Value] = dataclasses.field(default_factory=set)
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    size_facts: dict[str, Fact] = dataclasses.field(default_factory=dict)
+    data_facts: dict[str, Fact] = dataclasses.field(default_factory=dict)
+    schedulers: list[torch.optim.lr_scheduler.LRScheduler] = dataclasses.field(default_factory=list)
+    result: object = None
+
+    def is_step(self) -> bool:
+        """Whether it deals with gradients itself, or leaves that to its caller."""
+        return any(it.name in ("backward", "optimizer", "grad", "set grad") for it in self.calls)
+
+    def new_value(self, like: Value) -> Value:
+        value = dataclasses.replace(like, index=len(self.values), memory=len(self.values))
+        self.values.append(value)
+        return value
+
+
+def map_leaves(tree: Tree, function: Callable[[object], object]) -> Tree:
+    """Through tuples, lists, dicts and slices."""
+    return cast("Tree", map_aggregate(tree, function))  # type: ignore[type-var, arg-type]
+
+
+def leaves(tree: object) -> list[object]:
+    found: list[object] = []
+    map_leaves(tree, found.append)
+    return found
+
+
+def values_in(tree: object) -> list[Value]:
+    return [it for it in leaves(tree) if isinstance(it, Value)]
+
+
+def dims_in(tree: object) -> Iterator[Dim]:
+    """Those that stand as numbers, not those in shapes."""
+    for leaf in leaves(tree):
+        if isinstance(leaf, Formula):
+            yield from dims_in(leaf.operands)
+        elif isinstance(leaf, Dim):
+            yield leaf

@@ -1,0 +1,232 @@
+"""Molecules, models and helpers for the tests of `capture`."""
+
+import contextlib
+import copy
+import inspect
+import threading
+import warnings
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils import _pytree as pytree
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import GINConv, MessagePassing, global_add_pool, global_mean_pool
+
+import fused_ops
+from fused_ops.replay import cuda_graphs
+from fused_ops.replay.recording import Bundle
+
+WIDTH, ATOMS, BONDS = 8, (7, 3, 4), (3, 2)
+
+
+class ArenaOnTheCpu:
+    """Stands in for CUDA graphs: a replay does the work again, into the same buffers."""
+
+    def __init__(self, device):
+        self.device, self.turn, self._lock = device, 0, threading.RLock()
+
+    @contextlib.contextmanager
+    def taken(self):
+        self.turn += 1
+        yield
+
+    def record(self, work):
+        def buffers(made):
+            parts = pytree.tree_leaves(made)
+            return [t for it in parts for t in (it.flats() if isinstance(it, Bundle) else [it])]
+
+        def replay():
+            keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+            keys = keys.add(torch._C.DispatchKey.ADInplaceOrView)
+            none = torch._C._dispatch_tls_local_exclude_set()
+            none = none.remove(torch._C.DispatchKey.AutogradFunctionality)
+            none = none.remove(torch._C.DispatchKey.ADInplaceOrView)
+            with torch.inference_mode(False), torch._C._ForceDispatchKeyGuard(keys, none):
+                for old, new in zip(buffers(made), buffers(work()), strict=True):
+                    old.data.copy_(new)
+
+        with _leaving_no_trace():
+            made = work()
+        return cuda_graphs.Recorded(replay, made)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace():
+    """As a real recording does, which runs no kernel."""
+    frames = {it.function: it.frame.f_locals for it in inspect.stack(0)}
+    call, recording = frames["_replay"], frames["_record"]["self"]
+    variant = call["variant"]
+    if not hasattr(recording, "_forward"):  # these kernels do run, so they need a real batch
+        inputs = [call["arguments"].tensors[at].detach() for at, _ in variant.program.inputs]
+        recording._stage(inputs, call["counts"])
+    before = [it.detach().clone() for it in variant._tensors]
+    with torch.random.fork_rng([]):
+        yield
+    for now, old in zip(variant._tensors, before, strict=True):
+        now.data.copy_(old)
+
+
+@contextlib.contextmanager
+def replaying_on(device):
+    with contextlib.ExitStack() as stack:
+        if device == "cpu":
+            for name, value in {
+                "Arena": ArenaOnTheCpu,
+                "device_for": lambda _: torch.device("cpu"),
+                "require_usable": lambda _: None,
+                "generator": lambda _: torch.default_generator,
+            }.items():
+                stack.enter_context(mock.patch.object(cuda_graphs, name, value))
+        yield
+
+
+def calls(captured, path):
+    replayer = getattr(captured, "replayer", None) or vars(captured)["_fused_ops_replayer"]
+    return replayer.replays if path == "replayed" else sum(replayer.eager_calls.values())
+
+
+@contextlib.contextmanager
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fused_ops")
+        yield
+
+
+def molecule(atoms, dtype):
+    later = torch.arange(1, atoms)
+    bonds = torch.stack([later, (later * torch.rand(atoms - 1)).long()])
+    edges = torch.cat([bonds, bonds.flip(0)], 1)
+    return Data(
+        x=torch.randn(atoms, WIDTH, dtype=dtype),
+        edge_index=edges,
+        edge_attr=torch.randn(edges.shape[1], WIDTH, dtype=dtype),
+        atoms=(torch.rand(atoms, len(ATOMS)) * torch.tensor(ATOMS)).long(),
+        bonds=(torch.rand(edges.shape[1], len(BONDS)) * torch.tensor(BONDS)).long(),
+        y=torch.randint(2, (1,)),
+        kind=torch.randint(2, (atoms,)),
+    )
+
+
+def batch_of(nodes, device, graphs=4, dtype=torch.float64):
+    sizes = [nodes // graphs + (at < nodes % graphs) for at in range(graphs)]
+    return Batch.from_data_list([molecule(it, dtype) for it in sizes]).to(device)
+
+
+def batches(device, sizes=(30, 41, 35, 52, 28, 47, 33), **options):
+    return [batch_of(it, device, **options) for it in sizes]
+
+
+class Paper(nn.Module):
+    def __init__(self, dropout=0.0, width=WIDTH):
+        super().__init__()
+
+        def block(before):
+            return nn.Linear(before, width), nn.BatchNorm1d(width), nn.ReLU()
+
+        widths = WIDTH, width, width
+        self.layers = nn.ModuleList(
+            GINConv(nn.Sequential(*block(it), *block(width))) for it in widths[:-1]
+        )
+        self.readouts = nn.ModuleList(nn.Linear(it, 2) for it in widths)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, batch):
+        states = [batch.x]
+        for layer in self.layers:
+            states.append(layer(states[-1], batch.edge_index))
+        pooled = (global_add_pool(it, batch.batch, batch.num_graphs) for it in states)
+        return sum(self.dropout(out(it)) for out, it in zip(self.readouts, pooled, strict=True))
+
+
+class Encoder(nn.ModuleList):
+    def __init__(self, kinds):
+        super().__init__(nn.Embedding(it, WIDTH) for it in kinds)
+
+    def forward(self, codes):
+        total = 0
+        for column in range(codes.shape[1]):
+            total += self[column](codes[:, column])
+        return total
+
+
+def mlp():
+    hidden = nn.Linear(WIDTH, 2 * WIDTH), nn.BatchNorm1d(2 * WIDTH), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(2 * WIDTH, WIDTH))
+
+
+class BondLayer(MessagePassing):
+    def __init__(self):
+        super().__init__(aggr="add")
+        self.eps, self.bonds, self.mlp = nn.Parameter(torch.zeros(1)), Encoder(BONDS), mlp()
+
+    def forward(self, x, edge_index, codes):
+        bonds = self.bonds(codes)
+        return self.mlp((1 + self.eps) * x + self.propagate(edge_index, x=x, edge_attr=bonds))
+
+    def message(self, x_j, edge_attr):
+        return functional.relu(x_j + edge_attr)
+
+
+class Bonded(nn.Module):
+    """In the shape of the Open Graph Benchmark's models, with or without their virtual node."""
+
+    def __init__(self, dropout=0.0, virtual=False):
+        super().__init__()
+        self.atoms, self.dropout, self.readout = Encoder(ATOMS), dropout, nn.Linear(WIDTH, 2)
+        self.layers = nn.ModuleList(BondLayer() for _ in range(2))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(WIDTH) for _ in self.layers)
+        self.virtual, self.update = (nn.Embedding(1, WIDTH), mlp()) if virtual else (None, None)
+
+    def forward(self, data):
+        x, edge_index, batch = self.atoms(data.atoms), data.edge_index, data.batch
+        if self.virtual is not None:
+            zeros = torch.zeros(batch[-1].item() + 1).to(edge_index.dtype).to(edge_index.device)
+            virtual = self.virtual(zeros)
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            if self.virtual is not None:
+                x = x + virtual[batch]
+                virtual = self.update(global_add_pool(x, batch) + virtual)
+            x = functional.relu(norm(layer(x, edge_index, data.bonds)))
+            x = functional.dropout(x, self.dropout, self.training)
+        return self.readout(global_mean_pool(x, batch))
+
+
+class Around(nn.Module):
+    """`function(self, batch)`, with these parts."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, batch):
+        return self.function(self, batch)
+
+
+def twins(model, device, dtype=torch.float64):
+    """A captured model and a stock one."""
+    model = model.to(device, dtype)
+    return fused_ops.capture(copy.deepcopy(model)), model
+
+
+def state_of(model):
+    return model.state_dict() | {f"{name}.grad": it.grad for name, it in model.named_parameters()}
+
+
+def assert_alike(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_trains_alike(ours, stock, data, tolerance=1e-9):
+    """Results, gradients and running statistics, with gradients left to accumulate."""
+    for batch in data:
+        outs = [model(batch) for model in (ours, stock)]
+        assert_alike(*outs, tolerance)
+        if outs[1].requires_grad:
+            seed = torch.randn_like(outs[1])
+            for out in outs:
+                out.backward(seed)
+        assert_alike(state_of(ours), state_of(stock), tolerance)

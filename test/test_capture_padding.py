@@ -1,0 +1,190 @@
+"""Padded against unpadded, in float64: models, functions that mix rows, and sizes."""
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from expecttest import assert_expected_inline
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from replay_samples import (
+    WIDTH,
+    Around,
+    Bonded,
+    Paper,
+    assert_trains_alike,
+    batches,
+    calls,
+    mlp,
+    no_warnings,
+    replaying_on,
+    twins,
+)
+from torch import nn
+from torch.nn import functional as F
+from torch_geometric.utils import degree, scatter, softmax
+
+import fused_ops
+
+
+@pytest.fixture(autouse=True)
+def _replaying(device):
+    with replaying_on(device), no_warnings():
+        yield
+
+
+def pooled(network, pool, with_size):
+    def forward(self, batch):
+        size = [batch.num_graphs] if with_size else []
+        return pool(self.network(batch.x, batch.edge_index), batch.batch, *size)
+
+    return Around(forward, network=network(WIDTH, WIDTH, 2, 3, norm="batch_norm"))
+
+
+def per_node(layer, *attributes):
+    def forward(self, batch):
+        return self.layer(batch.x, batch.edge_index, *[batch[it] for it in attributes])
+
+    return Around(forward, layer=layer)
+
+
+POOLS = pyg.global_add_pool, pyg.global_mean_pool, pyg.global_max_pool
+MODELS = {
+    "paper": Paper,
+    "bonded": Bonded,
+    "virtual node": lambda: Bonded(virtual=True),
+    "GINE": lambda: per_node(pyg.GINEConv(mlp(), train_eps=True), "edge_attr"),
+    "GINE with lin": lambda: per_node(pyg.GINEConv(mlp(), edge_dim=WIDTH), "edge_attr"),
+    "SAGE max": lambda: per_node(pyg.SAGEConv(WIDTH, 3, aggr="max")),
+    "attention": lambda: per_node(pyg.GATConv(WIDTH, 3, heads=2, add_self_loops=False)),
+    "EdgeConv": lambda: per_node(pyg.EdgeConv(nn.Linear(2 * WIDTH, 3))),
+} | {
+    f"{network.__name__}, {pool.__name__}, {size}": lambda given=(network, pool, size): pooled(
+        *given
+    )
+    for network in (pyg.GIN, pyg.GraphSAGE)
+    for pool in POOLS
+    for size in (True, False)
+}
+SIZES = st.lists(st.integers(12, 150), min_size=5, max_size=6, unique=True)
+
+
+def check(model, device, sizes):
+    ours, stock = twins(model, device)
+    assert_trains_alike(ours, stock, batches(device, sizes))
+    assert calls(ours, "replayed") >= len(sizes) - 3
+    return ours
+
+
+@pytest.mark.parametrize("name", MODELS)
+@settings(max_examples=2)
+@given(sizes=SIZES, training=st.booleans())
+def test_models(name, device, sizes, training):
+    check(MODELS[name]().train(training), device, sizes)
+
+
+def to_nodes(edges, b):
+    return scatter(edges, b.edge_index[1], 0, b.num_nodes, "mean")
+
+
+def in_place(h, b):
+    h = h.abs() + 1
+    h.pow_(-0.5)
+    h = h.clone()
+    h[:, 0] = 0
+    return h
+
+
+# From features for each node to the same.
+STEPS = {
+    "mean": lambda h, b: h - h.mean(0),
+    "mean of all": lambda h, b: h / (1 + h.square().mean()),
+    "sum": lambda h, b: h + h.sum(dim=0, keepdim=True) / h.size(0),
+    "size": lambda h, b: h * (b.num_nodes - 1) / b.num_edges,
+    "max": lambda h, b: h - h.max(0).values + h.amin(dim=(0, 1)),
+    "argmax": lambda h, b: h + h[h.argmax(0)].sum(0),
+    "softmax": lambda h, b: h.softmax(0) + F.log_softmax(h, dim=-1) - h.logsumexp(0),
+    "gram": lambda h, b: (h @ (h.T @ h)).tanh(),
+    "attention": lambda h, b: (h @ h.t()).softmax(-1) @ h,
+    "log": lambda h, b: h.square().log().clamp(min=-9) + h / b.x.norm(dim=1, keepdim=True),
+    "divide by degree": lambda h, b: h / degree(b.edge_index[0], b.num_nodes, h.dtype)[:, None],
+    "normalize": lambda h, b: F.normalize(h * b.x) + F.layer_norm(h, (WIDTH,)),
+    "in place": in_place,
+    "masked": lambda h, b: h.masked_fill(b.x == 0, -torch.inf).softmax(1),
+    "batch norm": lambda h, b: F.relu(F.batch_norm(h, None, None, training=True)) + h,
+    "edges": lambda h, b: to_nodes(h[b.edge_index[0]] * b.edge_attr, b),
+    "index_add": lambda h, b: h.index_add(0, b.edge_index[1], h.index_select(0, b.edge_index[0])),
+    "from the end": lambda h, b: h[-1 - b.kind],
+    "segments": lambda h, b: softmax(h, b.batch, num_nodes=b.num_graphs),
+    "graph norm": lambda h, b: h - pyg.global_mean_pool(h, b.batch)[b.batch],
+    "heads": lambda h, b: h.view(h.size(0), 2, -1).transpose(1, 2).reshape(-1, WIDTH),
+    "halves": lambda h, b: torch.cat(h.chunk(2, 1)[::-1], dim=1),
+    "first rows": lambda h, b: h + h[:3].sum(0) + h[1],
+    "one hot": lambda h, b: (
+        h + F.one_hot(b.kind, WIDTH) + torch.arange(h.size(0), device=h.device)[:, None]
+    ),
+    "losses": lambda h, b: h + F.cross_entropy(h, b.kind) + F.mse_loss(h, b.x),
+    "logits": lambda h, b: h * F.binary_cross_entropy_with_logits(h[:, 0], b.kind.to(h.dtype)),
+    "our operators": lambda h, b: (
+        fused_ops.gin_aggregate(h, b.edge_index, 0.5, reduce="min")
+        + torch.ops.fused_ops.gin_aggregate(h, b.edge_index)
+        + fused_ops.col_sum(h)
+        + fused_ops.pool(h, b.batch, b.num_graphs, "max")[b.batch]
+        + fused_ops.batch_norm(h, None, None, training=True)
+        + fused_ops.lookup(b.atoms[:, 1:], [h[:3], h[:4]])
+    ),
+}
+
+
+def chain(names):
+    def forward(self, batch):
+        h = batch.x
+        for name, linear in zip(names, self.linears, strict=False):
+            h = STEPS[name](linear(h), batch)
+        return self.linears[-1](h)
+
+    return Around(
+        forward, linears=nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(len(names) + 1))
+    )
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_each_function(name, device):
+    check(chain([name]), device, (30, 41, 35, 90, 12))
+
+
+@given(names=st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=3), sizes=SIZES)
+def test_functions_in_any_order(device, names, sizes):
+    ours, stock = twins(chain(names), device)
+    assert_trains_alike(ours, stock, batches(device, sizes), 1e-7)
+    assert calls(ours, "replayed") == len(sizes) - 2
+
+
+def test_what_an_earlier_batch_left_behind_does_not_show(device):
+    ours, stock = twins(Paper().eval(), device)
+    assert_trains_alike(ours, stock, batches(device, (30, 41, 45)))
+    (spoilt,) = batches(device, [50])
+    spoilt.x.fill_(torch.nan)
+    assert ours(spoilt).isnan().all()
+    assert_trains_alike(ours, stock, batches(device, [40]))
+    assert calls(ours, "replayed") == 3
+
+
+def test_counts_that_were_equal_may_come_apart(device):
+    def forward(self, b):
+        return self.linear(b.x).mean(0) + self.linear(b.edge_attr).mean(0)
+
+    ours, stock = twins(Around(forward, linear=nn.Linear(WIDTH, 2)), device)
+    data = batches(device)
+    for batch in data[:3]:
+        batch.edge_attr = batch.edge_attr[: batch.num_nodes]
+    assert_trains_alike(ours, stock, data)
+    assert calls(ours, "replayed") == 4
+
+
+def test_the_fused_program(device):
+    (_, variant), *_ = check(Bonded(), device, (30, 41, 35, 90))._fused_ops_replayer.variants
+    names = " ".join(it.name.removeprefix("fused_ops::") for it in variant.program.calls)
+    assert_expected_inline(
+        names,
+        """is_padding filled lookup_columns is_padding filled lookup_columns padded_edges sort_edges sort_edges aggregate linear batch_norm linear batch_norm lookup_columns aggregate linear batch_norm linear batch_norm pool linear""",
+    )
