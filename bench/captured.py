@@ -32,7 +32,7 @@ def job(name: str, molecules: list[Data], device: str) -> tuple[nn.Module, list[
     return model.to(device), molecules, int(size)
 
 
-def stepper(model: nn.Module, wrap: Callable[[nn.Module], nn.Module] = lambda it: it) -> Step:
+def stepper(model: nn.Module, wrap: Callable[..., Step] = lambda it: it) -> Step:
     """With a rate of zero the work is the same, and each batch's loss can be checked."""
     model = copy.deepcopy(model)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.0, fused=True)

@@ -1,5 +1,6 @@
 """The graph classifier of Xu et al. (2019), "How Powerful are Graph Neural Networks?"."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -43,7 +44,9 @@ class Classifier(nn.Module):
         return sum(scores[1:], scores[0])
 
 
-def train_step(model: nn.Module, optimiser: torch.optim.Optimizer, batch: Batch) -> Tensor:
+def train_step(
+    model: Callable[[Batch], Tensor], optimiser: torch.optim.Optimizer, batch: Batch
+) -> Tensor:
     optimiser.zero_grad()
     loss = functional.cross_entropy(model(batch), batch.y)
     loss.backward()

@@ -247,6 +247,8 @@ class Benchmark:
         row = {"case": case, "results": results, "notes": {}}
         self._tables.setdefault(title, {"clock": clock, "rows": []})["rows"].append(row)
         self._progress.update()
+        times = {name: f"{it['seconds']:.3g} s" for name, it in results.items()}
+        tqdm.write(f"{title}, {case}: {times}", file=sys.stderr)  # a run may be cut short
         return row
 
     def __exit__(self, failure: object, *_: object) -> None:

@@ -1,17 +1,20 @@
-"""Trains a GIN graph classifier by its paper's protocol, stock and patched from the same seeds."""
+"""Trains a GIN graph classifier by its paper's protocol, stock and captured from the same seeds."""
 
 import argparse
-import statistics
+import functools
 import time
+from collections.abc import Callable, Iterator
 
 import torch
 from classifier import Classifier, load_graphs, train_step
 from tabulate import tabulate
+from torch import Tensor
 from torch_geometric.data import Batch, Data
-from torch_geometric.loader import DataLoader
 from tqdm import tqdm
 
 import fused_ops
+
+RUNS = "stock", "captured"
 
 
 def stratified_folds(graphs: list[Data], count: int) -> list[set[int]]:
@@ -22,27 +25,27 @@ def stratified_folds(graphs: list[Data], count: int) -> list[set[int]]:
 
 
 def train_fold(
-    model: Classifier, graphs: list[Data], held_out: set[int], args: argparse.Namespace, bar: tqdm
-) -> tuple[list[float], list[float]]:
-    """Validation accuracy, and seconds in training steps, for each epoch."""
+    model: Classifier, graphs: list[Data], held_out: set[int], args: argparse.Namespace, run: str
+) -> Iterator[tuple[float, float]]:
+    """Validation accuracy, and seconds of training, for each epoch. All runs use our loader."""
     training = [graph for place, graph in enumerate(graphs) if place not in held_out]
+    loader = fused_ops.DataLoader(training, args.batch_size, shuffle=True, device=args.device)
     validation = Batch.from_data_list([graphs[place] for place in held_out]).to(args.device)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
     schedule = torch.optim.lr_scheduler.StepLR(optimiser, 50, 0.5)
-    accuracies, seconds = [], []
+    step: Callable[[Batch], Tensor] = functools.partial(train_step, model, optimiser)
+    if run == "captured":
+        step = fused_ops.capture(step)
+        fused_ops.capture(model)
     for _ in range(args.epochs):
-        batches = [it.to(args.device) for it in DataLoader(training, args.batch_size, shuffle=True)]
+        model.train()
         start = time.perf_counter()
-        for batch in batches:
-            loss = train_step(model.train(), optimiser, batch)
-        bar.set_postfix(loss=loss.item(), refresh=False)
-        seconds.append(time.perf_counter() - start)
+        torch.stack([step(batch).detach() for batch in loader]).tolist()  # waits for the device
+        seconds = time.perf_counter() - start
         schedule.step()
         with torch.no_grad():
             correct = model.eval()(validation).argmax(1) == validation.y
-        accuracies.append(100 * correct.float().mean().item())
-        bar.update()
-    return accuracies, seconds
+        yield 100 * correct.float().mean().item(), seconds
 
 
 def main() -> None:
@@ -54,6 +57,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--dropout", type=float, default=0.5)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     args = parser.parse_args()
     if args.folds < 2 or min(args.epochs, args.hidden, args.batch_size) < 1:
         parser.error(
@@ -62,24 +66,26 @@ def main() -> None:
 
     graphs, labelled = load_graphs(args.data)
     sizes = graphs[0].num_features, args.hidden, 1 + max(int(graph.y) for graph in graphs)
-    runs: dict[str, list[tuple[list[float], list[float]]]] = {"stock": [], "patched": []}
-    with tqdm(total=2 * args.folds * args.epochs, unit=" epochs") as bar:
+    curves: dict[str, list[list[tuple[float, float]]]] = {run: [] for run in args.runs}
+    with tqdm(total=len(curves) * args.folds * args.epochs, unit=" epochs", disable=None) as bar:
         for fold, held_out in enumerate(stratified_folds(graphs, args.folds)):
-            for name, results in runs.items():
+            for run, folds in curves.items():
                 torch.manual_seed(fold)
                 model = Classifier(*sizes, args.dropout, mean=not labelled).to(args.device)
-                if name == "patched":
-                    fused_ops.patch(model)
-                results.append(train_fold(model, graphs, held_out, args, bar))
+                folds.append([])
+                for epoch in train_fold(model, graphs, held_out, args, run):
+                    folds[-1].append(epoch)
+                    bar.update()
 
     rows = []
-    for name, results in runs.items():
-        curves = torch.tensor([accuracies for accuracies, _ in results])
-        best = int(curves.mean(0).argmax())  # the paper's score: the best epoch of the mean curve
-        seconds = statistics.median(each for _, times in results for each in times)
-        accuracy = f"{curves[:, best].mean():.1f} ± {curves[:, best].std():.1f}"
-        rows.append((name, accuracy, best + 1, f"{seconds * 1e3:.1f}"))
-    print(tabulate(rows, ("model", "accuracy, %", "at epoch", "ms per epoch"), "github"))
+    for run, folds in curves.items():
+        accuracies, seconds = torch.tensor(folds).unbind(2)
+        best = int(accuracies.mean(0).argmax())  # the paper's score: the mean curve's best epoch
+        accuracy = f"{accuracies[:, best].mean():.1f} ± {accuracies[:, best].std():.1f}"
+        times = f"{seconds.median() * 1e3:.1f}", f"{seconds.sum():.1f}"
+        rows.append((run, accuracy, best + 1, *times))
+    headers = "model", "accuracy, %", "at epoch", "ms per epoch", "seconds in all"
+    print(tabulate(rows, headers, "github"))
 
 
 if __name__ == "__main__":

@@ -25,17 +25,18 @@ class ArenaOnTheCpu:
     """Stands in for CUDA graphs: a replay does the work again, into the same buffers."""
 
     def __init__(self, device):
-        self.device, self.turn, self._lock = device, 0, threading.RLock()
+        self.device, self.lock = device, threading.RLock()
+        self.ticket, self.has_warned = None, False
 
     @contextlib.contextmanager
     def taken(self):
-        self.turn += 1
+        self.ticket = None
         yield
 
     def record(self, work):
         def buffers(made):
             parts = pytree.tree_leaves(made)
-            return [t for it in parts for t in (it.flats() if isinstance(it, Bundle) else [it])]
+            return [t for it in parts for t in (it.flats if isinstance(it, Bundle) else [it])]
 
         def replay():
             keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
@@ -58,13 +59,13 @@ def _leaving_no_trace():
     frames = {it.function: it.frame.f_locals for it in inspect.stack(0)}
     call, recording = frames["_replay"], frames["_record"]["self"]
     variant = call["variant"]
-    if not hasattr(recording, "_forward"):  # these kernels do run, so they need a real batch
-        inputs = [call["arguments"].tensors[at].detach() for at, _ in variant.program.inputs]
+    if not hasattr(recording, "_graph"):  # these kernels do run, so they need a real batch
+        inputs = [call["arguments"].tensors[it.index].detach() for it in variant.program.inputs]
         recording._stage(inputs, call["counts"])
-    before = [it.detach().clone() for it in variant._tensors]
+    before = [it.detach().clone() for it in variant.held]
     with torch.random.fork_rng([]):
         yield
-    for now, old in zip(variant._tensors, before, strict=True):
+    for now, old in zip(variant.held, before, strict=True):
         now.data.copy_(old)
 
 

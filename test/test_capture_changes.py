@@ -10,6 +10,7 @@ import math
 import pickle
 import random
 import re
+import textwrap
 import warnings
 import weakref
 
@@ -164,6 +165,27 @@ def test_a_branch_on_a_size_is_followed(device):
     assert calls(ours, "replayed") == 4
 
 
+@replaying
+def test_an_argument_that_was_reached_in_two_ways(device):
+    first, second = batches(device, (30, 30))
+    twice = fused_ops.capture(lambda a, b: a.x - 2 * b.x)
+    also_named = fused_ops.capture(lambda a: a.x - 2 * first.x)
+    for _ in range(3):
+        assert_alike([twice(first, first), also_named(first)], [-first.x] * 2)
+    assert_alike([twice(second, first), also_named(second)], [second.x - 2 * first.x] * 2)
+    assert calls(twice, "replayed") == calls(also_named, "replayed") == 1
+
+
+@replaying
+def test_a_heterogeneous_model(device):
+    kind = "a", "to", "a"
+    ours, stock = twins(pyg.to_hetero(pyg.GraphSAGE(WIDTH, 2, 2), (["a"], [kind])), device)
+    given = [({"a": it.x}, {kind: it.edge_index}) for it in batches(device)]
+    assert_alike([ours(*it) for it in given], [stock(*it) for it in given])
+    assert calls(ours, "replayed") == 5
+    assert_alike(copy.deepcopy(ours)(*given[0]), stock(*given[0]))
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, grad: 2 * grad)
@@ -241,12 +263,14 @@ def test_the_warning_gives_the_line_and_the_remedy(device):
     with pytest.warns(UserWarning, match="runs this call eagerly") as caught:
         [labelled_sum(it) for it in batches(device)]
     assert [(it.filename, it.lineno) for it in caught] == [(__file__, line)]
-    text = str(fused_ops.explain(labelled_sum)).replace(f"{__file__}:{line}", "FILE:LINE")
+    (row,) = fused_ops.explain(labelled_sum)
+    assert (row.name, row.path, row.calls) == ("labelled_sum", "eager", 7)
+    text = str(caught[0].message).replace(f"{__file__}:{line}", "FILE:LINE")
     assert_expected_inline(
-        text,
+        textwrap.fill(text, 90),
         """\
-name          layer              path   message  note
-labelled_sum  fused_ops.capture  eager  7 calls  FILE:LINE: `getitem` waits to learn how many entries it picks; use `torch.where(mask, a, b)`, or capture the model alone""",
+fused_ops.capture runs this call eagerly. FILE:LINE: `getitem` waits to learn how many
+entries it picks; use `torch.where(mask, a, b)`, or capture the model alone.""",
     )
 
 
@@ -434,7 +458,7 @@ def test_a_captured_function_keeps_its_name_and_pickles():
     assert (doubled.__name__, doubled.__doc__) == ("doubled", "Twice.")
     assert pickle.loads(pickle.dumps(doubled)) is doubled is fused_ops.capture(doubled)
     assert pickle.loads(pickle.dumps(fused_ops.capture(functools.partial(max, 2))))(1) == 2
-    with pytest.raises(TypeError, match="a torch.nn.Module or a function, got 3"):
+    with pytest.raises(TypeError, match=r"a torch\.nn\.Module or a function, got 3"):
         fused_ops.capture(3)
 
 

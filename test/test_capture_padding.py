@@ -1,5 +1,7 @@
 """Padded against unpadded, in float64: models, functions that mix rows, and sizes."""
 
+import textwrap
+
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -103,6 +105,8 @@ STEPS = {
     "max": lambda h, b: h - h.max(0).values + h.amin(dim=(0, 1)),
     "argmax": lambda h, b: h + h[h.argmax(0)].sum(0),
     "softmax": lambda h, b: h.softmax(0) + F.log_softmax(h, dim=-1) - h.logsumexp(0),
+    "norm": lambda h, b: h / h.norm() + torch.where(h > 0, h, h.sum(1, keepdim=True)),
+    "dropout in place": lambda h, b: F.dropout(h.clone(), 1.0, inplace=True) + h,
     "gram": lambda h, b: (h @ (h.T @ h)).tanh(),
     "attention": lambda h, b: (h @ h.t()).softmax(-1) @ h,
     "log": lambda h, b: h.square().log().clamp(min=-9) + h / b.x.norm(dim=1, keepdim=True),
@@ -185,6 +189,9 @@ def test_the_fused_program(device):
     (_, variant), *_ = check(Bonded(), device, (30, 41, 35, 90))._fused_ops_replayer.variants
     names = " ".join(it.name.removeprefix("fused_ops::") for it in variant.program.calls)
     assert_expected_inline(
-        names,
-        """is_padding filled lookup_columns is_padding filled lookup_columns padded_edges sort_edges sort_edges aggregate linear batch_norm linear batch_norm lookup_columns aggregate linear batch_norm linear batch_norm pool linear""",
+        textwrap.fill(names, 90),
+        """\
+is_padding filled lookup_columns is_padding filled lookup_columns padded_edges sort_edges
+sort_edges aggregate linear batch_norm linear batch_norm lookup_columns aggregate linear
+batch_norm linear batch_norm pool linear""",
     )

@@ -38,7 +38,8 @@ OPTIMIZERS = {
 
 
 @pytest.fixture(autouse=True)
-def _replaying(device):
+def _replaying(request):
+    device = request.getfixturevalue("device") if "device" in request.fixturenames else "cuda"
     with replaying_on(device), no_warnings():
         yield
 

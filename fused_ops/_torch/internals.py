@@ -15,7 +15,7 @@ from fused_ops import _torch
 PoolHandle = torch.cuda._POOL_HANDLE
 no_function_modes = torch._C.DisableTorchFunction  # a context
 subclasses_take_functions = torch._C._is_torch_function_enabled
-is_alias = torch._C._is_alias_of
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 copy_all = torch._foreach_copy_
 _tensor_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -65,16 +65,19 @@ def interloper() -> str | None:
     return "a hook on all modules" if _torch.has_global_hooks() else None
 
 
-def settings(device: torch.device) -> tuple[Hashable, ...]:
-    """Those that change what a function computes."""
+def settings(device: torch.device) -> tuple[bool, torch.dtype | None, Hashable]:
+    """Grad mode, autocast, and the others that change what a function computes."""
+    kind = device.type
     return (
         torch.is_grad_enabled(),
-        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-        torch.get_default_dtype(),
-        torch._C._get_deterministic_algorithms(),
-        torch._C._get_fp32_precision_getter("cuda", "matmul"),
-        torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
-        torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+        (
+            torch.get_default_dtype(),
+            torch._C._get_deterministic_algorithms(),
+            torch._C._get_fp32_precision_getter("cuda", "matmul"),
+            torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
+            torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        ),
     )
 
 
@@ -84,10 +87,11 @@ def deterministic_where_possible() -> Iterator[None]:
     if torch._C._get_deterministic_algorithms():
         yield
         return
-    warnings.filterwarnings("ignore", r".*use_deterministic_algorithms\(True, warn_only=True\)")
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*use_deterministic_algorithms\(True, warn_only")
+            yield
     finally:
         torch._C._set_deterministic_algorithms(False, warn_only=False)
 

@@ -1,8 +1,9 @@
 """A call's arguments: its tensors, and a key that stands for all the rest."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 
 import torch
 from torch import Tensor
@@ -18,12 +19,15 @@ Store = MutableMapping[str, object]
 class Arguments:
     def __init__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self.args, self.kwargs = args, kwargs
-        self.key: list[Hashable] = []
+        self.key: list[object] = []
         self.tensors: list[Tensor] = []
         self.objects: list[object] = []  # known by identity alone, such as a model
+        self.containers: list[object] = []  # that can be changed
         self._stores: list[object] = []
         self._node_counts: dict[int, Tensor] = {}
-        self._read((args, kwargs) if kwargs else args)
+        for name, value in (*enumerate(args), *kwargs.items()):
+            self.key.append(name)
+            self._read(value)
 
     def attribute(self, place: Attribute) -> object:
         return _contents(self._stores[place[0]]).get(place[1])
@@ -38,18 +42,26 @@ class Arguments:
             self.key += kind, value
         elif isinstance(value, (tuple, list, dict)):
             self.key += kind, tuple(value) if isinstance(value, dict) else len(value)
+            if not isinstance(value, tuple):
+                self._add_container(value)
             for item in value.values() if isinstance(value, dict) else value:
                 self._read(item)
         elif kind is Graph:
             self.key.append(kind)
-            self._read(_torch.pytree.tree_leaves(value))
+            self._read(tuple(_torch.pytree.tree_leaves(value)))
         elif stores := _stores_of(value):
             self.key += kind, vars(stores[0]).get("_num_graphs")
+            self._add_container(value)
             for store in stores:
                 self._read_store(store)
         else:
             self.objects.append(value)
             self.key.append(id(value))
+
+    def _add_container(self, value: object) -> None:
+        """One that is given twice is lent once, so the key says which are the same."""
+        self.containers.append(value)
+        self.key.append([*map(id, self.containers)].index(id(value)))
 
     def _read_store(self, store: object) -> None:
         """Other attributes than these, such as a list of names, count only if they are read."""
@@ -58,7 +70,7 @@ class Arguments:
             self.key.append(name)
             if name == "num_nodes" and type(value) is int:  # a size, so it travels as a shape
                 value = self._node_counts[len(self._stores)] = torch.empty(value, device="meta")
-            if type(value) is Tensor:
+            if type(value) in (Tensor, Graph):
                 self._read(value)
         self._stores.append(store)
 
@@ -93,10 +105,10 @@ class Arguments:
             for name, value in own.items():
                 if name == "num_nodes" and number in self._node_counts:
                     value = remember(alias(self._node_counts[number]).shape[0], value)
-                elif type(value) is Tensor:
+                elif type(value) in (Tensor, Graph):
                     value = lend(value)
                 else:
-                    noting.notes[name] = lambda it, at=(number, name): reads.setdefault(at, it)
+                    noting.notes[name] = functools.partial(reads.setdefault, (number, name))
                 noting[name] = value
             vars(store)["_mapping"] = noting
 
@@ -137,7 +149,7 @@ class _NotingReads(dict[str, object]):
 
 def _replace_items(items: list[object] | dict[object, object], new: Callable[..., object]) -> None:
     for place in list(items) if isinstance(items, dict) else range(len(items)):
-        items[place] = new(items[place])  # type: ignore[index, call-overload]
+        items[place] = new(items[place])  # type: ignore[call-overload]
 
 
 def _stores_of(value: object) -> list[object]:

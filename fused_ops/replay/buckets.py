@@ -1,6 +1,7 @@
 """Chooses the sizes that batches are padded to."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Sequence
 
 from fused_ops.replay.padding import SPARE
 
@@ -10,17 +11,15 @@ _HEADROOM, _STEP = 1 / 16, 64  # batches of 128 molecules differ by about 4%
 _MOST_WASTE = 1 / 4
 
 
-def choose(counts: Sequence[int], made: Iterable[Bucket]) -> tuple[Bucket, Bucket | None]:
-    """The bucket for a batch, which may be a new one, and one to drop to make room for it."""
-    made = list(made)
+def choose(counts: Sequence[int], made: Collection[Bucket]) -> Bucket:
+    """The bucket for a batch, which may be a new one."""
     best = min((it for it in made if _fits(counts, it)), key=sum, default=None)
     is_full = len(made) >= MOST
     if best is not None and (is_full or sum(best) <= sum(counts) * (1 + _MOST_WASTE) + 4 * _STEP):
-        return best, None
+        return best
     # Batches that keep on growing must not each be recorded.
     headroom = _MOST_WASTE if is_full else _HEADROOM
-    new = tuple(-(-int(_needed(count) * (1 + headroom)) // _STEP) * _STEP for count in counts)
-    return new, min(made, key=sum) if is_full else None
+    return tuple(math.ceil(_needed(count) * (1 + headroom) / _STEP) * _STEP for count in counts)
 
 
 def _needed(count: int) -> int:

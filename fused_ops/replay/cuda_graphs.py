@@ -50,8 +50,8 @@ class Arena:
     """The memory that all the graphs of one model or function share, and so take turns to use."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.turn = device, 0
-        self._lock = threading.RLock()
+        self.device, self.lock, self.has_warned = device, threading.RLock(), False
+        self.ticket: object = None  # of the forward pass whose activations it holds
         self._stream: torch.cuda.Stream | None = None  # of the last replay
         self._pool = torch.cuda.graph_pool_handle()
         self._keeper: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
@@ -59,11 +59,11 @@ class Arena:
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
         """For one replay, with the copies into its inputs and out of its results."""
-        with self._lock:
+        with self.lock:
             stream = torch.cuda.current_stream(self.device)
             if self._stream is not None and self._stream != stream:
                 stream.wait_stream(self._stream)
-            self._stream, self.turn = stream, self.turn + 1
+            self._stream, self.ticket = stream, None
             yield
 
     def record(self, work: Callable[[], Made]) -> Recorded[Made]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_ops import _torch
 from fused_ops._torch import internals
 from fused_ops.replay import cuda_graphs
-from fused_ops.replay.program import Sizes, padded_shape
+from fused_ops.replay.program import Sizes
 from fused_ops.replay.recording import Bundle, Recording, live_part
 from fused_ops.replay.trace import Value
 
@@ -17,127 +17,121 @@ Grads = Sequence[Tensor | None]
 
 
 class DifferentiableRecording(Recording):
+    """Its sources are the program's inputs, and then the parameters that want a gradient."""
+
     def _record(self) -> None:
         program = self.program
-        self._operands: list[Value] = [*(it for _, it in program.inputs), *program.state]
-        self._state = [it for value, it in program.state.items() if value.requires_grad]
-        self._sources = [
-            it for it in self._operands if it in program.trace.inputs or it.requires_grad
-        ]
-        self._outputs = [at for at, it in enumerate(program.results) if it.requires_grad]
-        self._seeds = [
-            torch.zeros(padded_shape(it, self.capacities), dtype=it.dtype, device=it.device)
-            for it in map(program.results.__getitem__, self._outputs)
-        ]
+        trained = {value: it for value, it in program.state.items() if value.requires_grad}
+        self._sources, self._parameters = [*program.inputs, *trained], [*trained.values()]
+        # The gradient of each result that has one, and the sources which that reaches.
+        self._seeds = {
+            at: self.buffer_for(it) for at, it in enumerate(program.results) if it.requires_grad
+        }
+        self._reached: dict[int, set[int]] = {}
         given: dict[Value, Tensor] = {}
         results: list[Tensor] = []
 
         def forward() -> list[Tensor]:
             given.update(self._stand_ins())
             results[:] = program.run(given, self.capacities)
-            leaves = {id(given[it]): at for at, it in enumerate(self._sources)}
-            self._reached = [
-                {leaves[id(it)] for it in _leaves_of(results[at])} for at in self._outputs
-            ]
+            places = {id(given[it]): at for at, it in enumerate(self._sources)}
+            for at in self._seeds:
+                self._reached[at] = {places[it] for it in _leaves_of(results[at]) & places.keys()}
             return [it.detach() for it in results]
 
         def backward() -> Bundle:
-            wanted = sorted(set[int]().union(*self._reached))
-            sources = [given[self._sources[at]] for at in wanted]
+            wanted = sorted(set[int]().union(*self._reached.values()))
+            ends = [results[at] for at in self._seeds], [given[self._sources[at]] for at in wanted]
             with torch.autocast(self.arena.device.type, enabled=False):
-                grads = torch.autograd.grad(
-                    [results[at] for at in self._outputs], sources, self._seeds, allow_unused=True
-                )
-            return Bundle({at: it for at, it in zip(wanted, grads, strict=True) if it is not None})
+                grads = torch.autograd.grad(*ends, [*self._seeds.values()], allow_unused=True)
+            return Bundle(dict(zip(wanted, grads, strict=True)))
 
-        self._forward = self.arena.record(forward)
-        self._backward = self.arena.record(backward)
+        self._graph = self.arena.record(forward)
+        self._backward_graph = self.arena.record(backward)
 
-    def __call__(self, tensors: Sequence[Tensor], counts: Sizes) -> Sequence[Tensor]:
-        return _Replay.apply(self, counts, *tensors, *self._state)  # type: ignore[return-value]
+    def __call__(self, tensors: list[Tensor], counts: Sizes) -> Sequence[Tensor]:
+        return _Replay.apply(self, counts, *tensors, *self._parameters)
 
-    def forward(self, tensors: Sequence[Tensor], counts: Sizes) -> tuple[list[Tensor], int]:
+    def forward(self, sources: Sequence[Tensor], counts: Sizes) -> tuple[list[Tensor], object]:
+        """The results, and a ticket for the activations, which lasts until the arena's next use."""
         with self.arena.taken():
-            self._stage(tensors[: len(self._inputs)], counts)
-            self._forward.replay()
-            return self._copies_of(self._forward.made, counts), self.arena.turn
+            self._stage([*sources[: len(self._inputs)]], counts)
+            self._graph.replay()
+            self.arena.ticket = object()
+            return self._copies_of(self._graph.made, counts), self.arena.ticket
 
-    def backward(self, turn: int, counts: Sizes, grads: Grads) -> Grads | None:
-        """None if the activations have been overwritten."""
-        given = [grads[at] for at in self._outputs]
-        with self.arena.taken():
-            if self.arena.turn != turn + 1:
-                self.arena.turn -= 1  # it has touched nothing
+    def backward(self, ticket: object, counts: Sizes, grads: Grads) -> Grads | None:
+        """None if the ticket has run out."""
+        with self.arena.lock:
+            if self.arena.ticket is not ticket:
                 return None
-            for seed, at, grad in zip(self._seeds, self._outputs, given, strict=True):
-                live = live_part(seed, self.program.results[at], counts)
-                if grad is None or live is not seed:
-                    seed.zero_()
-                if grad is not None:
-                    live.copy_(grad)
-            self._backward.replay()
-            found = self._backward.made.copies()
-        for at, (_, value) in enumerate(self.program.inputs):
+            with self.arena.taken():
+                for at, seed in self._seeds.items():
+                    live, grad = live_part(seed, self.program.results[at], counts), grads[at]
+                    if grad is None or live is not seed:
+                        seed.zero_()
+                    if grad is not None:
+                        live.copy_(grad)
+                self._backward_graph.replay()
+                found = self._backward_graph.made.copies()
+        for at, value in enumerate(self.program.inputs):
             if at in found:
                 found[at] = live_part(found[at], value, counts)
-        if any(it is None for it in given):  # what no used result depends on has no gradient
-            pairs = zip(self._reached, given, strict=True)
-            reached = set[int]().union(*(it for it, grad in pairs if grad is not None))
-            found = {at: it for at, it in found.items() if at in reached}
-        return [*map(found.get, range(len(self._sources)))]
+        # What no used result depends on has no gradient, which is not the same as a zero one.
+        reached = set[int]().union(
+            *(it for at, it in self._reached.items() if grads[at] is not None)
+        )
+        return [found.get(at) if at in reached else None for at in range(len(self._sources))]
 
     def recompute(
-        self, tensors: Sequence[Tensor], counts: Sizes, draws: Tensor, grads: Grads
+        self, sources: Sequence[Tensor], counts: Sizes, draws: Tensor, grads: Grads
     ) -> Grads:
-        """Runs the program again, eagerly and with the same random numbers, and differentiates it."""
-        program, device, twice = self.program, self.arena.device, torch.is_grad_enabled()
-        generator = cuda_graphs.generator(device)
+        """Differentiates a new, eager run of the program, with the same random numbers."""
+        program, makes_graph = self.program, torch.is_grad_enabled()
+        generator = cuda_graphs.generator(self.arena.device)
         with torch.enable_grad():
-            # Views, so that a tensor that is given twice has each of its gradients once.
-            sources = [it.view_as(it) for it in tensors]
+            sources = [it.view_as(it) for it in sources]  # a tensor may be among them twice
             given = program.state | {it: program.state[it].clone() for it in program.written}
-            given |= zip(self._sources, sources, strict=True)
-            for _, value in program.inputs:
-                padded = given[value].new_zeros(padded_shape(value, self.capacities))
-                live_part(padded, value, counts).copy_(given[value])
+            given.update(zip(self._sources, sources, strict=True))
+            for value in program.inputs:
+                live_part(padded := self.buffer_for(value), value, counts).copy_(given[value])
                 given[value] = padded
             given |= {
-                it: torch.full((), counts[dim], device=device) for dim, it in program.counts.items()
+                it: self.buffer_for(it).fill_(counts[dim]) for dim, it in program.counts.items()
             }
             now = generator.get_state()
             generator.set_state(draws)
             try:
-                padded_results = program.run(given, self.capacities)
+                results = program.run(given, self.capacities)
             finally:
                 generator.set_state(now)
-            used = [at for at in self._outputs if grads[at] is not None]
-            results = [live_part(padded_results[at], program.results[at], counts) for at in used]
-        wanted = [it for it in sources if it.requires_grad]
-        seeds = [grads[at] for at in used]
+            used = {at: grad for at in self._seeds if (grad := grads[at]) is not None}
+            outputs = [live_part(results[at], program.results[at], counts) for at in used]
+        wanted, seeds = [it for it in sources if it.requires_grad], [*used.values()]
         found = iter(
-            torch.autograd.grad(results, wanted, seeds, create_graph=twice, allow_unused=True)
-        )  # type: ignore[arg-type]
+            torch.autograd.grad(outputs, wanted, seeds, None, makes_graph, allow_unused=True)
+        )
         return [next(found) if it.requires_grad else None for it in sources]
 
 
 class _Context(_torch.Context):
     recording: DifferentiableRecording
     counts: Sizes
-    tensors: Sequence[Tensor]
+    sources: Sequence[Tensor]
     versions: list[int | None]
     draws: Tensor
-    turn: int
+    ticket: object
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _Context, recording: DifferentiableRecording, counts: Sizes, *tensors: Tensor
+        ctx: _Context, recording: DifferentiableRecording, counts: Sizes, *sources: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.recording, ctx.counts, ctx.tensors = recording, counts, tensors
-        ctx.versions = internals.versions(tensors)
+        ctx.recording, ctx.counts, ctx.sources = recording, counts, sources
+        ctx.versions = internals.versions(sources)
         ctx.draws = cuda_graphs.generator(recording.arena.device).get_state()
-        results, ctx.turn = recording.forward(tensors, counts)
+        results, ctx.ticket = recording.forward(sources, counts)
         pairs = zip(results, recording.program.results, strict=True)
         ctx.mark_non_differentiable(*[it for it, value in pairs if not value.requires_grad])
         ctx.set_materialize_grads(False)
@@ -145,31 +139,33 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        recording, versions = ctx.recording, internals.versions(ctx.tensors)
-        copied = len(recording.program.inputs)  # a replay has its own copy of the inputs
+        recording, versions = ctx.recording, internals.versions(ctx.sources)
         if all(it is None for it in grads):
             return (None,) * (2 + len(versions))
-        if not torch.is_grad_enabled() and versions[copied:] == ctx.versions[copied:]:
-            if (found := recording.backward(ctx.turn, ctx.counts, grads)) is not None:
-                return None, None, *found
+        copied = len(recording.program.inputs)  # a replay has its own copy of those
+        can_replay = not torch.is_grad_enabled() and versions[copied:] == ctx.versions[copied:]
+        if can_replay and (found := recording.backward(ctx.ticket, ctx.counts, grads)) is not None:
+            return None, None, *found
         if versions != ctx.versions:
             raise RuntimeError(
                 "a parameter or an argument of a captured model has been modified by an inplace "
                 "operation between the forward pass and its backward pass"
             )
-        warnings.warn(
-            "fused_ops.capture runs this backward pass eagerly, and its forward pass again: it "
-            "makes a graph, or is not the first since the model's last call; capture the whole "
-            "step instead",
-            stacklevel=1,
-        )
-        return None, None, *recording.recompute(ctx.tensors, ctx.counts, ctx.draws, grads)
+        if not recording.arena.has_warned:
+            recording.arena.has_warned = True
+            message = (
+                "fused_ops.capture runs this backward pass eagerly, and its forward pass again: it "
+                "makes a graph, or another pass has come between; capture the whole step instead."
+            )
+            warnings.warn_explicit(message, UserWarning, *recording.program.calls[-1].line)
+        return None, None, *recording.recompute(ctx.sources, ctx.counts, ctx.draws, grads)
 
 
-def _leaves_of(result: Tensor) -> list[Tensor]:
+def _leaves_of(result: Tensor) -> set[int]:
+    """The ids of the tensors that its gradient would reach."""
     seen, waiting = set(), [torch.autograd.graph.get_gradient_edge(result).node]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        if (node := waiting.pop()) not in seen:
             seen.add(node)
-            waiting += [it for it, _ in node.next_functions]
-    return [it.variable for it in seen if hasattr(it, "variable")]
+            waiting += [it for it, _ in node.next_functions if it is not None]
+    return {id(it.variable) for it in seen if hasattr(it, "variable")}

@@ -2,12 +2,13 @@
 
 import torch
 
-from fused_ops.replay.fusion import OURS, as_ours, fields
+from fused_ops.replay.ours import fields, with_fields
 from fused_ops.replay.padding import Padder
 from fused_ops.replay.rules import mixes_rows, rule
-from fused_ops.replay.trace import Call, Dim, Value, dims_in, values_in
+from fused_ops.replay.trace import DERIVED, Call, Dim, Value, dims_in, values_in
 
 AGGREGATIONS = "fused_ops::aggregate", "fused_ops::aggregate_extreme", "fused_ops::gin_layer"
+SORTS = "fused_ops::sort_edges", "fused_ops::snapshot_edges"  # `share_sorts` takes their place
 
 
 def _axis(call: Call, x: Value) -> int:
@@ -82,11 +83,16 @@ def _subscript(padder: Padder, call: Call) -> Call:
         elif any(dims_in(item)):
             raise call.refusal("takes a size that varies as an index", "use a pool or a gather")
         elif isinstance(size, Dim):  # the first rows are live if there are enough of them
-            first, end = (item.start or 0, item.stop) if isinstance(item, slice) else (item, item)
-            if end is None or min(first, end) < 0:
-                raise call.refusal("counts from the end of rows whose number varies")
-            padder.require(size, end + (not isinstance(item, slice)))
+            padder.require(size, _rows_needed(call, item))
     return call.put(1, "", tuple(items))
+
+
+def _rows_needed(call: Call, item: object) -> int:
+    if isinstance(item, int) and item >= 0:
+        return item + 1
+    if isinstance(item, slice) and item.stop is not None and min(item.start or 0, item.stop) >= 0:
+        return item.stop
+    raise call.refusal("counts from the end of rows whose number varies")
 
 
 @rule("lookup_columns fused_ops::lookup")
@@ -106,15 +112,17 @@ def _col_sum(padder: Padder, call: Call) -> Call:
 @rule("fused_ops::batch_norm fused_ops::batch_norm_eval fused_ops::pool", takes_sizes=True)
 def _with_live_rows(padder: Padder, call: Call) -> Call:
     given = fields(call)
-    x, size = given["x"], given.pop("size", None)
-    assert isinstance(x, Value)
+    (x,), size = values_in(given["x"]), given.pop("size", None)
     if given.get("live_rows") is not None or isinstance(x.shape[-1], Dim) or any(dims_in(given)):
         raise mixes_rows(call)
-    if size is not None:
-        given["size"] = size
     if isinstance(size, Dim):
-        given["graph_ids"] = padder.index(values_in(given["graph_ids"])[0], size)
-    return as_ours(call, OURS[call.name], **given | {"live_rows": padder.live_rows(x, -2)})
+        call = with_fields(call, graph_ids=padder.index(values_in(given["graph_ids"])[0], size))
+    rows = x.shape[-2]
+    return with_fields(call, live_rows=padder.count(rows) if isinstance(rows, Dim) else None)
+
+
+def needs_ids(call: Call) -> bool:
+    return call.name in AGGREGATIONS and any(map(fields(call).get, ("weight", "attr")))
 
 
 def share_sorts(padder: Padder, call: Call, with_ids: bool) -> Call:
@@ -124,16 +132,17 @@ def share_sorts(padder: Padder, call: Call, with_ids: bool) -> Call:
     sources, targets = x.shape[-2], call.results[0].shape[-2]
     if given["transposed"] or isinstance(x.shape[-1], Dim) or given.get("gate_x") is not None:
         raise mixes_rows(call)
+    if DERIVED in (sources, targets, *edges.shape):
+        raise call.refusal("takes a size that varies, and is not that of any argument")
     if edges.padded_axes() and not (isinstance(sources, Dim) and isinstance(targets, Dim)):
-        raise call.refusal(
-            "has no spare nodes for edges whose number varies", "weight the edges instead"
-        )
+        cause = "has no spare nodes for edges whose number varies"
+        raise call.refusal(cause, "weight the edges instead")
     padded = given["edge_index"] = padder.edges(edges, sources, targets)
     if padded is not edges or csr not in (*padder.trace.inputs, *padder.trace.state):
         given["csr"] = padder.sort(padded, targets, sources, False, with_ids)
-    if x.requires_grad and call.modes.grad and "csr_t" in given:
-        if padded is not edges or given["csr_t"] is None:
-            given["csr_t"] = padder.sort(padded, sources, targets, True, with_ids)
-    elif "csr_t" in given:
-        given["csr_t"] = None
-    return as_ours(call, OURS[call.name], **given)
+    if "csr_t" in given and (padded is not edges or given["csr_t"] is None):
+        is_needed = x.requires_grad and call.modes.grad
+        given["csr_t"] = (
+            padder.sort(padded, sources, targets, True, with_ids) if is_needed else None
+        )
+    return with_fields(call, **given)

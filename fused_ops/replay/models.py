@@ -1,9 +1,9 @@
 """The class that `capture` gives to a model: a subclass of the same name, with another `__call__`.
 
-Pickled models refer to `new_captured` here, so it must not move.
+Pickled models refer to `capture` and `new_captured` here, so these must not move.
 """
 
-import functools
+import copy
 import inspect
 from typing import ClassVar, SupportsIndex, TypeVar
 
@@ -29,11 +29,10 @@ class Captured:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """This class is made at run time, so pickle could not find it by name."""
-        kind = getattr(self, "stock_class", self.uncaptured_class)
-        _, _, state, *rest = super().__reduce_ex__(2)
-        if isinstance(state, dict):
-            state = {name: it for name, it in state.items() if name != _REPLAYER}
-        return new_captured, (kind,), state, *rest
+        kind, plain = self.uncaptured_class, _uncaptured(self)
+        if kind.__reduce__ is not object.__reduce__:  # it has a way of its own, as `to_hetero`'s do
+            return capture, (plain,)
+        return new_captured, (vars(kind).get("stock_class", kind),), *plain.__reduce_ex__(2)[2:]
 
 
 def replayer_of(model: object) -> Replayer:
@@ -60,10 +59,18 @@ def new_captured(kind: type[nn.Module]) -> object:
     return object.__new__(_captured_class(pyg.class_when_patched(kind)))
 
 
-@functools.cache
+def _uncaptured(model: Captured) -> nn.Module:
+    """The same parts and attributes, in the class that it had."""
+    plain = object.__new__(model.uncaptured_class)
+    vars(plain).update((name, it) for name, it in vars(model).items() if name != _REPLAYER)
+    return plain
+
+
 def _captured_class(kind: type[Model]) -> type[Model]:
     namespace = {"uncaptured_class": kind, "__module__": __name__, "__doc__": kind.__doc__}
     namespace["__annotations__"] = inspect.get_annotations(kind)  # TorchScript finds `Final` there
+    if hasattr(kind, "__deepcopy__"):
+        namespace["__deepcopy__"] = lambda it, memo: capture(copy.deepcopy(_uncaptured(it), memo))
     return type(kind.__name__, (Captured, kind), namespace)
 
 

@@ -22,9 +22,14 @@ QUERIES = words("""
 SIZES = words("shape size numel nelement len")
 READS = words("item int index float bool")
 # Where these return their argument they have done nothing.
-CONVERSIONS = words("to cuda type_as float double long int half bfloat16 dropout")
+CONVERSIONS = words("to cuda type_as float double long int half bfloat16 as_tensor dropout")
 # A number that is read through these alone is worked out again before each replay.
 CHEAP = words("getitem max min amax amin sum any all add sub long int")
+# Unless their results are used, nothing would notice if these were left out.
+DROPPABLE = CHEAP | words("""
+    grad detach clone view expand_as new_zeros new_ones zeros scatter_add clamp mul
+    fused_ops::sort_edges fused_ops::pool
+""")
 # Their results have a size that the host must wait for.
 SIZED_BY_DATA = words("nonzero argwhere masked_select unique unique_consecutive bincount")
 
@@ -37,7 +42,7 @@ def name_of(function: Function) -> str:
     name, home = function.__name__, getattr(function, "__module__", None) or "torch"
     if name in ("__get__", "__set__"):
         return "set " * (name == "__set__") + function.__self__.__name__.strip("_")  # type: ignore[attr-defined]
-    if home.partition(".")[0] != "torch":
+    if home.partition(".")[0] != "torch" or home.startswith("torch.distributed"):
         return f"{home}.{name}"
     if function is torch.autograd.grad:
         return "autograd.grad"

@@ -15,36 +15,45 @@ from fused_ops import _torch, pyg
 from fused_ops._torch import internals
 from fused_ops.replay import optimizers
 from fused_ops.replay.arguments import Arguments, Attribute
-from fused_ops.replay.observer import Observer, current_modes, users_line
+from fused_ops.replay.observer import Observer, users_line
 from fused_ops.replay.sizes import plain
-from fused_ops.replay.trace import Call, Function, Unreplayable
+from fused_ops.replay.trace import Call, Function
 from fused_ops.replay.watch import Watch, is_users
 
 _THE_MODEL_ALONE = "capture the model instead, and leave the loop as it is"
 
 
 class Observation:
-    def __init__(self, device: torch.device) -> None:
-        self._observer = Observer(device)
-        self.trace, self.watch = self._observer.trace, Watch()
-        self.attributes: dict[
-            Attribute, object
-        ] = {}  # of a Data, that were read and are no tensors
+    def __init__(self, function: Function, arguments: Arguments, device: torch.device) -> None:
+        """Makes the call."""
+        self.watch, self._stack = Watch(), contextlib.ExitStack()
+        self.attributes: dict[Attribute, object] = {}  # of a Data: read, and no tensors
         self._inside: types.FrameType | None = None  # a step that is replayed as a whole
         self._modules: dict[int, nn.Module] = {}
-        self._stack = contextlib.ExitStack()
-
-    @property
-    def obstacle(self) -> Unreplayable | None:
-        return self._observer.obstacle
-
-    def run(self, function: Function, arguments: Arguments) -> object:
-        observer, draws = self._observer, _host_draws(self.trace.device)
         for it in (function, *arguments.objects):
             self.watch.add(type(it).__name__, it)
+        draws = _host_draws(device)
+        with _repeatably_and_eagerly():
+            self._observer = observer = Observer(device)
+            self.trace, result = observer.trace, self._run(function, arguments)
+
+        # Such a container was lent to the code under both names, which hid the difference.
+        self.pinned = {at: it for at, it in enumerate(arguments.containers) if self.watch.has(it)}
+        self.watch.finish(arguments.objects)
+        if not arguments.are_unchanged():
+            observer.refuse("it changes its arguments", "move or edit the batch before the call")
+        if draws != _host_draws(device):
+            observer.refuse("it draws random numbers on the host", "draw them on the device")
+        for module in filter(internals.has_hooks, self._modules.values()):
+            cause = f"a {type(module).__name__} has a hook, which a replay would not call"
+            observer.refuse(cause, "remove the hook")
+        self.obstacle = observer.obstacle
+        self.result = result if self.obstacle else _torch.pytree.tree_map(plain, result)
+
+    def _run(self, function: Function, arguments: Arguments) -> object:
+        observer = self._observer
         with self._stack as stack:
-            stack.callback(setattr, observer.ledger, "is_open", False)
-            stack.enter_context(_repeatably_and_eagerly())
+            stack.callback(observer.ledger.close)
             stack.enter_context(observer)
             args, kwargs = stack.enter_context(arguments.lent(observer.alias, self.attributes))
             sys.setprofile(self._on_event)
@@ -53,24 +62,14 @@ class Observation:
             finally:
                 sys.setprofile(None)
             with internals.no_function_modes():
-                self.trace.result = _torch.pytree.tree_map(observer.describe, result)
-
-        self.watch.finish()
-        if not arguments.are_unchanged():
-            observer.refuse("it changes its arguments", "move or edit the batch before the call")
-        if draws != _host_draws(self.trace.device):
-            observer.refuse("it draws random numbers on the host", "draw them on the device")
-        for module in self._modules.values():
-            if internals.has_hooks(module):
-                cause = f"a {type(module).__name__} has a hook, which a replay would not call"
-                observer.refuse(cause, "remove the hook")
-        return result if self.obstacle else _torch.pytree.tree_map(plain, result)
+                observer.trace.result = _torch.pytree.tree_map(observer.describe, result)
+        return result
 
     def _on_event(self, frame: types.FrameType, event: str, _: object) -> None:
         if self._inside is not None:
             if event == "return" and frame is self._inside:
                 self._inside, self._observer.is_paused = None, False
-        elif event == "call":
+        elif event == "call" and not self._observer.is_paused:
             with internals.no_function_modes():
                 self._on_call(frame)
 
@@ -100,7 +99,7 @@ class Observation:
             self._observer.refuse(f"it calls a {type(module).__name__}", _THE_MODEL_ALONE)
 
     def _on_step(self, owner: object, frame: types.FrameType) -> None:
-        observer, trace = self._observer, self.trace
+        observer, trace = self._observer, self._observer.trace
         if not isinstance(owner, (Optimizer, LRScheduler)):
             return
         self._inside, observer.is_paused = frame, True
@@ -121,7 +120,7 @@ class Observation:
             groups = [[*map(observer.value_of, it["params"])] for it in owner.param_groups]
             writes, modes = (
                 tuple(it for group in groups for it in group),
-                current_modes(trace.device),
+                observer.modes(),
             )
             step = optimizers.Step(owner)
             observer.append(Call("optimizer", step, (groups,), {}, (), writes, modes, users_line()))

@@ -28,8 +28,8 @@ from fused_ops.replay.trace import (
     Trace,
     Unreplayable,
     Value,
-    leaves,
     map_leaves,
+    tensors_in,
     values_in,
 )
 from fused_ops.replay.watch import is_users
@@ -43,11 +43,6 @@ def users_line() -> Line:
     while frame.f_back is not None and not is_users(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno)
-
-
-def current_modes(device: torch.device) -> Modes:
-    casts = torch.is_autocast_enabled(device.type)
-    return Modes(torch.is_grad_enabled(), torch.get_autocast_dtype(device.type) if casts else None)
 
 
 def _is_sized_by_data(call: Call) -> bool:
@@ -69,6 +64,7 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self.trace, self.is_paused = Trace(device), False
         self.obstacle: Unreplayable | None = None
+        self._settings = internals.settings(device)[2]
         self.ledger = Ledger(self._note_size)
         self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         # How to compute a value again from the arguments alone, for those where that is cheap.
@@ -122,32 +118,45 @@ class Observer(TorchFunctionMode):
         if name == "fused_ops::gin_aggregate":  # a composite, whose parts have the rules
             with self:
                 return GinAggregate(*args, **kwargs).decompose()  # type: ignore[arg-type]
-        tensors = [it for it in leaves((args, kwargs)) if isinstance(it, Tensor)]
+        tensors = tensors_in((args, kwargs))
         if name == "make_wrapper_subclass" or any(type(it) is Lazy for it in tensors):
             return function(*args, **kwargs)
         operands = [*map(self.value_of, tensors)]
-        result = function(*args, **kwargs)
+        try:
+            self.is_paused = True  # for those who follow Python: what runs in there is torch's
+            result = function(*args, **kwargs)
+        finally:
+            self.is_paused = False
         if self.obstacle:
             return result
         if name in names.SIZES:
             return self._sized(name, operands[0], result, (*args[1:], *kwargs.values()))
 
-        made = [it for it in leaves(result) if isinstance(it, Tensor)]
-        if not made and result is not None and tensors:
-            self._note_read(name, function, operands[0], result)
-        elif (made or tensors) and not (name in names.CONVERSIONS and result is args[0]):
+        if (made := tensors_in(result)) or (tensors and result is None):
             given = map_leaves((tuple(args), dict(kwargs)), self.describe)
-            writes = values_in(names.written(name, function, *given))
-            results = tuple(self._add(it, tensors, operands) for it in made)
-            modes = current_modes(self.trace.device)
-            self.append(Call(name, function, *given, results, tuple(writes), modes, users_line()))
+            writes = tuple(values_in(names.written(name, function, *given)))
+            if writes or name not in names.CONVERSIONS or all(result is not it for it in tensors):
+                results = tuple(self._add(it, tensors, operands) for it in made)
+                self.append(
+                    Call(name, function, *given, results, writes, self.modes(), users_line())
+                )
+        elif tensors:
+            self._note_read(name, operands[0], result)
         return result
+
+    def modes(self) -> Modes:
+        grad, autocast, rest = internals.settings(self.trace.device)
+        if rest != self._settings:
+            self.refuse("it changes one of torch's settings", "set that outside the captured call")
+        return Modes(grad, autocast)
 
     def append(self, call: Call) -> None:
         self.trace.calls.append(call)
         if _is_sized_by_data(call):
             cause = f"`{call.name}` waits to learn how many entries it picks"
             self.refuse(cause, "use `torch.where(mask, a, b)`, or capture the model alone")
+        if call.name.startswith("torch.distributed"):
+            self.refuse("it talks to other processes", "capture the model instead")
         if call.writes:
             written = {it.memory for it in call.writes}
             self._recipes = {k: it for k, it in self._recipes.items() if k.memory not in written}
@@ -193,7 +202,7 @@ class Observer(TorchFunctionMode):
     def _note_size(self, formula: Formula, outcome: object) -> None:
         self.trace.size_facts.setdefault(repr(formula), Fact(formula, outcome, users_line()))
 
-    def _note_read(self, name: str, function: Function, value: Value, result: object) -> None:
+    def _note_read(self, name: str, value: Value, result: object) -> None:
         if name not in names.READS:
             self.refuse(
                 f"`{name}` takes a tensor out of torch's sight", "do that outside the captured call"

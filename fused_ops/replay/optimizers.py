@@ -28,17 +28,14 @@ class Step:
         self._rates: list[Tensor] = []
         self._sent: list[object] = []
 
-    def prepare(self, device: torch.device) -> None:
-        """Moves to the device what changes at each step. The optimizer itself works on with that."""
-        groups = self.optimizer.param_groups
+    def prepare(self, device: torch.device) -> list[Tensor]:
+        """Returns the tensors of the state. The optimizer itself can work with its counts moved."""
+        groups, states = self.optimizer.param_groups, self.optimizer.state.values()
         self._rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in groups]
         self._sent = [None] * len(groups)
-        for state in self.optimizer.state.values():
+        for state in states:
             if isinstance(count := state.get("step"), Tensor):
                 count.data = count.data.to(device, torch.float32)
-
-    def held(self) -> list[Tensor]:
-        states = self.optimizer.state.values()
         return [it for state in states for it in state.values() if isinstance(it, Tensor)]
 
     def send_rates(self) -> None:

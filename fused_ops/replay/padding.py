@@ -66,9 +66,6 @@ class Padder:
             self.counts[size] = self.trace.new_value(scalar)
         return self.counts[size] if isinstance(size, Dim) else size
 
-    def live_rows(self, value: Value, axis: int) -> object:
-        return self.count(size) if isinstance(size := value.shape[axis], Dim) else None
-
     def require(self, size: Dim, least: int) -> None:
         self.least[size] = max(self.least.get(size, 0), least)
 
@@ -90,7 +87,7 @@ class Padder:
     def index(
         self, index: Value, size: int | Dim, wraps: bool = False, spare: bool = False
     ) -> Value:
-        """For entries of a dimension of `size`. Padding points at the first, or at a `spare` one."""
+        """For entries of a dimension of `size`. Padding points at the first, or a `spare` one."""
         if isinstance(size, Dim):
             index = self.emit(index, _confined, index, self.count(size), size, wraps)
         return self.filled(index, Formula(operator.sub, (size, 1)) if spare else 0)

@@ -1,4 +1,4 @@
-"""A trace, fused and padded: calls that serve every batch up to a size, without the user's Python."""
+"""A trace, fused and padded: calls that serve every batch up to a size, with no user's Python."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fused_ops import _torch
-from fused_ops.replay import index_rules, names, optimizers, rules
-from fused_ops.replay.fusion import fields, fuse, without_dead_calls
+from fused_ops.replay import constants, index_rules, optimizers, rules
+from fused_ops.replay.fusion import fuse
+from fused_ops.replay.names import DROPPABLE
 from fused_ops.replay.padding import Padder
 from fused_ops.replay.trace import (
     Call,
@@ -19,137 +20,91 @@ from fused_ops.replay.trace import (
     Value,
     dims_in,
     evaluate,
-    leaves,
     map_leaves,
+    substitute,
+    tensors_in,
     values_in,
 )
-from fused_ops.replay.varying import DERIVED, with_dims
 
 Sizes = Mapping[Dim, int]
 _LEAST = 2  # torch treats sizes of 0 and 1 apart: they broadcast, and batch norm refuses them
-_FROM_THE_HOST = names.words("tensor as_tensor new_tensor")
 
 
 class Program:
-    def __init__(self, traces: Sequence[Trace]) -> None:
-        """Raises `Unreplayable`."""
-        self.trace = trace = with_dims(traces)
-        self.constants: dict[Value, Tensor] = {}
-        calls = without_dead_calls(fuse(trace), trace)
-        padder = self._pad([self._off_the_host(it) for it in calls])
-        self.calls, self.counts = without_dead_calls(padder.calls, trace), padder.counts
-
+    def __init__(self, trace: Trace) -> None:
+        """Of a trace that has its dims. Raises `Unreplayable`."""
+        self.trace, self.is_step = trace, trace.is_step()
         self.results = values_in(_torch.pytree.tree_leaves(trace.result))
-        used = {*self.results, *(it for call in self.calls for it in call.operands())}
-        self.inputs = [(place, it) for place, it in enumerate(trace.inputs) if it in used]
-        self.state = {value: it for value, it in trace.state.items() if value in used}
-        shapes = [it.shape for it in used if it.index < len(trace.shapes)]
-        found = {*self.counts, *dims_in([shapes, [(it.args, it.kwargs) for it in self.calls]])}
-        self.dims = sorted(found, key=lambda it: it.index)
-        self.least = {it: max(_LEAST, padder.least.get(it, 0)) for it in self.dims}
-        self.steps = [it.function for it in self.calls if isinstance(it.function, optimizers.Step)]
-        self.is_step = trace.is_step()
         self.is_differentiable = not self.is_step and any(it.requires_grad for it in self.results)
+        self._constants: dict[Value, Tensor] = {}
+        calls = self._without_dead(fuse(trace))
+        padder = self._pad([*constants.fold(calls, trace, self._constants)])
+        self.calls, self.counts = self._without_dead(padder.calls), padder.counts
+        self._check_effects()
+
+        used = {*self.results, *(it for call in self.calls for it in call.operands())}
+        self.inputs = [it for it in trace.inputs if it in used]
+        self.state = {value: it for value, it in trace.state.items() if value in used}
         memories = {it.memory for call in self.calls for it in call.writes}
         self.written = [it for it in self.state if it.memory in memories]
-        self._check_effects(memories)
+        self.steps = [it.function for it in self.calls if isinstance(it.function, optimizers.Step)]
+        found = dims_in(
+            [[*self.counts], [it.shape for it in used], [it.given() for it in self.calls]]
+        )
+        dims = sorted(set(found), key=lambda it: it.index)
+        # The dims that are padded, each with the fewest live entries that it may have.
+        self.dims = {it: max(_LEAST, padder.least.get(it, 0)) for it in dims}
 
-    def _off_the_host(self, call: Call) -> Call:
-        """What the host makes from plain numbers is made now, once."""
-        device, operands = self.trace.device, call.operands()
-        on_host = [it for it in (*operands, *call.results) if it.device != device]
-        if not on_host and (
-            call.name not in _FROM_THE_HOST or (call.name == "as_tensor" and operands)
-        ):
-            return call
-        if any(it.device != device and it not in self.constants for it in operands):
-            raise call.refusal(
-                f"takes a tensor that is not on {device}", "move it there before the call"
+    def _without_dead(self, calls: Sequence[Call]) -> list[Call]:
+        """A call that writes is dead only if nothing reads that memory again."""
+        needed, kept = set(self.results), []
+        grads = (it for call in calls if call.name == "grad" for it in call.results)
+        read = {it.memory for it in (*needed, *self.trace.state, *self.trace.inputs, *grads)}
+        for call in reversed(calls):
+            is_felt = needed.intersection(call.results) or any(
+                it.memory in read for it in call.writes
             )
-        if call.name != "new_tensor" and any(it not in self.constants for it in operands):
-            if any(it.device != device for it in call.results):
-                raise call.refusal(
-                    "waits for a result", "return the tensor, and move it outside the call"
-                )
-            return call
-        if any(dims_in((call.args, call.kwargs))):
-            raise call.refusal(
-                "makes a tensor on the host from a size that varies", "use `x.new_ones(n)`"
-            )
-        if call.name == "new_tensor":
-            made = {"dtype": call.results[0].dtype, "device": call.results[0].device}
-            call = call._replace(function=torch.tensor, args=(call.get(1, "data"),), kwargs=made)
-        args, kwargs = map_leaves(
-            (call.args, call.kwargs), lambda it: self.constants[it] if isinstance(it, Value) else it
-        )
-        made_now = [it for it in leaves(call.function(*args, **kwargs)) if isinstance(it, Tensor)]
-        self.constants.update(zip(call.results, made_now, strict=True))
-        if any(it.device == device for it in call.results):  # a copy, since it may be written
-            kept = self.trace.new_value(call.results[0])
-            self.constants[kept] = self.constants.pop(call.results[0])
-            return call._replace(name="clone", function=Tensor.clone, args=(kept,), kwargs={})
-        return call._replace(
-            name="nothing", function=tuple, args=(), kwargs={}, results=(), writes=()
-        )
+            if is_felt or call.name not in DROPPABLE:
+                kept.append(call)
+                needed.update(operands := call.operands())
+                read.update(it.memory for it in operands)
+        return kept[::-1]
 
     def _pad(self, calls: Sequence[Call]) -> Padder:
-        padder = Padder(self.trace)
-        aggregations = [fields(it) for it in calls if it.name in index_rules.AGGREGATIONS]
-        with_ids = any(
-            it.get(name) is not None for it in aggregations for name in ("weight", "attr")
-        )
+        padder, with_ids = Padder(self.trace), any(map(index_rules.needs_ids, calls))
         # What lies beyond the live entries of an input is left from earlier batches, NaN and all.
         used = {it for call in calls for it in call.operands()}
-        floats = [it for it in self.trace.inputs if it.dtype.is_floating_point and it in used]
+        floats = (it for it in self.trace.inputs if it.dtype.is_floating_point and it in used)
         cleaned = {it: padder.filled(it, 0) for it in floats}
-        for call in calls:
-            args, kwargs = map_leaves(
-                (call.args, call.kwargs),
-                lambda it: cleaned.get(it, it) if isinstance(it, Value) else it,
-            )
-            call = call._replace(args=args, kwargs=kwargs)
+        for call in (substitute(it, cleaned) for it in calls):
             padder.modes, padder.line = call.modes, call.line
             if call.name in index_rules.AGGREGATIONS:
                 call = index_rules.share_sorts(padder, call, with_ids)
-            elif call.name in ("fused_ops::sort_edges", "fused_ops::snapshot_edges"):
-                pass  # of no more use where anything varies, and dropped then
-            elif any(
-                dims_in((args, kwargs, [it.shape for it in (*call.operands(), *call.results)]))
-            ):
-                if any(DERIVED in it.shape for it in (*call.operands(), *call.results)):
-                    raise call.refusal("makes a size that varies, and is not that of any argument")
+            elif call.name not in index_rules.SORTS:
                 call = rules.apply(padder, call)
-            if call.name != "nothing":
-                padder.append(call)
+            padder.append(call)
         return padder
 
-    def _check_effects(self, written: set[int]) -> None:
+    def _check_effects(self) -> None:
         trace = self.trace
+        inputs, state = ({it.memory for it in each} for each in (trace.inputs, trace.state))
         for call in self.calls:
-            targets = {it.memory for it in call.writes}
-            if any(it.memory in targets for it in trace.inputs):
+            written = {it.memory for it in call.writes}
+            if written & inputs:
                 raise call.refusal("writes to an argument", "write to a clone")
             if call.name == "set data":
                 raise call.refusal("replaces a tensor's storage", "use `copy_`")
-            is_norm = call.name.endswith("batch_norm")
-            if (
-                self.is_differentiable
-                and not is_norm
-                and any(it.memory in targets for it in self.state)
-            ):
+            # A backward pass may have to repeat the forward one, which must then find the same.
+            if written & state and self.is_differentiable and "batch_norm" not in call.name:
                 raise call.refusal("writes to the model's state", "capture the whole step instead")
-            if call.name.startswith("fused_ops::s") and any(map(Value.padded_axes, call.results)):
-                raise call.refusal(
-                    "makes a Graph whose size varies", "pass the edge_index to the layers"
-                )
+            if call.name in index_rules.SORTS and any(map(Value.padded_axes, call.results)):
+                raise call.refusal("makes a Graph whose size varies", "make it before the call")
         if any(it.device != trace.device for it in self.results):
-            raise Unreplayable(
-                "it returns a tensor on the host", "move it outside the captured call"
-            )
-        if self.is_step and (
-            any(it.requires_grad for it in trace.inputs)
-            or any(not it.is_leaf for it in self.state.values())
-        ):
+            raise Unreplayable("it returns a tensor on the host", "make that outside the call")
+        reaches_out = any(it.requires_grad for it in trace.inputs) or not all(
+            it.is_leaf for it in trace.state.values()
+        )
+        if self.is_step and reaches_out:
             cause = "its backward pass reaches an argument, or a tensor that was computed outside"
             raise Unreplayable(cause, "detach that tensor")
 
@@ -159,56 +114,49 @@ class Program:
             if call.name in ("grad", "set grad") and call.args[0] is parameter:
                 return call.name == "grad"
             if call.name in ("backward", "optimizer"):
-                return True
+                break
         return True
 
     def run(self, given: dict[Value, Tensor], capacities: Sizes) -> list[Tensor]:
         """`given` holds the padded inputs, the counts and the state. Returns the padded results."""
-        tensors = self.constants | given
-        last_uses = {
-            it: at for at, call in enumerate(self.calls) for it in (*call.results, *call.operands())
-        }
-
-        def look_up(term: Dim | Value) -> object:
-            return capacities[term] if isinstance(term, Dim) else tensors[term]
-
+        tensors = self._constants | given
+        touched = [{*call.results, *call.operands()} for call in self.calls]
+        last_uses = {it: at for at, values in enumerate(touched) for it in values}
         for at, call in enumerate(self.calls):
-            args, kwargs = map_leaves((call.args, call.kwargs), lambda it: evaluate(it, look_up))
-            try:
-                with _under(call.modes, self.trace.device):
-                    made = [
-                        it
-                        for it in leaves(call.function(*args, **kwargs))
-                        if isinstance(it, Tensor)
-                    ]
-            except Exception as error:
-                cause = str(error).partition("\n")[0]
-                raise call.refusal(f"could not be recorded ({cause})") from error
-            tensors.update(zip(call.results, made, strict=False))
-            for value in call.results:
-                if value.index < len(self.trace.shapes):
-                    _require_as_observed(call, value, tensors[value], capacities)
-            del args, kwargs, made
-            for value in {*call.results, *call.operands()}:
+            self._run_call(call, tensors, capacities)
+            for value in touched[at]:
                 if last_uses[value] == at and value not in self.results:
                     del tensors[value]
         return [tensors[it] for it in self.results]
 
+    def _run_call(self, call: Call, tensors: dict[Value, Tensor], capacities: Sizes) -> None:
+        def look_up(term: Dim | Value) -> object:
+            return capacities[term] if isinstance(term, Dim) else tensors[term]
 
-def _require_as_observed(call: Call, value: Value, tensor: Tensor, capacities: Sizes) -> None:
-    """A net under the rules."""
-    if (tensor.dtype, tensor.shape) != (value.dtype, padded_shape(value, capacities)):
-        raise call.refusal("gives another shape or dtype when padded")
+        args, kwargs = map_leaves(call.given(), lambda it: evaluate(it, look_up))
+        try:
+            with _under(call.modes, self.trace.device):
+                made = tensors_in(call.function(*args, **kwargs))
+        except Exception as error:
+            raise call.refusal(f"could not be recorded ({first_line(error)})") from error
+        for value, tensor in zip(call.results, made, strict=False):
+            tensors[value], was_observed = tensor, value.index < len(self.trace.shapes)
+            expected = value.dtype, value.device, padded_shape(value, capacities)
+            if was_observed and (tensor.dtype, tensor.device, tensor.shape) != expected:
+                raise call.refusal("gives another kind of tensor when it is padded")
 
 
 def padded_shape(value: Value, sizes: Sizes) -> tuple[int, ...]:
     return tuple(sizes[it] if isinstance(it, Dim) else it for it in value.shape)
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
 def _under(modes: Modes, device: torch.device) -> contextlib.ExitStack:
     """Autocast's cache would keep casts of weights that a replay goes on to change."""
-    stack = contextlib.ExitStack()
+    stack, casts = contextlib.ExitStack(), modes.autocast is not None
     stack.enter_context(torch.set_grad_enabled(modes.grad))
-    casts = modes.autocast is not None
     stack.enter_context(torch.autocast(device.type, modes.autocast, casts, cache_enabled=False))
     return stack

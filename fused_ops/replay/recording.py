@@ -1,9 +1,11 @@
-"""A program at one padded size: its buffers, its graphs, and the copies into and out of them.
+"""A program at one padded size: its buffers, its graph, and the copies into and out of them.
 
 Whatever the user is given is a copy, so it outlasts the next replay.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ from fused_ops._torch import internals
 from fused_ops.replay.cuda_graphs import Arena
 from fused_ops.replay.program import Program, Sizes, padded_shape
 from fused_ops.replay.trace import Dim, Value
+
+_ALIGNMENT = 16  # elements; as in a tensor of its own, or an optimizer's loads would be narrow
 
 
 def live_part(padded: Tensor, value: Value, counts: Sizes) -> Tensor:
@@ -25,101 +29,57 @@ def live_part(padded: Tensor, value: Value, counts: Sizes) -> Tensor:
 class Bundle:
     """Many tensors in one for each dtype, so that a copy of them all takes one kernel."""
 
-    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
-        self._parts = []
-        for dtype in dict.fromkeys(it.dtype for it in tensors.values()):
-            group = {key: it for key, it in tensors.items() if it.dtype is dtype}
-            # Each is aligned as a tensor of its own would be, or the optimizer's loads are narrow.
-            sizes = [-(-it.numel() // 16) * 16 for it in group.values()]
-            flat = next(iter(group.values())).new_empty(sum(sizes))
-            starts = [sum(sizes[:at]) for at in range(len(sizes))]
-            places = [
-                (it.shape, it.contiguous().stride(), start)
-                for it, start in zip(group.values(), starts, strict=True)
-            ]
-            internals.copy_all(
-                [flat.as_strided(*it) for it in places], [it.detach() for it in group.values()]
-            )
-            self._parts.append((flat, list(group), places))
-
-    def flats(self) -> list[Tensor]:
-        return [flat for flat, _, _ in self._parts]
+    def __init__(self, tensors: Mapping[int, Tensor | None]) -> None:
+        self.flats, self._layouts = list[Tensor](), []
+        present = {key: it.detach() for key, it in tensors.items() if it is not None}
+        for dtype in dict.fromkeys(it.dtype for it in present.values()):
+            group = {key: it for key, it in present.items() if it.dtype is dtype}
+            sources = [it.contiguous() for it in group.values()]
+            sizes = (-(-it.numel() // _ALIGNMENT) * _ALIGNMENT for it in sources)
+            *starts, length = itertools.accumulate(sizes, initial=0)
+            places = [(it.shape, it.stride(), at) for it, at in zip(sources, starts, strict=True)]
+            self.flats.append(flat := sources[0].new_empty(length))
+            self._layouts.append((list(group), places))
+            internals.copy_all([flat.as_strided(*it) for it in places], sources)
 
     def copies(self) -> dict[int, Tensor]:
         found: dict[int, Tensor] = {}
-        for flat, keys, places in self._parts:
-            view = flat.clone().as_strided
-            found.update(zip(keys, [view(*it) for it in places], strict=True))
+        for flat, (keys, places) in zip(self.flats, self._layouts, strict=True):
+            found.update(zip(keys, itertools.starmap(flat.clone().as_strided, places), strict=True))
         return found
 
 
 class Recording:
-    """Of calls that autograd need not follow: inference, or a whole training step."""
-
     def __init__(self, program: Program, capacities: Sizes, arena: Arena) -> None:
         self.program, self.capacities, self.arena = program, capacities, arena
-        device = arena.device
-        self._inputs = [
-            torch.zeros(padded_shape(it, capacities), dtype=it.dtype, device=device)
-            for _, it in program.inputs
-        ]
-        self._counts = {
-            it: torch.full((), capacities[it] - 2, device=device) for it in program.counts
-        }
+        self._inputs = [*map(self.buffer_for, program.inputs)]
+        self._counts = {dim: self.buffer_for(it) for dim, it in program.counts.items()}
         self._sent: dict[Dim, int] = {}
-        norms = {
-            it for call in program.calls if call.name.endswith("batch_norm") for it in call.writes
-        }
-        self._written = [program.state[it] for it in program.written if it not in norms]
         # On this thread, backward passes use the cuBLAS handle that the observed calls have made.
         with torch.autograd.set_multithreading_enabled(False):
             self._record()
 
-    def _stand_ins(self) -> dict[Value, Tensor]:
-        """Fresh leaves, since autograd ties a parameter to the stream of any graph that is alive."""
-        program = self.program
-        inputs = zip((it for _, it in program.inputs), self._inputs, strict=True)
-        given = {
-            value: it.detach().requires_grad_(value.requires_grad)
-            for value, it in (*inputs, *program.state.items())
-        }
-        return given | {program.counts[dim]: it for dim, it in self._counts.items()}
+    def __call__(self, tensors: list[Tensor], counts: Sizes) -> Sequence[Tensor]:
+        raise NotImplementedError
 
     def _record(self) -> None:
+        raise NotImplementedError
+
+    def buffer_for(self, value: Value) -> Tensor:
+        shape = padded_shape(value, self.capacities)
+        return torch.zeros(shape, dtype=value.dtype, device=value.device)
+
+    def _stand_ins(self) -> dict[Value, Tensor]:
+        """Fresh leaves: autograd ties a parameter to the stream of any loss that is still alive."""
         program = self.program
-        self._parameters = [
-            (value, it)
-            for value, it in program.state.items()
-            if program.is_step and (value.requires_grad or value in program.trace.had_grad)
-        ]
-        self._earlier_grads = {
-            at: torch.zeros_like(it)
-            for at, (value, it) in enumerate(self._parameters)
-            if value in program.trace.had_grad and program.reads_grad_of(value)
-        }
+        held = *zip(program.inputs, self._inputs, strict=True), *program.state.items()
+        given = {value: it.detach().requires_grad_(value.requires_grad) for value, it in held}
+        return given | {program.counts[dim]: it for dim, it in self._counts.items()}
 
-        def work() -> tuple[list[Tensor], Bundle]:
-            given = self._stand_ins()
-            leaves = [given[value] for value, _ in self._parameters]
-            for at, grad in self._earlier_grads.items():
-                leaves[at].grad = grad
-            results = [it.detach() for it in program.run(given, self.capacities)]
-            grads = {at: it.grad for at, it in enumerate(leaves)}
-            self._replaced = [
-                at
-                for at, it in grads.items()
-                if it is None or it is not self._earlier_grads.get(at)
-            ]
-            return results, Bundle(
-                {at: it for at in self._replaced if (it := grads[at]) is not None}
-            )
-
-        self._forward = self.arena.record(work)
-
-    def _stage(self, tensors: Sequence[Tensor], counts: Sizes) -> None:
+    def _stage(self, tensors: list[Tensor], counts: Sizes) -> None:
         if tensors:
             pairs = zip(self._inputs, self.program.inputs, strict=True)
-            internals.copy_all([live_part(it, value, counts) for it, (_, value) in pairs], tensors)
+            internals.copy_all([live_part(it, value, counts) for it, value in pairs], tensors)
         for dim, count in self._counts.items():
             if self._sent.get(dim) != counts[dim]:
                 count.fill_(counts[dim])
@@ -129,21 +89,57 @@ class Recording:
         pairs = zip(padded, self.program.results, strict=True)
         return [live_part(it, value, counts).clone() for it, value in pairs]
 
-    def __call__(self, tensors: Sequence[Tensor], counts: Sizes) -> Sequence[Tensor]:
-        parameters, earlier = self._parameters, self._earlier_grads
+
+class WholeRecording(Recording):
+    """Of a call that autograd need not follow: inference, or a whole training step.
+
+    The gradients that it finds are further inputs, and those that it leaves are further results.
+    """
+
+    def _record(self) -> None:
+        program, had_grad = self.program, self.program.trace.had_grad
+        values = [
+            it for it in program.state if program.is_step and (it.requires_grad or it in had_grad)
+        ]
+        self._parameters = [program.state[it] for it in values]
+        self._found = {
+            at: self.buffer_for(it)
+            for at, it in enumerate(values)
+            if it in had_grad and program.reads_grad_of(it)
+        }
+        # Torch's own batch norm does not tell autograd of its writes either.
+        norms = {it for call in program.calls if "batch_norm" in call.name for it in call.writes}
+        self._written = [program.state[it] for it in program.written if it not in norms]
+
+        def work() -> tuple[list[Tensor], Bundle]:
+            given = self._stand_ins()
+            for at, grad in self._found.items():
+                given[values[at]].grad = grad
+            results = [it.detach() for it in program.run(given, self.capacities)]
+            grads = dict(enumerate(given[it].grad for it in values))
+            left = {
+                at: it for at, it in grads.items() if it is None or it is not self._found.get(at)
+            }
+            self._replaced = list(left)
+            return results, Bundle(left)
+
+        self._graph = self.arena.record(work)
+
+    def __call__(self, tensors: list[Tensor], counts: Sizes) -> Sequence[Tensor]:
+        parameters, ours = self._parameters, [*self._found.values()]
+        theirs = cast("list[Tensor]", [parameters[at].grad for at in self._found])
         with self.arena.taken(), _torch.without_autograd():
             self._stage(tensors, counts)
-            if earlier:
-                theirs = [parameters[at][1].grad for at in earlier]
-                internals.copy_all(list(earlier.values()), theirs)
+            if ours:
+                internals.copy_all(ours, theirs)
             for step in self.program.steps:
                 step.send_rates()
-            self._forward.replay()
-            padded, bundle = self._forward.made
+            self._graph.replay()
+            padded, bundle = self._graph.made
             results, grads = self._copies_of(padded, counts), bundle.copies()
-            if earlier:  # those that were added to, in place
-                internals.copy_all(theirs, list(earlier.values()))
+            if ours:  # they were added to in place
+                internals.copy_all(theirs, ours)
         for at in self._replaced:
-            parameters[at][1].grad = grads.get(at)
+            parameters[at].grad = grads.get(at)
         torch.autograd.graph.increment_version(self._written)
         return results

@@ -79,6 +79,10 @@ class Replayer:
             return self._observe(function, arguments, key, device, notes)
         return function(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[type["Replayer"], tuple[()]]:
+        """A model's copy records for itself."""
+        return Replayer, ()
+
     def _replay(
         self, key: Hashable, variant: Variant, arguments: Arguments, counts: Sizes
     ) -> object:
@@ -138,8 +142,7 @@ class Replayer:
         device: torch.device,
         notes: list[_Note],
     ) -> object:
-        observation = Observation(device)
-        result = observation.run(function, arguments)
+        observation = Observation(function, arguments, device)
         traces, obstacle = [observation.trace], observation.obstacle
         if all(it.device != device for it in observation.trace.values):
             obstacle = _ON_THE_CPU
@@ -162,7 +165,7 @@ class Replayer:
             self.eager_calls["it was being observed"] += 1
         else:
             self._give_way(obstacle)
-        return result
+        return observation.result
 
     def _give_way(self, obstacle: Unreplayable) -> None:
         cause, remedy = obstacle.args

@@ -13,6 +13,7 @@ from torch import Tensor
 from fused_ops.replay.names import words
 from fused_ops.replay.padding import Padder
 from fused_ops.replay.trace import (
+    DERIVED,
     Call,
     Dim,
     Formula,
@@ -20,7 +21,7 @@ from fused_ops.replay.trace import (
     Value,
     dims_in,
     leaves,
-    map_leaves,
+    map_given,
 )
 
 Rule = Callable[[Padder, Call], Call]
@@ -38,21 +39,20 @@ def rule(names: str, takes_sizes: bool = False) -> Callable[[Rule], Rule]:
 
 
 def apply(padder: Padder, call: Call) -> Call:
+    sizes = [size for it in (*call.operands(), *call.results) for size in it.shape]
+    if not any(dims_in((sizes, call.given()))):
+        return call
+    if DERIVED in sizes:
+        raise call.refusal("makes a size that varies, and is not that of any argument")
     if call.name not in RULES:
         raise call.refusal("has no rule for rows whose number varies")
-    if call.name not in _TAKE_SIZES and any(dims_in((call.args, call.kwargs))):
+    if call.name not in _TAKE_SIZES and any(dims_in(call.given())):
         raise call.refusal("takes a size that varies as a number", "make the size a tensor")
     return RULES[call.name](padder, call)
 
 
 def mixes_rows(call: Call) -> Exception:
     return call.refusal("mixes rows whose number varies", "use a sum, a mean, a max or a pool")
-
-
-def _map_operands(call: Call, function: Callable[[object], object]) -> Call:
-    return call._replace(
-        args=map_leaves(call.args, function), kwargs=map_leaves(call.kwargs, function)
-    )
 
 
 @rule("t T mT transpose swapaxes permute movedim stack")
@@ -63,14 +63,14 @@ def _harmless(padder: Padder, call: Call) -> Call:
 @rule("""
     neg abs sign relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh softplus softsign
     hardtanh hardswish hardsigmoid logsigmoid log_sigmoid sin cos erf square floor ceil round
-    clamp clamp_min clamp_max clip maximum minimum masked_fill where lerp addcmul isnan isinf
+    clamp clamp_min clamp_max clip maximum minimum masked_fill lerp addcmul isnan isinf
     isfinite nan_to_num logical_and logical_or logical_not and or xor invert dropout alpha_dropout
     to cuda type type_as float double half bfloat16 long int bool clone contiguous detach data
     copy fill zero uniform normal zeros_like ones_like full_like rand_like randn_like
     requires_grad grad prelu
 """)
 def _entry_by_entry(padder: Padder, call: Call) -> Call:
-    numbers = (it for it in leaves((call.args, call.kwargs)) if isinstance(it, float))
+    numbers = (it for it in leaves(call.given()) if isinstance(it, float))
     return call if all(map(math.isfinite, numbers)) else _not_always_finite(padder, call)
 
 
@@ -87,7 +87,7 @@ def _arithmetic(padder: Padder, call: Call) -> Call:
             is_size = isinstance(leaf, (Dim, Formula))
             return padder.emit(like, Tensor.to, padder.count(leaf), exact) if is_size else leaf
 
-        call = _map_operands(call, on_device)
+        call = map_given(call, on_device)
     return _entry_by_entry(padder, call)
 
 
@@ -101,10 +101,10 @@ def _division(padder: Padder, call: Call) -> Call:
 
 @rule("""
     exp expm1 log log1p log2 log10 sqrt rsqrt reciprocal pow rpow tan acos asin atan2 logit
-    floordiv floor_divide remainder fmod bernoulli
+    floordiv floor_divide remainder fmod bernoulli where
 """)
 def _not_always_finite(padder: Padder, call: Call) -> Call:
-    safe = _map_operands(call, lambda it: padder.like_first(it) if isinstance(it, Value) else it)
+    safe = map_given(call, lambda it: padder.like_first(it) if isinstance(it, Value) else it)
     if not call.writes or safe.args[0] is call.args[0]:
         return safe
     if "out" in call.kwargs:
@@ -112,7 +112,7 @@ def _not_always_finite(padder: Padder, call: Call) -> Call:
     (target,) = call.writes  # it has written the copy
     copy = padder.trace.new_value(target)
     padder.append(safe._replace(results=(copy,), writes=()))
-    return call._replace(name="copy", function=Tensor.copy_, args=(target, copy), kwargs={})
+    return call.becomes(Tensor.copy_, target, copy)._replace(writes=call.writes)
 
 
 @rule("one_hot")
@@ -133,9 +133,7 @@ def _of_a_shape(padder: Padder, call: Call) -> Call:
 @rule("empty new_empty empty_like", takes_sizes=True)
 def _zeroed(padder: Padder, call: Call) -> Call:
     padder.append(call)
-    return call._replace(
-        name="zero", function=Tensor.zero_, args=call.results, kwargs={}, results=()
-    )
+    return call.becomes(Tensor.zero_, *call.results)
 
 
 @rule("full new_full arange", takes_sizes=True)
@@ -163,7 +161,7 @@ def _reshape(padder: Padder, call: Call) -> Call:
     return call
 
 
-def axes_of(call: Call, value: Value, dim: object) -> list[int]:
+def _padded_among(call: Call, value: Value, dim: object) -> list[int]:
     """The padded ones among those that `dim` names, which by default are all."""
     if dim is None or isinstance(dim, bool) or dim in ((), []):
         return value.padded_axes()
@@ -173,7 +171,7 @@ def axes_of(call: Call, value: Value, dim: object) -> list[int]:
     return [axis for axis in value.padded_axes() if {axis, axis - len(value.shape)} & {*named}]
 
 
-# Where `dim` stands among the arguments, and its default.
+# Where `dim` stands among the arguments, and its default, unless those are 1 and None.
 _DIM_AT = {
     **dict.fromkeys(words("cat concat concatenate unbind"), (1, 0)),
     **dict.fromkeys(words("chunk split split_with_sizes"), (2, 0)),
@@ -181,40 +179,46 @@ _DIM_AT = {
     **dict.fromkeys(words("norm vector_norm"), (2, None)),
     **{"topk": (2, -1), "normalize": (2, 1), "cosine_similarity": (2, 1)},
 }
-_LOWEST, _HIGHEST = words("max amax argmax softmax logsumexp"), words("min amin argmin")
+# The value of padding that each ignores.
+_NEUTRAL = {
+    **dict.fromkeys(words("sum mean any"), 0),
+    **dict.fromkeys(words("max amax argmax softmax logsumexp"), -math.inf),
+    **dict.fromkeys(words("min amin argmin"), math.inf),
+    "all": 1,
+}
+_FINITE = "sum mean any all max amax argmax min amin argmin sort argsort topk select narrow unbind"
+_FINITE += " cat concat concatenate chunk split split_with_sizes"
 
 
-@rule("""
-    sum mean any all max amax argmax min amin argmin softmax log_softmax logsumexp prod var std
-    cumsum norm vector_norm normalize cosine_similarity cat concat concatenate chunk split
-    split_with_sizes unbind select narrow sort argsort topk glu
-""")
+@rule(_FINITE)
+@rule("softmax log_softmax logsumexp prod var std cumsum")
+@rule("norm vector_norm normalize cosine_similarity glu")
 def _along_a_dimension(padder: Padder, call: Call) -> Call:
-    name, first = call.name, call.get(0, "tensors" if "cat" in call.name else "input")
+    name = call.name
     if name in ("max", "min") and isinstance(call.get(1, "other"), Value):
         return call
     place, default = _DIM_AT.get(name, (1, None))
     dim = call.get(place, "dim", call.kwargs.get("axis", default))
-    x = call.results[0] if isinstance(first, Sequence) else call.tensor()
-    if not (axes := axes_of(call, x, dim)):
-        is_tame = name in ("sum", "mean", "max", "min") or _DIM_AT.get(name, (0, 1))[1] == 0
-        return call if is_tame or name in ("select", "narrow") else _not_always_finite(padder, call)
+    x = call.results[0] if "cat" in name else call.tensor()
+    if not (axes := _padded_among(call, x, dim)):
+        return call if name in words(_FINITE) else _not_always_finite(padder, call)
 
-    if name in ("sum", "mean", "any", "all"):
-        call = call.put(0, "input", padder.filled(x, int(name == "all"), axes))
-        if name != "mean":
-            return call
-        sizes = [(padder.count(x.shape[axis]), x.shape[axis]) for axis in axes]
-        return call._replace(function=_live_mean, args=(call.function, sizes, *call.args))
-    if (
-        name not in _LOWEST | _HIGHEST
-        or x.dtype is torch.bool
-        or (name == "softmax" and dim is None)
-    ):
+    is_euclid = name.endswith("norm") and call.get(1, "p", call.kwargs.get("ord", 2)) in (2, "fro")
+    if (fill := 0 if is_euclid else _NEUTRAL.get(name)) is None:
         raise mixes_rows(call)
-    most = math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).max
-    least = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
-    return call.put(0, "input", padder.filled(x, least if name in _LOWEST else most, axes))
+    if math.isinf(fill):
+        # Without `dim`, softmax chooses one itself, and argmax counts the padding on its way.
+        if x.dtype is torch.bool or (
+            dim is None and (name == "softmax" or ("arg" in name and axes != [0]))
+        ):
+            raise mixes_rows(call)
+        if not x.dtype.is_floating_point:
+            fill = torch.iinfo(x.dtype).max if fill > 0 else torch.iinfo(x.dtype).min
+    call = call.put(0, "input", padder.filled(x, fill, axes))
+    if name != "mean":
+        return call
+    sizes = [(padder.count(x.shape[axis]), x.shape[axis]) for axis in axes]
+    return call._replace(function=_live_mean, args=(call.function, sizes, *call.args))
 
 
 def _live_mean(
@@ -286,10 +290,7 @@ def _loss(padder: Padder, call: Call) -> Call:
     each = padder.trace.new_value(scores)
     each.dtype = call.results[0].dtype
     padder.append(call._replace(kwargs={**call.kwargs, "reduction": "none"}, results=(each,)))
-    name = str(options["reduction"])
-    return _along_a_dimension(
-        padder, call._replace(name=name, function=getattr(torch, name), args=(each,), kwargs={})
-    )
+    return _along_a_dimension(padder, call.becomes(getattr(torch, str(options["reduction"])), each))
 
 
 @rule("backward autograd.grad")

@@ -19,6 +19,9 @@ class Ledger:
     def __init__(self, note: Note) -> None:
         self.note, self.is_open = note, True
 
+    def close(self) -> None:
+        self.is_open = False
+
     def size(self, number: int, formula: Formula) -> "Size":
         size = Size(number)
         size.formula, size.ledger = formula, self

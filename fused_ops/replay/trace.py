@@ -36,6 +36,9 @@ class Dim:
         return f"n{self.index}"
 
 
+DERIVED = Dim(-1)  # it varies, but no argument has it
+
+
 @dataclasses.dataclass(eq=False)
 class Value:
     """A tensor. One that is written in place becomes a new value with the same `memory`."""
@@ -93,8 +96,16 @@ class Call(NamedTuple):
             f"{results and results + ' = '}{self.name}{'_' * bool(self.writes)}({', '.join(given)})"
         )
 
+    def given(self) -> tuple[tuple[object, ...], Mapping[str, object]]:
+        return self.args, self.kwargs
+
     def operands(self) -> list[Value]:
-        return values_in((self.args, self.kwargs))
+        return values_in(self.given())
+
+    def becomes(self, function: Function, *args: object) -> "Call":
+        """Another way to the same results."""
+        name = function.__name__.strip("_")
+        return self._replace(name=name, function=function, args=args, kwargs={}, writes=())
 
     def get(self, place: int, name: str, default: object = None) -> object:
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
@@ -161,6 +172,22 @@ def leaves(tree: object) -> list[object]:
 
 def values_in(tree: object) -> list[Value]:
     return [it for it in leaves(tree) if isinstance(it, Value)]
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [it for it in leaves(tree) if isinstance(it, Tensor)]
+
+
+def substitute(call: Call, changes: Mapping[Value, object]) -> Call:
+    def change(leaf: object) -> object:
+        return changes.get(leaf, leaf) if isinstance(leaf, Value) else leaf
+
+    return map_given(call, change)
+
+
+def map_given(call: Call, function: Callable[[object], object]) -> Call:
+    args, kwargs = map_leaves(call.given(), function)
+    return call._replace(args=args, kwargs=kwargs)
 
 
 def dims_in(tree: object) -> Iterator[Dim]:

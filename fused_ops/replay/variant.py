@@ -13,63 +13,57 @@ from fused_ops.replay.arguments import Arguments
 from fused_ops.replay.cuda_graphs import Arena
 from fused_ops.replay.differentiable import DifferentiableRecording
 from fused_ops.replay.observation import Observation
-from fused_ops.replay.program import Program, Sizes
-from fused_ops.replay.recording import Recording
+from fused_ops.replay.program import Program, Sizes, first_line
+from fused_ops.replay.recording import Recording, WholeRecording
 from fused_ops.replay.trace import Dim, Trace, Unreplayable, Value, evaluate
+from fused_ops.replay.varying import with_dims
 from fused_ops.replay.watch import is_same
 
-_shape, _requires_grad = operator.attrgetter("shape"), operator.attrgetter("requires_grad")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Variant:
     def __init__(self, last: Observation, traces: Sequence[Trace]) -> None:
         """Raises `Unreplayable`."""
-        self.watch, self._attributes = last.watch, last.attributes
-        self.program = program = Program(traces)
+        self.watch, self._attributes, self._pinned = last.watch, last.attributes, last.pinned
+        self.program = program = Program(trace := with_dims(traces))
         self.recordings: dict[buckets.Bucket, Recording] = {}
-        self._sizes = [size for it in program.trace.inputs for size in it.shape]
+        self._sizes = [size for it in trace.inputs for size in it.shape]
         self._places = {it: at for at, it in enumerate(self._sizes) if isinstance(it, Dim)}
-        self._leaves, self._form = _torch.pytree.tree_flatten(program.trace.result)
-        self._tensors = [*program.trace.state.values()]
+        self._facts = *trace.size_facts.values(), *trace.data_facts.values()
+        self._leaves, self._form = _torch.pytree.tree_flatten(trace.result)
+
+        self.held = [*trace.state.values()]  # whose addresses a recording has
         for step in program.steps:
-            step.prepare(program.trace.device)
-            self._tensors += step.held()
+            self.held += step.prepare(trace.device)
         self._storage = self._storage_now()
-        # If a tensor is given new storage, the old must not be reused for it later.
-        self._kept = [it.detach() for it in self._tensors]
-        self._parameters = [
-            it for it in program.state.values() if program.is_step and it.requires_grad
+        self._kept = [it.detach() for it in self.held]  # or new storage might get an old address
+        stepped = {value: it for value, it in trace.state.items() if program.is_step and it.is_leaf}
+        self._parameters = [it for it in stepped.values() if it.requires_grad]
+        self._grads = [
+            (it, value in trace.had_grad)
+            for value, it in stepped.items()
+            if it.is_floating_point() and program.reads_grad_of(value)
+            if value.requires_grad or isinstance(it, torch.nn.Parameter)
         ]
-        # A gradient that is dropped unread may as well be absent.
-        asked = {it.args[0] for it in program.trace.calls if it.name == "grad"}
-        touched = [
-            it
-            for it in program.trace.state
-            if it in asked or (program.is_step and it.requires_grad)
-        ]
-        read = [it for it in touched if program.reads_grad_of(it)]
-        self._with_grad = [(program.trace.state[it], it in program.trace.had_grad) for it in read]
 
     def _storage_now(self) -> tuple[list[int], list[bool]]:
-        return [*map(Tensor.data_ptr, self._tensors)], [*map(_requires_grad, self._tensors)]
+        return [*map(Tensor.data_ptr, self.held)], [*map(_requires_grad, self.held)]
 
     def admit(self, arguments: Arguments) -> Sizes | Unreplayable:
         """The batch's sizes, or what keeps the call from being replayed."""
         if (changed := self._change(arguments)) is not None:
             return keeps_changing(changed)
-        sizes = [size for it in map(_shape, arguments.tensors) for size in it]
+        if internals.any_has_hooks(self._parameters):
+            raise Unreplayable("a parameter has a hook", "capture the model instead")
+        sizes = [size for it in arguments.tensors for size in it.shape]
         counts = {dim: sizes[at] for dim, at in self._places.items()}
         if sizes != [counts[it] if isinstance(it, Dim) else it for it in self._sizes]:
             return Unreplayable("its shapes keep changing", "vary the numbers of rows alone")
-        if any(counts[dim] < least for dim, least in self.program.least.items()):
-            return Unreplayable("its batches have too few rows", "use larger ones")
-
-        def look_up(term: Dim | Value) -> object:
-            return counts[term] if isinstance(term, Dim) else arguments.tensors[term.index]
-
-        trace = self.program.trace
-        for formula, outcome, line in (*trace.size_facts.values(), *trace.data_facts.values()):
-            if type(outcome)(evaluate(formula, look_up)) != outcome:  # type: ignore[call-arg]
+        if any(counts[dim] < least for dim, least in self.program.dims.items()):
+            raise Unreplayable("a batch has too few rows or edges", "use larger ones")
+        for formula, outcome, line in self._facts:
+            if type(outcome)(_value_of(formula, arguments, counts)) != outcome:  # type: ignore[call-arg]
                 cause = "it depends on a size or a number that keeps changing"
                 return Unreplayable(cause, "decide with `torch.where`", line)
         return counts
@@ -79,45 +73,49 @@ class Variant:
             return f"`{changed}`"
         if self._storage_now() != self._storage:
             return "a parameter's storage or requires_grad"
-        if any((it.grad is not None) is not had for it, had in self._with_grad):
+        if any((it.grad is not None) is not had for it, had in self._grads):
             return "which parameters have a gradient"
+        if any(arguments.containers[at] is not it for at, it in self._pinned.items()):
+            return "an argument that it also reads as a variable"
         for place, value in self._attributes.items():
             if not is_same(arguments.attribute(place), value):
                 return f"the batch's `{place[1]}`"
-        if internals.any_has_hooks(self._parameters):
-            raise Unreplayable("a parameter has a hook", "capture the model instead")
         return None
 
     def bucket_for(self, counts: Sizes) -> buckets.Bucket:
-        bucket, dropped = buckets.choose([counts[it] for it in self.program.dims], self.recordings)
-        if dropped is not None:
-            del self.recordings[dropped]
-        return bucket
+        return buckets.choose([counts[it] for it in self.program.dims], self.recordings)
 
     def record(self, bucket: buckets.Bucket, arena: Arena) -> None:
         """Raises `Unreplayable`."""
+        if len(self.recordings) >= buckets.MOST:
+            del self.recordings[min(self.recordings, key=sum)]
         program = self.program
-        kind = DifferentiableRecording if program.is_differentiable else Recording
+        kind = DifferentiableRecording if program.is_differentiable else WholeRecording
         capacities = dict(zip(program.dims, bucket, strict=True))
         try:
             with torch.inference_mode(False):
                 self.recordings[bucket] = kind(program, capacities, arena)
         except RuntimeError as error:  # in the backward pass, or for want of memory
-            cause = str(error).partition("\n")[0]
-            raise Unreplayable(
-                f"it could not be recorded ({cause})", "leave it uncaptured"
-            ) from error
+            cause = f"it could not be recorded ({first_line(error)})"
+            raise Unreplayable(cause, "leave it uncaptured") from error
 
     def replay(self, bucket: buckets.Bucket, arguments: Arguments, counts: Sizes) -> object:
-        inputs = [arguments.tensors[place] for place, _ in self.program.inputs]
+        inputs = [arguments.tensors[it.index] for it in self.program.inputs]
         results = iter(self.recordings[bucket](inputs, counts))
         for scheduler in self.program.trace.schedulers:
             scheduler.step()
-        look_up = counts.__getitem__
         leaves = [
-            next(results) if type(it) is Value else evaluate(it, look_up) for it in self._leaves
-        ]  # type: ignore[arg-type]
+            next(results) if isinstance(it, Value) else _value_of(it, arguments, counts)
+            for it in self._leaves
+        ]
         return _torch.pytree.tree_unflatten(leaves, self._form)
+
+
+def _value_of(term: object, arguments: Arguments, counts: Sizes) -> object:
+    """The inputs are a trace's first values."""
+    return evaluate(
+        term, lambda it: counts[it] if isinstance(it, Dim) else arguments.tensors[it.index]
+    )
 
 
 def keeps_changing(what: str) -> Unreplayable:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from fused_ops import _torch
 from fused_ops.replay.sizes import size_of
 from fused_ops.replay.trace import (
+    DERIVED,
     Call,
     Dim,
     Fact,
@@ -18,10 +19,9 @@ from fused_ops.replay.trace import (
     Trace,
     Unreplayable,
     dims_in,
-    map_leaves,
+    map_given,
 )
 
-DERIVED = Dim(-1)  # it varies, but no argument has it
 _PLAIN_SIZES = "work sizes out from `x.size(0)` with + - * // %, or with tensors"
 
 
@@ -68,10 +68,7 @@ def with_dims(traces: Sequence[Trace]) -> Trace:
             dims.setdefault(history, Dim(len(dims)))
         value.shape = tuple(dims.get(it, DERIVED) if it in varying else it[0] for it in histories)
 
-    calls = [
-        it._replace(args=map_leaves(it.args, _resolve), kwargs=map_leaves(it.kwargs, _resolve))
-        for it in trace.calls
-    ]
+    calls = [map_given(it, _resolve) for it in trace.calls]
     result = _torch.pytree.tree_map(_resolve, trace.result)
     facts = {}
     for formula, outcome, line in trace.size_facts.values():

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from fused_ops.replay.arguments import PLAIN
 
-_LIBRARIES = {"torch", "torch_geometric", "fused_ops", "numpy", *sys.stdlib_module_names}
-_LONGEST = 256  # of a longer list or dict, such as a data set, only the length is watched
+_LIBRARIES = {"torch", "torch_geometric", "fused_ops", "triton", "numpy", *sys.stdlib_module_names}
+_LONGEST = 1024  # of a longer list or dict, such as a data set, only the length is watched
 _DEEPEST = 4  # steps from a module or a variable to what is watched
 
 
@@ -144,14 +144,20 @@ class Watch:
         for at, value in enumerate(place.before):
             self.add(labels[at] if labels else label, value, is_models, depth)
 
-    def finish(self) -> None:
-        """Drops the counters and logs that it keeps for itself."""
+    def has(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def finish(self, kept: Iterable[object]) -> None:
+        """Drops the counters and logs that it keeps for itself.
+
+        The `kept` objects are known by their ids, which must not pass to others.
+        """
 
         def matters(place: _Place) -> bool:
             keeps_tensors = any(isinstance(it, Tensor) for it in place.now)
             return place.is_models or keeps_tensors or _change_in(place) is None
 
-        self._places, self._seen = [*filter(matters, self._places)], {}
+        self._places, self._seen = [*filter(matters, self._places)], {id(it): it for it in kept}
         self._unnamed.clear()
         self._gather()
 
@@ -220,9 +226,6 @@ def _holds_settings(value: object) -> bool:
     if kind in (argparse.Namespace, types.SimpleNamespace):
         return True
     if kind is types.ModuleType or kind is type:
-        return is_users(
-            vars(value).get("__name__" if kind is types.ModuleType else "__module__", "")
-        )
-    return (
-        is_users(kind.__module__) and hasattr(value, "__dict__") and not isinstance(value, Tensor)
-    )
+        return is_users(str(vars(value).get("__module__" if kind is type else "__name__")))
+    has_attributes = kind.__dictoffset__ != 0 and not issubclass(kind, (Tensor, type))
+    return has_attributes and is_users(str(kind.__module__))
