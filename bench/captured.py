@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 
 import torch
+import turns
 from bonded import Bonded, with_codes
 from classifier import Classifier, load_graphs, train_step
 from harness import Benchmark, Contender
@@ -82,14 +83,13 @@ def time_steps(
     require_replays(step)
     require_replays(alone.args[0], batches[0])  # type: ignore[attr-defined]
 
-    costs = [
-        first_calls(make, batches)
-        for make in (
-            lambda: stepper(model),
-            lambda: fused_ops.capture(stepper(model)),
-            lambda: stepper(model, fused_ops.capture),
-        )
-    ]
+    makers = (
+        lambda: stepper(model),
+        lambda: fused_ops.capture(stepper(model)),
+        lambda: stepper(model, fused_ops.capture),
+    )
+    with turns.alone():
+        costs = [first_calls(it, batches) for it in makers]
     (seconds, memory), *ours = costs
     row["notes"]["seconds to record"] = ", ".join(f"{it - seconds:.1f}" for it, _ in ours)
     row["notes"]["memory / eager"] = ", ".join(f"{it / memory:.2f}" for _, it in ours)
@@ -110,12 +110,14 @@ def time_epochs(
         graphs, size, True, generator=torch.Generator(), device=bench.device
     )
     stock = StockLoader(graphs, size, True, generator=torch.Generator())
-    step = fused_ops.capture(stepper(model))
+    # On a CPU nothing is replayed, and what helps the step is `patch`.
+    step = fused_ops.capture(stepper(model, fused_ops.patch))
     epochs = {
         "ours": over(step, functools.partial(epoch, ours)),
         "eager": over(stepper(model), functools.partial(epoch, stock)),
     }
-    epochs["ours"]()  # the short last batch is observed in two epochs
+    if bench.device == "cuda":
+        epochs["ours"]()  # the short last batch is observed in two epochs
     bench.compare("An epoch of NCI1", case, epochs, exact_losses(model, epoch(ours)), 1e-4)
 
 
@@ -125,14 +127,17 @@ def main(bench: Benchmark) -> None:
         print("Skipped: this needs --graphs with NCI1.npz.")
         return
     molecules, _ = load_graphs(str(folder / "NCI1.npz"))
-    for name in bench.cases(CASES):
-        model, graphs, size = job(name, molecules, bench.device)
-        loader = fused_ops.DataLoader(graphs, size, True, device=bench.device)
+    kinds = ["step", "epoch"] if bench.device == "cuda" else ["epoch"]
+    for name in bench.cases(f"{it} {kind}" for kind in kinds for it in CASES):
+        job_name, _, kind = name.rpartition(" ")
+        model, graphs, size = job(job_name, molecules, bench.device)
         for labels, _ in bench.settings(["fp32"]):
             case = {"model": name.split()[0], "graphs": size} | labels
-            if bench.device == "cuda":
-                time_steps(bench, case, model, [*itertools.islice(loader, _BATCHES)])
-            time_epochs(bench, case, model, graphs, size)
+            if kind == "epoch":
+                time_epochs(bench, case, model, graphs, size)
+                continue
+            loader = fused_ops.DataLoader(graphs, size, True, device=bench.device)
+            time_steps(bench, case, model, [*itertools.islice(loader, _BATCHES)])
 
 
 if __name__ == "__main__":

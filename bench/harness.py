@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import itertools
 import math
 import platform
 import re
@@ -14,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tables import RESULTS, as_markdown, save
+import turns
+from tables import RESULTS, add_rows, as_markdown, fingerprint, measured
 from torch import Tensor
 from tqdm import tqdm
 
@@ -36,6 +38,7 @@ class Options(NamedTuple):
     out: Path
     no_peers: bool
     without: list[str]
+    resume: bool
 
 
 def parse_options(description: str | None) -> Options:
@@ -48,6 +51,9 @@ def parse_options(description: str | None) -> Options:
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the JSON")
     parser.add_argument("--no-peers", action="store_true", help="time ours alone")
     parser.add_argument("--without", nargs="+", default=[], help="peers to leave out, by name")
+    parser.add_argument(
+        "--resume", action="store_true", help="skip what this code has a result for"
+    )
     options = Options(**vars(parser.parse_args()))
     if options.graphs and not options.graphs.is_dir():
         parser.error(f"--graphs: {options.graphs} is not a folder")
@@ -76,8 +82,8 @@ def relative_error(result: Any, exact: Any) -> float:
 
 def rotating(function: Callable[..., Any], inputs: Sequence[Any]) -> Contender:
     """Calls `function` on each of `inputs` in turn. They must all give the same result."""
-    turns = iter(range(sys.maxsize))
-    return lambda: function(inputs[next(turns) % len(inputs)])
+    cycle = itertools.cycle(inputs)
+    return lambda: function(next(cycle))
 
 
 def _wall_timer(contender: Contender, device: str) -> Callable[[], float]:
@@ -155,26 +161,30 @@ def measure(
     """
     _steady_allocator()
     results: dict[str, dict[str, Any]] = {}
-    timers = {}
     for name, contender in contenders.items():
-        contender()  # compiles
+        for _ in range(2 if device == "cuda" else 1):
+            contender()  # compiles, and then records any CUDA graph
         output, memory = _with_peak_memory(contender, device)
         error = None if name == "limit" else relative_error(output, exact)
         if error is not None and not error <= (tolerance if name.startswith("ours") else _WRONG):
             raise AssertionError(f"{name} is off by {error:.3g}")
         del output
         results[name] = {"error": error, "memory": memory}
-        timers[name] = (
-            _replay_timer(contender, replays) if replays else _wall_timer(contender, device)
-        )
 
+    if device == "cuda":
+        torch.cuda.synchronize()
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    deadline = time.perf_counter() + seconds
-    for finished in range(_MAX_ROUNDS):
-        if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
-            break
-        for name, timer in timers.items():
-            samples[name].append(timer())
+    with turns.alone():
+        timers = {
+            name: _replay_timer(it, replays) if replays else _wall_timer(it, device)
+            for name, it in contenders.items()
+        }
+        deadline = time.perf_counter() + seconds
+        for finished in range(_MAX_ROUNDS):
+            if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
+                break
+            for name, timer in timers.items():
+                samples[name].append(timer())
     for name, times in samples.items():
         low, median, high = statistics.quantiles(times, n=4, method="inclusive")
         results[name] |= {"seconds": median, "spread": (high - low) / median}
@@ -182,12 +192,15 @@ def measure(
 
 
 class Benchmark:
-    """The tables of one script. Leaving its `with` block prints and saves them."""
+    """The tables of one script. Each case is saved when it ends, and all are printed at the end."""
 
     def __init__(self, description: str | None) -> None:
         self.options = parse_options(description)
         self.device = self.options.device
         self._tables: dict[str, Any] = {}
+        self._place, self._label = 0, dict[str, object]()
+        self._subject, (name, self._hardware) = Path(sys.argv[0]).stem, hardware(self.device)
+        self._file = self.options.out / name / f"{self._subject}.json"
         self._progress = tqdm(unit=" cases", disable=None)
         warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
         torch.manual_seed(0)
@@ -198,7 +211,20 @@ class Benchmark:
         return self
 
     def cases(self, names: Iterable[str]) -> Iterator[str]:
-        return (name for name in names if re.search(self.options.only, name))
+        options = self.options
+        done = measured(self._file) if options.resume else set()
+        for name in names:
+            self._place += 1
+            if not re.search(options.only, name) or name in done:
+                continue
+            if not turns.claim(f"{self._subject} {self.device} {name}"):
+                continue
+            self._label = {"name": name, "place": self._place, "code": fingerprint()}
+            yield name
+            # A published row has all its peers.
+            if options.out != RESULTS or not (options.no_peers or options.without):
+                about = {"hardware": self._hardware, "torch": torch.__version__}
+                add_rows(self._file, about, self._tables, name)
 
     def settings(
         self, dtypes: Iterable[str] = DTYPES
@@ -244,20 +270,12 @@ class Benchmark:
     def add(
         self, title: str, case: dict[str, Any], results: Any, clock: str = "wall"
     ) -> dict[str, Any]:
-        row = {"case": case, "results": results, "notes": {}}
+        row = {"case": case, "results": results, "notes": {}} | self._label
         self._tables.setdefault(title, {"clock": clock, "rows": []})["rows"].append(row)
         self._progress.update()
-        times = {name: f"{it['seconds']:.3g} s" for name, it in results.items()}
-        tqdm.write(f"{title}, {case}: {times}", file=sys.stderr)  # a run may be cut short
         return row
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._progress.close()
         for title, table in self._tables.items():
             print(f"\n{title}\n\n{as_markdown(table)}")
-        partial = self.options.only or self.options.no_peers or self.options.without
-        if failure or not self._tables or (partial and self.options.out == RESULTS):
-            return  # a part must not replace the published whole
-        name, description = hardware(self.device)
-        record = {"hardware": description, "torch": torch.__version__, "tables": self._tables}
-        save(record, self.options.out / name / f"{Path(sys.argv[0]).stem}.json")

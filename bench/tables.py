@@ -1,5 +1,8 @@
 """Saving and laying out the tables that the harness records."""
 
+import fcntl
+import functools
+import hashlib
 import json
 import statistics
 from pathlib import Path
@@ -10,11 +13,37 @@ from tabulate import tabulate
 RESULTS = Path(__file__).parent / "results"
 
 
-def save(record: dict[str, Any], path: Path) -> None:
-    """With four digits, and a line for each case."""
-    rounded = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.4g}"))
+@functools.cache
+def fingerprint() -> str:
+    """Of the package's source, so that a result says which code it is of."""
+    root, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for pattern in ("fused_ops/**/*.py", "triton_ops/*.py", "csrc/**/*.cpp", "csrc/**/*.h"):
+        for path in sorted(root.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]
+
+
+def measured(path: Path) -> set[str]:
+    """The cases that have a result for this very code."""
+    tables = json.loads(path.read_text())["tables"].values() if path.exists() else ()
+    return {row["name"] for it in tables for row in it["rows"] if row.get("code") == fingerprint()}
+
+
+def add_rows(path: Path, about: dict[str, str], tables: dict[str, Any], name: str) -> None:
+    """Replaces the rows of the case `name`. Figures keep four digits, and a row has a line."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(rounded).replace('{"case"', '\n{"case"') + "\n")
+    with open(path, "a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        saved = json.loads(file.read() or "{}").get("tables", {})
+        for title, table in tables.items():
+            kept = [it for it in saved.get(title, table)["rows"] if it.get("name", name) != name]
+            rows = kept + [it for it in table["rows"] if it["name"] == name]
+            saved[title] = table | {"rows": sorted(rows, key=lambda it: it["place"])}
+        text = json.dumps(about | {"tables": saved})
+        rounded = json.loads(text, parse_float=lambda it: float(f"{float(it):.4g}"))
+        file.truncate(0)
+        file.write(json.dumps(rounded).replace('{"case"', '\n{"case"') + "\n")
 
 
 def speedup(row: dict[str, Any]) -> float | None:

@@ -41,7 +41,21 @@ def test_a_script_prints_a_table_and_saves_it(tmp_path):
     assert "| molecules" in printed
 
 
-def test_training_learns_stock_and_patched(tmp_path):
+def test_scripts_share_their_cases_and_resume(tmp_path):
+    def rows(only):
+        options = "--only", only, "--seconds", "0", "--threads", "1", "--out", tmp_path, "--resume"
+        sharing = "--subjects", "sort_edges", "--device", "cpu", "--jobs", "2", "--copies", "2"
+        printed = run_python(ROOT / "bench/run_all.py", *sharing, *options).stdout
+        (saved,) = tmp_path.glob("*/sort_edges.json")
+        return json.loads(saved.read_text())["tables"]["The edge sort"]["rows"], printed
+
+    (first,), _ = rows("molecules")
+    (added, kept), printed = rows("molecules|torchbench")
+    assert (added["name"], kept) == ("torchbench", first)
+    assert (printed.count("| torchbench"), printed.count("| molecules")) == (1, 0)
+
+
+def test_training_learns_stock_and_captured(tmp_path):
     """Forty graphs of three nodes: triangles in one class, and paths in the other."""
     ring, y = np.array([[0, 1, 1, 2, 2, 0], [1, 0, 2, 1, 0, 2]]), np.arange(40) % 2
     edges = np.hstack([ring[:, : 4 + 2 * label] + 3 * place for place, label in enumerate(y)])
