@@ -9,17 +9,18 @@ INSTALLED := .venv/installed
 
 .PHONY: demo test bench lint sanitize sanitize-gpu check-dist check-platforms
 
-# GRAPH and GRAPHS reach the shell as variables, so that any file name is safe.
+# GRAPH, DATASET and GRAPHS reach the shell as variables, so that any file name is safe.
 demo: export GRAPH_FILE = $(value GRAPH)
+demo: export DATASET_FILE = $(value DATASET)
 demo: $(LIBRARY)
-	python bench/demo.py $${GRAPH_FILE:+"$$GRAPH_FILE"}
+	python bench/demo.py $${GRAPH_FILE:+"$$GRAPH_FILE"} $${DATASET_FILE:+--dataset "$$DATASET_FILE"}
 
 test: $(LIBRARY)
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 bench: export GRAPH_FOLDER = $(value GRAPHS)
 bench: $(LIBRARY)
-	python bench/run_all.py $${GRAPH_FOLDER:+--graphs "$$GRAPH_FOLDER"}
+	python bench/run_all.py $${GRAPH_FOLDER:+--graphs "$$GRAPH_FOLDER"} $(OPTIONS)
 	python bench/report.py
 
 lint: $(INSTALLED)

@@ -54,6 +54,21 @@ def train_step(
     return loss
 
 
+def synthetic_molecules(count: int = 4110, elements: int = 37) -> list[Data]:
+    """Trees of 10 to 50 atoms. In one class most bonds join an odd element to an even one."""
+    graphs = []
+    for atoms in torch.randint(10, 51, (count,)).tolist():
+        later, label = torch.arange(1, atoms), torch.randint(2, (1,))
+        bonds = torch.stack([later, (later * torch.rand(atoms - 1)).long()])
+        parities, flips = [int(torch.randint(2, ()))], torch.rand(atoms - 1) < 0.3 + 0.4 * label
+        for parent, flip in zip(bonds[1].tolist(), flips.tolist(), strict=True):
+            parities.append(parities[parent] ^ flip)
+        kinds = 2 * torch.randint(elements // 2, (atoms,)) + torch.tensor(parities)
+        x = functional.one_hot(kinds, elements).float()
+        graphs.append(Data(x, torch.cat([bonds, bonds.flip(0)], 1), y=label))
+    return graphs
+
+
 def load_graphs(source: str) -> tuple[list[Data], bool]:
     """The graphs of an .npz file or a TUDataset, and whether their nodes have labels.
 

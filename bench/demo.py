@@ -1,4 +1,4 @@
-"""A patched GIN and col_sum beside stock PyTorch, on every device at hand."""
+"""Trains a small GIN, and times a patched model and col_sum, beside stock PyTorch."""
 
 import argparse
 import warnings
@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 import workloads
+from classifier import load_graphs, synthetic_molecules
 from harness import DTYPES, hardware, measure
 from model import TOLERANCE, contenders, exact_step
 from tables import figure
 from tabulate import tabulate
 from torch_geometric.nn import GIN
 from tqdm import tqdm
+from train_gin import Settings, compare, stratified_folds
 
 import fused_ops
 
@@ -48,13 +50,30 @@ def jobs(device: str, graph: workloads.Workload) -> Iterator[tuple[str, dict[str
         yield f"col_sum, {list(shape)}", measure(steps, x.double().sum(0), 1e-5, device, 1)
 
 
+def train(dataset: Path | None, device: str) -> None:
+    if dataset is not None and dataset.suffix != ".npz":
+        raise SystemExit(f"{dataset} is not an .npz file")
+    graphs, labelled = load_graphs(str(dataset)) if dataset else (synthetic_molecules(2000), True)
+    if len(graphs) < 10:
+        raise SystemExit(f"{dataset} has {len(graphs)} graphs, and training needs at least 10")
+    settings = Settings(epochs=20 if device == "cuda" else 8, batch_size=64, device=device)
+    table = compare(graphs, labelled, stratified_folds(graphs, 5)[:1], settings)
+    print(f"\nA GIN trained on {len(graphs):,} graphs, less a fifth to test it, on {device}.")
+    print("Ours has our loader and a captured step; the seconds include compiling its kernels.")
+    print(f"\n{table}\n", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graph", nargs="?", type=Path, help="an .npz with edge_index and num_nodes")
+    parser.add_argument("--dataset", type=Path, help="an .npz that also has batch and y")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each, but train on one")
+    args = parser.parse_args()
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", category=DeprecationWarning)
-    graph = load(parser.parse_args().graph)
-    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    graph, at_hand = load(args.graph), ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    devices = [args.device] if args.device else at_hand
+    train(args.dataset, devices[-1])
     runs = ((device, *job) for device in devices for job in jobs(device, graph))
     rows = []
     for device, job, results in tqdm(runs, "compiling and timing", total=4 * len(devices)):

@@ -10,27 +10,15 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from classifier import load_graphs
+from classifier import load_graphs, synthetic_molecules
 from harness import Benchmark, measure
 from torch import Tensor
-from torch.nn import functional
 from torch_geometric.data import Batch, Data, InMemoryDataset
 from torch_geometric.loader import DataLoader as StockLoader
 
 from fused_ops.pyg.loader import DataLoader
 
 BATCH_SIZE, MANY = 128, 400_000
-
-
-def synthetic_molecules(count: int = 4110, elements: int = 37) -> list[Data]:
-    """Trees of 10 to 50 atoms, with each bond in both directions."""
-    graphs = []
-    for atoms in torch.randint(10, 51, (count,)).tolist():
-        later = torch.arange(1, atoms)
-        bonds = torch.stack([later, (later * torch.rand(atoms - 1)).long()])
-        x = functional.one_hot(torch.randint(elements, (atoms,)), elements).float()
-        graphs.append(Data(x, torch.cat([bonds, bonds.flip(0)], 1), y=torch.randint(2, (1,))))
-    return graphs
 
 
 def in_memory(graphs: list[Data]) -> InMemoryDataset:

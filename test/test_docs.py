@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from samples import ROOT, run_python
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -44,6 +45,13 @@ def test_examples(name, tmp_path):
         assert sums[1] == pytest.approx(sums[0], abs=0.011)
         linked = subprocess.check_output(["ldd", tmp_path / "serve", ROOT / "fused_ops/_C.abi3.so"])
         assert not re.search(rb"lib(torch_)?python", linked)
+
+
+@pytest.mark.parametrize("script", ["graph_classifier.py", "molecule_model.py"])
+def test_the_example_scripts_learn(script):
+    printed = run_python("-W", "error:fused_ops", ROOT / "examples" / script).stdout
+    assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.85
+    assert re.search(r"replayed +7\d calls" if torch.cuda.is_available() else "80 calls", printed)
 
 
 def test_links_lead_somewhere():
