@@ -47,6 +47,7 @@ def over(step: Step, batches: Callable[[], Iterable[Batch]]) -> Contender:
 def first_calls(make: Callable[[], Step], batches: list[Batch]) -> tuple[float, int]:
     """The seconds and the peak bytes of a new model's first round."""
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # so that each is counted with its own
     torch.cuda.reset_peak_memory_stats()
     before, start = torch.cuda.memory_allocated(), time.perf_counter()
     over(make(), batches.__iter__)().tolist()

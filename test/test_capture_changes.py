@@ -186,6 +186,69 @@ def test_a_heterogeneous_model(device):
     assert_alike(copy.deepcopy(ours)(*given[0]), stock(*given[0]))
 
 
+def counts_to_four(state, model, optimizer, batch):
+    model(batch).sum().backward()
+    state.count += 1
+    if state.count % 4 == 0:
+        optimizer.step(), optimizer.zero_grad()
+
+
+def sets_the_rate(state, model, optimizer, batch):
+    optimizer.param_groups[0]["lr"] = state.rate
+    optimizer.zero_grad(), model(batch).sum().backward(), optimizer.step()
+
+
+def keeps_a_total(state, model, optimizer, batch):
+    state.total = state.total + model(batch).sum().detach()
+
+
+def leaves_eval_mode(state, model, optimizer, batch):
+    model.eval()(batch)
+
+
+def clears_gradients(state, model, optimizer, batch):
+    optimizer.zero_grad()
+    return model(batch).sum()
+
+
+def reads_a_data_object(state, model, optimizer, batch):
+    return model(state.data).sum()
+
+
+@replaying
+@pytest.mark.filterwarnings("ignore:fused_ops")
+@pytest.mark.parametrize(
+    "step",
+    [
+        counts_to_four,
+        sets_the_rate,
+        keeps_a_total,
+        leaves_eval_mode,
+        clears_gradients,
+        reads_a_data_object,
+    ],
+)
+def test_python_that_matters_is_not_skipped(step, device):
+    def train(wrap):
+        torch.manual_seed(0)
+        model, seen = Paper().to(device, torch.float64), []
+        optimizer = optim.SGD(model.parameters(), 2**-12)
+        state = argparse.Namespace(count=0, data=data[0].clone())
+        call = wrap(functools.partial(step, state, model, optimizer))
+        for at, batch in enumerate(data):
+            state.rate, state.total = 2.0 ** -(12 + at // 4 % 2), 0
+            if at == 6:
+                state.data.x = -state.data.x
+            model.train()
+            if (loss := call(batch)) is not None:
+                loss.backward()
+            seen.append((loss, state.total, model.training))
+        return seen, state_of(model)
+
+    data = batches(device, range(30, 44))
+    assert_alike(train(fused_ops.capture), train(lambda it: it), 1e-7)
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, grad: 2 * grad)
@@ -208,7 +271,9 @@ def writing(self, h, b):
 OBSTACLES = {
     "mixes rows whose number varies": lambda self, h, b: h.cumsum(0),
     "`std` mixes rows": lambda self, h, b: pyg.LayerNorm(WIDTH, affine=False)(h),
-    "`flip` has no rule": lambda self, h, b: h.flip(0),
+    "`roll` has no rule": lambda self, h, b: h.roll(1, 0),
+    "`repeat` mixes rows": lambda self, h, b: h[b.edge_index[0]] + self.linear(b.half).repeat(2, 1),
+    "`Around.draws` keeps changing": lambda self, h, b: h * (self.draws.random() < 2),
     "waits to learn how many": lambda self, h, b: h[b.kind == 1],
     "`item` waits for a result": lambda self, h, b: h / h.sum().item(),
     "`bool` waits for a result": lambda self, h, b: h if h.sum() > 0 else -h,
@@ -236,10 +301,10 @@ def test_anything_else_is_right_with_one_warning(cause, device):
         return OBSTACLES[cause](self, self.linear(batch.x), batch)
 
     parts = {"linear": nn.Linear(WIDTH, WIDTH), "gcn": pyg.GCNConv(WIDTH, 2)}
-    ours, stock = twins(Around(forward, **parts), device)
+    ours, stock = twins(Around(forward, **parts, draws=random.Random(0)), device)
     data = batches(device, range(30, 60, 2))
     for at, batch in enumerate(data):
-        batch.name = "x" * at
+        batch.name, batch.half = "x" * at, batch.edge_attr[::2]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_trains_alike(ours, stock, data)

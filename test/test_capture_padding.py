@@ -96,6 +96,12 @@ def in_place(h, b):
     return h
 
 
+def masked_in_place(h, b):
+    scale = b.kind.to(h.dtype).pow(-0.5)
+    scale[scale == torch.inf] = 0
+    return h * scale[:, None].flip(1)
+
+
 # From features for each node to the same.
 STEPS = {
     "mean": lambda h, b: h - h.mean(0),
@@ -107,6 +113,13 @@ STEPS = {
     "softmax": lambda h, b: h.softmax(0) + F.log_softmax(h, dim=-1) - h.logsumexp(0),
     "norm": lambda h, b: h / h.norm() + torch.where(h > 0, h, h.sum(1, keepdim=True)),
     "dropout in place": lambda h, b: F.dropout(h.clone(), 1.0, inplace=True) + h,
+    "from infinity": lambda h, b: (
+        torch.full_like(h, -1e300).scatter_reduce(
+            0, b.edge_index[1, :, None].expand(-1, WIDTH), h[b.edge_index[0]], "amax"
+        )
+        * h.exp()
+    ),
+    "masked in place": masked_in_place,
     "gram": lambda h, b: (h @ (h.T @ h)).tanh(),
     "attention": lambda h, b: (h @ h.t()).softmax(-1) @ h,
     "log": lambda h, b: h.square().log().clamp(min=-9) + h / b.x.norm(dim=1, keepdim=True),
@@ -171,6 +184,14 @@ def test_what_an_earlier_batch_left_behind_does_not_show(device):
     assert ours(spoilt).isnan().all()
     assert_trains_alike(ours, stock, batches(device, [40]))
     assert calls(ours, "replayed") == 3
+
+
+def test_padding_reads_no_row_that_live_indices_avoid(device):
+    def forward(self, b):
+        scale = (torch.arange(b.num_nodes, device=b.x.device) > 0).to(b.x.dtype).reciprocal()
+        return self.linear(scale[b.edge_index[0].clamp(min=1), None] * b.edge_attr).sum(0)
+
+    check(Around(forward, linear=nn.Linear(WIDTH, 2)), device, (30, 41, 35, 90))
 
 
 def test_counts_that_were_equal_may_come_apart(device):

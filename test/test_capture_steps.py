@@ -202,7 +202,8 @@ def test_arguments_of_every_kind(device):
     assert calls(captured, "replayed") == 5
 
 
-def test_gradients_of_arguments_and_of_some_results(device):
+@pytest.mark.parametrize("used", [0, 1])
+def test_gradients_of_arguments_and_of_some_results(used, device):
     class Heads(nn.Module):
         def __init__(self):
             super().__init__()
@@ -210,19 +211,39 @@ def test_gradients_of_arguments_and_of_some_results(device):
 
         def forward(self, x, edge_index, batch):
             h = self.layer(x, edge_index)
-            return h, self.head(global_add_pool(h, batch)), h.argmax(1)
+            return h, self.head(global_add_pool(h, batch)), h.argmax(1), (h * 0).sqrt()
 
     ours, stock = twins(Heads(), device)
-    for at, batch in enumerate(batches(device)):
+    for batch in batches(device):
         found = []
         for model in (ours, stock):
             model.zero_grad()
             x = batch.x.clone().requires_grad_()
             outs = model(x * 2, batch.edge_index, batch.batch)
-            outs[at % 2].square().sum().backward()
+            outs[used].square().sum().backward()
             found.append((outs, x.grad, state_of(model)))
         assert_alike(*found)
     assert calls(ours, "replayed") == 5
+
+
+def test_adversarial_steps_and_a_critic_that_is_frozen_meanwhile(device):
+    def step(trainer, batch):
+        critic, noisy = trainer.model.readouts, copy.copy(batch)
+        trainer.optimizer.zero_grad()
+        noise = torch.zeros_like(batch.x).requires_grad_()
+        critic.requires_grad_(False)
+        noisy.x = batch.x + noise
+        trainer.loss(noisy).backward()
+        critic.requires_grad_(True)
+        noisy.x = batch.x + noise.grad
+        trainer.loss(noisy).backward()
+        trainer.optimizer.step()
+
+    (ours, stock), captured = trainers(Paper(), device), fused_ops.capture(step)
+    for batch in batches(device):
+        captured(ours, batch), step(stock, batch)
+    assert_alike(state_of(ours.model), state_of(stock.model), 1e-6)
+    assert calls(captured, "replayed") == 4
 
 
 def warmed_up(device, model=None):

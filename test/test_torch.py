@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fused_ops import _torch
+from fused_ops._torch import internals
 
 
 def observed(probe):
@@ -136,3 +137,47 @@ def test_current_stream(device):
             assert _torch.current_stream(torch.ones(1, device=device)) != stream
         torch.cuda._sleep(10**8)
         assert not _torch.record_event(stream).query()
+
+
+def test_what_capture_asks_of_functions_and_tensors():
+    x, norm = torch.ones(2, 2, requires_grad=True), torch.ops.fused_ops.batch_norm
+    assert internals.operator_name(norm) == internals.operator_name(norm.default)
+    assert (internals.operator_name(norm), internals.operator_name(torch.add)) == (
+        "fused_ops::batch_norm",
+        None,
+    )
+    assert internals.written_arguments(norm, range(10), {}) == [4, 5, 6]
+    assert (internals.is_alias(x, x[1]), internals.is_alias(x, x + 1)) == (True, False)
+    assert not internals.any_has_hooks([x])
+    for register in (x.register_hook, x.register_post_accumulate_grad_hook):
+        with register(print):
+            assert internals.any_has_hooks([x])
+
+
+def test_what_capture_asks_of_modules_and_optimizers():
+    module = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(module.parameters())
+    for probe, owner, kinds in (
+        (internals.has_hooks, module, ("forward", "forward_pre", "full_backward_pre")),
+        (internals.has_step_hooks, optimizer, ("step_pre", "step_post")),
+    ):
+        for kind in kinds:
+            assert not probe(owner)
+            with getattr(owner, f"register_{kind}_hook")(print):
+                assert probe(owner)
+
+
+def test_what_capture_asks_of_its_surroundings():
+    cpu = torch.device("cpu")
+    assert internals.interloper() is None
+    with torch.autograd.graph.save_on_cpu():
+        assert "saved tensors" in internals.interloper()
+    plain = internals.settings(cpu)
+    with internals.deterministic_where_possible():
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+        assert internals.settings(cpu) != plain
+    torch.set_float32_matmul_precision("high")
+    lowered = internals.settings(cpu)
+    torch.set_float32_matmul_precision("highest")
+    assert lowered != internals.settings(cpu)
+    assert not torch.are_deterministic_algorithms_enabled()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 
@@ -30,7 +31,7 @@ class Arguments:
             self._read(value)
 
     def attribute(self, place: Attribute) -> object:
-        return _contents(self._stores[place[0]]).get(place[1])
+        return contents(self._stores[place[0]]).get(place[1])
 
     def _read(self, value: object) -> None:
         kind = type(value)
@@ -38,7 +39,7 @@ class Arguments:
             assert isinstance(value, Tensor)
             self.tensors.append(value)
             self.key += value.dtype, value.dim(), value.device, value.layout, value.requires_grad
-        elif kind in PLAIN:
+        elif kind in PLAIN or isinstance(value, numbers.Number):
             self.key += kind, value
         elif isinstance(value, (tuple, list, dict)):
             self.key += kind, tuple(value) if isinstance(value, dict) else len(value)
@@ -49,7 +50,7 @@ class Arguments:
         elif kind is Graph:
             self.key.append(kind)
             self._read(tuple(_torch.pytree.tree_leaves(value)))
-        elif stores := _stores_of(value):
+        elif stores := stores_of(value):
             self.key += kind, vars(stores[0]).get("_num_graphs")
             self._add_container(value)
             for store in stores:
@@ -66,7 +67,7 @@ class Arguments:
     def _read_store(self, store: object) -> None:
         """Other attributes than these, such as a list of names, count only if they are read."""
         self.key.append(vars(store).get("_key"))
-        for name, value in _contents(store).items():
+        for name, value in contents(store).items():
             self.key.append(name)
             if name == "num_nodes" and type(value) is int:  # a size, so it travels as a shape
                 value = self._node_counts[len(self._stores)] = torch.empty(value, device="meta")
@@ -96,12 +97,12 @@ class Arguments:
             if isinstance(value, (list, dict)):
                 _replace_items(value, lend)
                 stack.callback(_replace_items, value, take_back)
-            for _ in _stores_of(value):
+            for _ in stores_of(value):
                 lend_store(*next(stores))
             return value
 
         def lend_store(number: int, store: object) -> None:
-            own, noting = _contents(store), _NotingReads()
+            own, noting = contents(store), _NotingReads()
             for name, value in own.items():
                 if name == "num_nodes" and number in self._node_counts:
                     value = remember(alias(self._node_counts[number]).shape[0], value)
@@ -152,11 +153,11 @@ def _replace_items(items: list[object] | dict[object, object], new: Callable[...
         items[place] = new(items[place])  # type: ignore[call-overload]
 
 
-def _stores_of(value: object) -> list[object]:
+def stores_of(value: object) -> list[object]:
     """Of a `Data` or a `HeteroData`, which cannot exist unless PyG has been imported."""
     data = sys.modules.get("torch_geometric.data.data")
     return value.stores if data is not None and isinstance(value, data.BaseData) else []
 
 
-def _contents(store: object) -> Store:
+def contents(store: object) -> Store:
     return vars(store)["_mapping"]

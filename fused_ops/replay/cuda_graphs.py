@@ -67,7 +67,7 @@ class Arena:
             yield
 
     def record(self, work: Callable[[], Made]) -> Recorded[Made]:
-        with _one_at_a_time, _undisturbed(), torch.cuda.stream(_recording_stream(self.device)):
+        with _one_at_a_time, uncollected(), _on_the_side(self.device):
             self._keeper = self._keeper or _empty_graph(self._pool)
             graph = torch.cuda.CUDAGraph()
             try:
@@ -86,6 +86,18 @@ class Arena:
 @functools.cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _on_the_side(device: torch.device) -> Iterator[None]:
+    """The start of a capture writes the generator's state, which a replay in flight may read."""
+    own, side = torch.cuda.current_stream(device), _recording_stream(device)
+    side.wait_stream(own)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        own.wait_stream(side)
 
 
 @contextlib.contextmanager
@@ -110,8 +122,8 @@ def _empty_graph(pool: internals.PoolHandle) -> torch.cuda.CUDAGraph:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """The collector might destroy an old graph, which would end the capture."""
+def uncollected() -> Iterator[None]:
+    """The garbage collector runs foreign code. Destroying an old graph would end a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -23,24 +23,21 @@ class DifferentiableRecording(Recording):
         program = self.program
         trained = {value: it for value, it in program.state.items() if value.requires_grad}
         self._sources, self._parameters = [*program.inputs, *trained], [*trained.values()]
-        # The gradient of each result that has one, and the sources which that reaches.
+        # Only the results that the loss depends on: a zero gradient times infinity would be NaN.
+        used = program.trace.differentiated or {it for it in program.results if it.requires_grad}
         self._seeds = {
-            at: self.buffer_for(it) for at, it in enumerate(program.results) if it.requires_grad
+            at: self.buffer_for(it) for at, it in enumerate(program.results) if it in used
         }
-        self._reached: dict[int, set[int]] = {}
         given: dict[Value, Tensor] = {}
         results: list[Tensor] = []
 
         def forward() -> list[Tensor]:
             given.update(self._stand_ins())
             results[:] = program.run(given, self.capacities)
-            places = {id(given[it]): at for at, it in enumerate(self._sources)}
-            for at in self._seeds:
-                self._reached[at] = {places[it] for it in _leaves_of(results[at]) & places.keys()}
             return [it.detach() for it in results]
 
         def backward() -> Bundle:
-            wanted = sorted(set[int]().union(*self._reached.values()))
+            wanted = [at for at, it in enumerate(self._sources) if it.requires_grad]
             ends = [results[at] for at in self._seeds], [given[self._sources[at]] for at in wanted]
             with torch.autocast(self.arena.device.type, enabled=False):
                 grads = torch.autograd.grad(*ends, [*self._seeds.values()], allow_unused=True)
@@ -61,27 +58,22 @@ class DifferentiableRecording(Recording):
             return self._copies_of(self._graph.made, counts), self.arena.ticket
 
     def backward(self, ticket: object, counts: Sizes, grads: Grads) -> Grads | None:
-        """None if the ticket has run out."""
+        """None if the ticket has run out, or other results than usual have gradients."""
+        given = {at: it for at, it in enumerate(grads) if it is not None}
         with self.arena.lock:
-            if self.arena.ticket is not ticket:
+            if self.arena.ticket is not ticket or given.keys() != self._seeds.keys():
                 return None
             with self.arena.taken():
                 for at, seed in self._seeds.items():
-                    live, grad = live_part(seed, self.program.results[at], counts), grads[at]
-                    if grad is None or live is not seed:
+                    if (live := live_part(seed, self.program.results[at], counts)) is not seed:
                         seed.zero_()
-                    if grad is not None:
-                        live.copy_(grad)
+                    live.copy_(given[at])
                 self._backward_graph.replay()
                 found = self._backward_graph.made.copies()
         for at, value in enumerate(self.program.inputs):
             if at in found:
                 found[at] = live_part(found[at], value, counts)
-        # What no used result depends on has no gradient, which is not the same as a zero one.
-        reached = set[int]().union(
-            *(it for at, it in self._reached.items() if grads[at] is not None)
-        )
-        return [found.get(at) if at in reached else None for at in range(len(self._sources))]
+        return [*map(found.get, range(len(self._sources)))]
 
     def recompute(
         self, sources: Sequence[Tensor], counts: Sizes, draws: Tensor, grads: Grads
@@ -105,7 +97,7 @@ class DifferentiableRecording(Recording):
                 results = program.run(given, self.capacities)
             finally:
                 generator.set_state(now)
-            used = {at: grad for at in self._seeds if (grad := grads[at]) is not None}
+            used = {at: it for at, it in enumerate(grads) if it is not None}
             outputs = [live_part(results[at], program.results[at], counts) for at in used]
         wanted, seeds = [it for it in sources if it.requires_grad], [*used.values()]
         found = iter(
@@ -155,17 +147,8 @@ class _Replay(torch.autograd.Function):
             recording.arena.has_warned = True
             message = (
                 "fused_ops.capture runs this backward pass eagerly, and its forward pass again: it "
-                "makes a graph, or another pass has come between; capture the whole step instead."
+                "makes a graph, starts from other results than at first, or is not the next pass "
+                "after its own; capture the whole step instead."
             )
             warnings.warn_explicit(message, UserWarning, *recording.program.calls[-1].line)
         return None, None, *recording.recompute(ctx.sources, ctx.counts, ctx.draws, grads)
-
-
-def _leaves_of(result: Tensor) -> set[int]:
-    """The ids of the tensors that its gradient would reach."""
-    seen, waiting = set(), [torch.autograd.graph.get_gradient_edge(result).node]
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [it for it, _ in node.next_functions if it is not None]
-    return {id(it.variable) for it in seen if hasattr(it, "variable")}

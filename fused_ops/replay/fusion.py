@@ -187,11 +187,16 @@ def _self_term(past: Lookback, call: Call) -> Call | None:
             continue
         (x,), out = values_in(fields(sums)["x"]), call.results[0]
         scale = next((past.maker(it, "add") for it in product.args if it is not x), None)
-        if scale is None or scale.kwargs or x not in product.args or scale.args[1:] != (1,):
+        if scale is None or scale.writes or scale.kwargs or scale.args[1:] != (1,):
             continue
         eps, has_none = scale.tensor(), fields(sums).get("self_eps") is None
         fits = eps.shape in ((), (1,)) and eps.dtype in FLOATS and eps.device == x.device
-        if has_none and fits and out.shape == x.shape == sums.results[0].shape:
+        if (
+            has_none
+            and fits
+            and x in product.args
+            and out.shape == x.shape == sums.results[0].shape
+        ):
             past.absorb(sums)
             whole = with_fields(sums, self_eps=0.0, eps=eps, out_type=TYPE_NAMES[out.dtype])
             return whole._replace(results=call.results)

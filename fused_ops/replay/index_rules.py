@@ -1,11 +1,15 @@
 """The rules of the functions that take indices, torch's and ours. A bad index stays an error."""
 
+import math
+import operator
+
 import torch
+from torch import Tensor
 
 from fused_ops.replay.ours import fields, with_fields
 from fused_ops.replay.padding import Padder
 from fused_ops.replay.rules import mixes_rows, rule
-from fused_ops.replay.trace import DERIVED, Call, Dim, Value, dims_in, values_in
+from fused_ops.replay.trace import DERIVED, Call, Dim, Formula, Value, dims_in, values_in
 
 AGGREGATIONS = "fused_ops::aggregate", "fused_ops::aggregate_extreme", "fused_ops::gin_layer"
 SORTS = "fused_ops::sort_edges", "fused_ops::snapshot_edges"  # `share_sorts` takes their place
@@ -29,7 +33,7 @@ def _gather(padder: Padder, call: Call) -> Call:
     x, index = call.tensor(), call.tensor(2, "index")
     if call.name == "gather":
         _same_rows(call, x, index, but=_axis(call, x))
-    return call.put(2, "index", padder.index(index, x.shape[_axis(call, x)]))
+    return call.put(2, "index", padder.gathering(index, x.shape[_axis(call, x)]))
 
 
 @rule("embedding")
@@ -39,7 +43,7 @@ def _embedding(padder: Padder, call: Call) -> Call:
         options[it] for it in ("max_norm", "scale_grad_by_freq", "sparse")
     ):
         raise call.refusal("has no rule for padding with these options", "leave them out")
-    return call.put(0, "input", padder.index(call.tensor(), call.tensor(1).shape[0]))
+    return call.put(0, "input", padder.gathering(call.tensor(), call.tensor(1).shape[0]))
 
 
 @rule("scatter_add scatter_reduce index_add")
@@ -55,9 +59,15 @@ def _scatter(padder: Padder, call: Call) -> Call:
         raise call.refusal(
             "has no spare row for padding", "use PyG's global pools or fused_ops.pool"
         )
-    call = call.put(
-        2, "index", padder.index(index, size, spare=is_padded and isinstance(size, Dim))
-    )
+    spare = Formula(operator.sub, (size, 1)) if is_padded and isinstance(size, Dim) else 0
+    call = call.put(2, "index", padder.filled(padder.confined(index, size), spare))
+    if call.name == "scatter_reduce":  # it may start from infinities, which only live rows lose
+        start = padder.filled(out, 0)
+        if call.writes and start is not out:
+            padder.append(
+                call.becomes(Tensor.copy_, out, start)._replace(results=(), writes=(out,))
+            )
+        call = call if call.writes else call.put(0, "input", start)
     return call.put(3, source_name, padder.filled(source, 0, [axis] if is_padded else []))
 
 
@@ -67,6 +77,10 @@ def _subscript(padder: Padder, call: Call) -> Call:
     items = list(key) if isinstance(key, tuple) else [key]
     if any(dims_in(call.args[2:])) or any(isinstance(it, (list, bool)) for it in items):
         raise call.refusal("has no rule for padding with these arguments")
+    if isinstance(key, Value) and key.dtype is torch.bool:  # a number goes where a mask says
+        if not math.isfinite(call.args[2]):  # type: ignore[arg-type]
+            raise call.refusal("has no rule for padding with this value", "use masked_fill")
+        return call
     axis = 0
     for place, item in enumerate(items):
         if item is None or item is ...:
@@ -77,7 +91,7 @@ def _subscript(padder: Padder, call: Call) -> Call:
         if isinstance(item, Value):
             if call.name == "setitem":
                 raise call.refusal("writes at a mask or at indices", "use masked_fill or index_add")
-            items[place] = padder.index(item, size, wraps=True)
+            items[place] = padder.gathering(item, size, wraps=True)
         elif item in (slice(None), slice(size), slice(0, size)):
             continue
         elif any(dims_in(item)):
@@ -100,7 +114,7 @@ def _lookup(padder: Padder, call: Call) -> Call:
     codes, *tables = call.operands()
     if codes.padded_axes() != [0] or any(map(Value.padded_axes, tables)):
         raise mixes_rows(call)
-    return call.put(0, "codes", padder.filled(codes, 0))
+    return call.put(0, "codes", padder.like_first(codes))
 
 
 @rule("fused_ops::col_sum")
@@ -116,7 +130,7 @@ def _with_live_rows(padder: Padder, call: Call) -> Call:
     if given.get("live_rows") is not None or isinstance(x.shape[-1], Dim) or any(dims_in(given)):
         raise mixes_rows(call)
     if isinstance(size, Dim):
-        call = with_fields(call, graph_ids=padder.index(values_in(given["graph_ids"])[0], size))
+        call = with_fields(call, graph_ids=padder.confined(values_in(given["graph_ids"])[0], size))
     rows = x.shape[-2]
     return with_fields(call, live_rows=padder.count(rows) if isinstance(rows, Dim) else None)
 

@@ -34,6 +34,7 @@ DROPPABLE = CHEAP | words("""
 SIZED_BY_DATA = words("nonzero argwhere masked_select unique unique_consecutive bincount")
 
 _AUGMENTED = {f"__i{it}__": it for it in ("add", "sub", "mul", "div", "and", "or", "xor", "pow")}
+_RENAMED = _AUGMENTED | {"requires_grad_": "set_requires_grad"}
 
 
 def name_of(function: Function) -> str:
@@ -41,12 +42,12 @@ def name_of(function: Function) -> str:
         return operator
     name, home = function.__name__, getattr(function, "__module__", None) or "torch"
     if name in ("__get__", "__set__"):
-        return "set " * (name == "__set__") + function.__self__.__name__.strip("_")  # type: ignore[attr-defined]
+        return "set_" * (name == "__set__") + function.__self__.__name__.strip("_")  # type: ignore[attr-defined]
     if home.partition(".")[0] != "torch" or home.startswith("torch.distributed"):
         return f"{home}.{name}"
     if function is torch.autograd.grad:
         return "autograd.grad"
-    return _AUGMENTED.get(name) or name.strip("_").removeprefix("linalg_")
+    return _RENAMED.get(name) or name.strip("_").removeprefix("linalg_")
 
 
 def written(
@@ -62,7 +63,7 @@ def written(
     if (
         (spelling.endswith("_") and not spelling.endswith("__"))
         or spelling in _AUGMENTED
-        or name in ("setitem", "set data", "ifloordiv", "imod")
+        or name in ("setitem", "set_data", "ifloordiv", "imod")
         or kwargs.get("inplace")
         or (name == "embedding" and kwargs.get("max_norm"))
     ):

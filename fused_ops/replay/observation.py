@@ -7,17 +7,17 @@ import types
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fused_ops import _torch, pyg
 from fused_ops._torch import internals
-from fused_ops.replay import optimizers
+from fused_ops.replay import cuda_graphs, optimizers
 from fused_ops.replay.arguments import Arguments, Attribute
 from fused_ops.replay.observer import Observer, users_line
 from fused_ops.replay.sizes import plain
-from fused_ops.replay.trace import Call, Function
+from fused_ops.replay.trace import Call, Function, Value
 from fused_ops.replay.watch import Watch, is_users
 
 _THE_MODEL_ALONE = "capture the model instead, and leave the loop as it is"
@@ -26,7 +26,7 @@ _THE_MODEL_ALONE = "capture the model instead, and leave the loop as it is"
 class Observation:
     def __init__(self, function: Function, arguments: Arguments, device: torch.device) -> None:
         """Makes the call."""
-        self.watch, self._stack = Watch(), contextlib.ExitStack()
+        self.watch, self._stack = Watch(arguments.containers), contextlib.ExitStack()
         self.attributes: dict[Attribute, object] = {}  # of a Data: read, and no tensors
         self._inside: types.FrameType | None = None  # a step that is replayed as a whole
         self._modules: dict[int, nn.Module] = {}
@@ -48,7 +48,23 @@ class Observation:
             cause = f"a {type(module).__name__} has a hook, which a replay would not call"
             observer.refuse(cause, "remove the hook")
         self.obstacle = observer.obstacle
-        self.result = result if self.obstacle else _torch.pytree.tree_map(plain, result)
+        self.result = result if self.obstacle else self._handed_over(result)
+
+    def _handed_over(self, result: object) -> object:
+        """With plain numbers, and with hooks that tell which results the loss depends on."""
+        differentiated, values = (
+            self.trace.differentiated,
+            _torch.pytree.tree_leaves(self.trace.result),
+        )
+        has_choice = sum(getattr(it, "requires_grad", False) for it in values) > 1
+
+        def hand_over(leaf: object, value: Value) -> object:
+            if has_choice and isinstance(leaf, Tensor) and leaf.requires_grad:
+                leaf = leaf.clone()  # another result may depend on the original
+                leaf.register_hook(lambda _: differentiated.add(value))
+            return plain(leaf)
+
+        return _torch.pytree.tree_map(hand_over, result, self.trace.result)
 
     def _run(self, function: Function, arguments: Arguments) -> object:
         observer = self._observer
@@ -131,6 +147,7 @@ def _repeatably_and_eagerly() -> Iterator[None]:
     """These calls are part of the training run, so they too must give the same bits every time."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(internals.deterministic_where_possible())
+        stack.enter_context(cuda_graphs.uncollected())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -48,7 +48,8 @@ def users_line() -> Line:
 def _is_sized_by_data(call: Call) -> bool:
     if call.name in ("getitem", "setitem"):
         is_masked = any(it.dtype in (torch.bool, torch.uint8) for it in values_in(call.args[1]))
-        is_fill = call.name == "setitem" and len(call.operands()) == 2
+        is_fill = call.name == "setitem" and isinstance(call.args[2], (int, float))
+        is_fill &= isinstance(call.args[1], Value)
         return is_masked and not is_fill
     return call.name in names.SIZED_BY_DATA or (call.name, len(call.args), call.kwargs) == (
         "where",

@@ -7,7 +7,6 @@ the others, `rules` resets the padding to what that function ignores.
 """
 
 import dataclasses
-import operator
 from collections.abc import Iterable
 
 import torch
@@ -84,13 +83,14 @@ class Padder:
             value = self.emit(value, _like_first, value, self.is_padding(value, axis), axis)
         return value
 
-    def index(
-        self, index: Value, size: int | Dim, wraps: bool = False, spare: bool = False
-    ) -> Value:
-        """For entries of a dimension of `size`. Padding points at the first, or a `spare` one."""
-        if isinstance(size, Dim):
-            index = self.emit(index, _confined, index, self.count(size), size, wraps)
-        return self.filled(index, Formula(operator.sub, (size, 1)) if spare else 0)
+    def confined(self, index: Value, size: int | Dim, wraps: bool = False) -> Value:
+        """For entries of a dimension of `size`, whose padding a bad index must not reach."""
+        if not isinstance(size, Dim):
+            return index
+        return self.emit(index, _confined, index, self.count(size), size, wraps)
+
+    def gathering(self, index: Value, size: int | Dim, wraps: bool = False) -> Value:
+        return self.like_first(self.confined(index, size, wraps))
 
     def edges(self, edge_index: Value, sources: int | Dim, targets: int | Dim) -> Value:
         """If the edges are padded, both kinds of node must be."""
@@ -115,7 +115,7 @@ def _along(mask: Tensor, like: Tensor, axis: int) -> Tensor:
 
 
 def _unexpanded(index: Tensor) -> Tensor:
-    """A scatter's index is mostly one column, repeated by strides."""
+    """A gather's or a scatter's index is mostly one column, repeated by strides."""
     if index.is_floating_point():
         return index
     return index[tuple(slice(None if stride else 1) for stride in index.stride())]
@@ -126,7 +126,9 @@ def _filled(x: Tensor, padding: Tensor, axis: int, fill: float) -> Tensor:
 
 
 def _like_first(x: Tensor, padding: Tensor, axis: int) -> Tensor:
-    return torch.where(_along(padding, x, axis), x.detach().narrow(axis, 0, 1), x)
+    given = _unexpanded(x)
+    first = given.detach().narrow(axis, 0, 1)
+    return torch.where(_along(padding, x, axis), first, given).expand(x.shape)
 
 
 def _confined(index: Tensor, count: Tensor | int, size: int, wraps: bool = False) -> Tensor:

@@ -47,6 +47,19 @@ class Program:
         self.state = {value: it for value, it in trace.state.items() if value in used}
         memories = {it.memory for call in self.calls for it in call.writes}
         self.written = [it for it in self.state if it.memory in memories]
+        toggled = {it.args[0] for it in self.calls if it.name == "set_requires_grad"}
+        # Those whose gradients it may find, or leave.
+        self.parameters = {
+            value: it
+            for value, it in trace.state.items()
+            if self.is_step
+            and (
+                value.requires_grad
+                or value in trace.had_grad
+                or value in toggled
+                or isinstance(it, torch.nn.Parameter)
+            )
+        }
         self.steps = [it.function for it in self.calls if isinstance(it.function, optimizers.Step)]
         found = dims_in(
             [[*self.counts], [it.shape for it in used], [it.given() for it in self.calls]]
@@ -92,7 +105,7 @@ class Program:
             written = {it.memory for it in call.writes}
             if written & inputs:
                 raise call.refusal("writes to an argument", "write to a clone")
-            if call.name == "set data":
+            if call.name == "set_data":
                 raise call.refusal("replaces a tensor's storage", "use `copy_`")
             # A backward pass may have to repeat the forward one, which must then find the same.
             if written & state and self.is_differentiable and "batch_norm" not in call.name:
@@ -101,6 +114,11 @@ class Program:
                 raise call.refusal("makes a Graph whose size varies", "make it before the call")
         if any(it.device != trace.device for it in self.results):
             raise Unreplayable("it returns a tensor on the host", "make that outside the call")
+        if any(it.requires_grad != value.requires_grad for value, it in trace.state.items()):
+            raise Unreplayable("it leaves a tensor's requires_grad changed", "change that outside")
+        if self.is_step and self._returns_a_graph():
+            cause = "it deals with gradients, and also returns a tensor that may need its own"
+            raise Unreplayable(cause, "detach that tensor, or capture the model instead")
         reaches_out = any(it.requires_grad for it in trace.inputs) or not all(
             it.is_leaf for it in trace.state.values()
         )
@@ -108,10 +126,22 @@ class Program:
             cause = "its backward pass reaches an argument, or a tensor that was computed outside"
             raise Unreplayable(cause, "detach that tensor")
 
+    def _returns_a_graph(self) -> bool:
+        """A result that a backward pass has been through has none, so it may come detached."""
+        spent: set[Value] = set()
+        for call in reversed(self.calls):
+            if call.name == "backward" and not any(
+                map(call.kwargs.get, ("retain_graph", "create_graph"))
+            ):
+                spent.update(values_in(call.args[0]))
+            elif spent.intersection(call.results):
+                spent.update(call.operands())
+        return any(it.requires_grad and it not in spent for it in self.results)
+
     def reads_grad_of(self, parameter: Value) -> bool:
         """Whether the gradient that it has before the call may matter."""
         for call in self.calls:
-            if call.name in ("grad", "set grad") and call.args[0] is parameter:
+            if call.name in ("grad", "set_grad") and call.args[0] is parameter:
                 return call.name == "grad"
             if call.name in ("backward", "optimizer"):
                 break
@@ -139,6 +169,8 @@ class Program:
                 made = tensors_in(call.function(*args, **kwargs))
         except Exception as error:
             raise call.refusal(f"could not be recorded ({first_line(error)})") from error
+        if len(made) < len(call.results):
+            raise call.refusal("gives no tensor when it is recorded")
         for value, tensor in zip(call.results, made, strict=False):
             tensors[value], was_observed = tensor, value.index < len(self.trace.shapes)
             expected = value.dtype, value.device, padded_shape(value, capacities)

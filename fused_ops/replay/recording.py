@@ -34,10 +34,11 @@ class Bundle:
         present = {key: it.detach() for key, it in tensors.items() if it is not None}
         for dtype in dict.fromkeys(it.dtype for it in present.values()):
             group = {key: it for key, it in present.items() if it.dtype is dtype}
-            sources = [it.contiguous() for it in group.values()]
+            sources = [*group.values()]
+            dense = (torch.empty_like(it, device="meta") for it in sources)
             sizes = (-(-it.numel() // _ALIGNMENT) * _ALIGNMENT for it in sources)
             *starts, length = itertools.accumulate(sizes, initial=0)
-            places = [(it.shape, it.stride(), at) for it, at in zip(sources, starts, strict=True)]
+            places = [(it.shape, it.stride(), at) for it, at in zip(dense, starts, strict=True)]
             self.flats.append(flat := sources[0].new_empty(length))
             self._layouts.append((list(group), places))
             internals.copy_all([flat.as_strided(*it) for it in places], sources)
@@ -98,12 +99,10 @@ class WholeRecording(Recording):
 
     def _record(self) -> None:
         program, had_grad = self.program, self.program.trace.had_grad
-        values = [
-            it for it in program.state if program.is_step and (it.requires_grad or it in had_grad)
-        ]
+        values = [it for it in program.parameters if it in program.state]
         self._parameters = [program.state[it] for it in values]
         self._found = {
-            at: self.buffer_for(it)
+            at: torch.zeros_like(program.state[it])
             for at, it in enumerate(values)
             if it in had_grad and program.reads_grad_of(it)
         }

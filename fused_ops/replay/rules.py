@@ -67,7 +67,7 @@ def _harmless(padder: Padder, call: Call) -> Call:
     isfinite nan_to_num logical_and logical_or logical_not and or xor invert dropout alpha_dropout
     to cuda type type_as float double half bfloat16 long int bool clone contiguous detach data
     copy fill zero uniform normal zeros_like ones_like full_like rand_like randn_like
-    requires_grad grad prelu
+    set_requires_grad grad set_grad prelu
 """)
 def _entry_by_entry(padder: Padder, call: Call) -> Call:
     numbers = (it for it in leaves(call.given()) if isinstance(it, float))
@@ -123,10 +123,18 @@ def _one_hot(padder: Padder, call: Call) -> Call:
 
 
 @rule(
-    "zeros ones rand randn new_zeros new_ones expand expand_as broadcast_to repeat",
+    "zeros ones rand randn new_zeros new_ones expand expand_as broadcast_to",
     takes_sizes=True,
 )
 def _of_a_shape(padder: Padder, call: Call) -> Call:
+    return call
+
+
+@rule("repeat", takes_sizes=True)
+def _repeat(padder: Padder, call: Call) -> Call:
+    x = call.tensor()
+    if any(call.results[0].shape[at - len(x.shape)] != x.shape[at] for at in x.padded_axes()):
+        raise mixes_rows(call)
     return call
 
 
@@ -187,7 +195,7 @@ _NEUTRAL = {
     "all": 1,
 }
 _FINITE = "sum mean any all max amax argmax min amin argmin sort argsort topk select narrow unbind"
-_FINITE += " cat concat concatenate chunk split split_with_sizes"
+_FINITE += " flip cat concat concatenate chunk split split_with_sizes"
 
 
 @rule(_FINITE)
@@ -200,6 +208,8 @@ def _along_a_dimension(padder: Padder, call: Call) -> Call:
     place, default = _DIM_AT.get(name, (1, None))
     dim = call.get(place, "dim", call.kwargs.get("axis", default))
     x = call.results[0] if "cat" in name else call.tensor()
+    if name == "cosine_similarity" and x.shape != call.tensor(1, "x2").shape:
+        raise mixes_rows(call)
     if not (axes := _padded_among(call, x, dim)):
         return call if name in words(_FINITE) else _not_always_finite(padder, call)
 
@@ -249,6 +259,13 @@ def _row_by_row(padder: Padder, call: Call) -> Call:
     ):
         raise mixes_rows(call)
     return call if call.name == "linear" else _not_always_finite(padder, call)
+
+
+@rule("gru_cell lstm_cell")
+def _cell(padder: Padder, call: Call) -> Call:
+    if any(it.padded_axes() not in ([], [0]) or len(it.shape) != 2 for it in call.results):
+        raise mixes_rows(call)
+    return call
 
 
 @rule("matmul mm bmm mv dot")

@@ -148,10 +148,12 @@ class Trace:
     data_facts: dict[str, Fact] = dataclasses.field(default_factory=dict)
     schedulers: list[torch.optim.lr_scheduler.LRScheduler] = dataclasses.field(default_factory=list)
     result: object = None
+    # Of the results that require a gradient, those that the caller has sent one.
+    differentiated: set[Value] = dataclasses.field(default_factory=set)
 
     def is_step(self) -> bool:
         """Whether it deals with gradients itself, or leaves that to its caller."""
-        return any(it.name in ("backward", "optimizer", "grad", "set grad") for it in self.calls)
+        return any(it.name in ("backward", "optimizer", "grad", "set_grad") for it in self.calls)
 
     def new_value(self, like: Value) -> Value:
         value = dataclasses.replace(like, index=len(self.values), memory=len(self.values))

@@ -13,11 +13,11 @@ from fused_ops.replay.arguments import Arguments
 from fused_ops.replay.cuda_graphs import Arena
 from fused_ops.replay.differentiable import DifferentiableRecording
 from fused_ops.replay.observation import Observation
+from fused_ops.replay.places import is_same
 from fused_ops.replay.program import Program, Sizes, first_line
 from fused_ops.replay.recording import Recording, WholeRecording
 from fused_ops.replay.trace import Dim, Trace, Unreplayable, Value, evaluate
 from fused_ops.replay.varying import with_dims
-from fused_ops.replay.watch import is_same
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -25,6 +25,8 @@ _requires_grad = operator.attrgetter("requires_grad")
 class Variant:
     def __init__(self, last: Observation, traces: Sequence[Trace]) -> None:
         """Raises `Unreplayable`."""
+        if (changed := last.watch.change()) is not None:
+            raise Unreplayable(f"it changes `{changed}`", "do that outside the captured call")
         self.watch, self._attributes, self._pinned = last.watch, last.attributes, last.pinned
         self.program = program = Program(trace := with_dims(traces))
         self.recordings: dict[buckets.Bucket, Recording] = {}
@@ -38,13 +40,11 @@ class Variant:
             self.held += step.prepare(trace.device)
         self._storage = self._storage_now()
         self._kept = [it.detach() for it in self.held]  # or new storage might get an old address
-        stepped = {value: it for value, it in trace.state.items() if program.is_step and it.is_leaf}
-        self._parameters = [it for it in stepped.values() if it.requires_grad]
+        self._parameters = [*program.parameters.values()]
         self._grads = [
             (it, value in trace.had_grad)
-            for value, it in stepped.items()
-            if it.is_floating_point() and program.reads_grad_of(value)
-            if value.requires_grad or isinstance(it, torch.nn.Parameter)
+            for value, it in program.parameters.items()
+            if program.reads_grad_of(value)
         ]
 
     def _storage_now(self) -> tuple[list[int], list[bool]]:

@@ -1,165 +1,134 @@
-"""The Python objects that a call depends on, and whether they are still as they were."""
+"""Finds the Python objects that a call depends on, and tells whether they are as they were."""
 
 import argparse
+import collections
 import dis
 import functools
 import itertools
 import operator
+import pickle
 import sys
 import types
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fused_ops.replay.arguments import PLAIN
+from fused_ops.replay.arguments import PLAIN, contents, stores_of
+from fused_ops.replay.places import Place, Reading
 
 _LIBRARIES = {"torch", "torch_geometric", "fused_ops", "triton", "numpy", *sys.stdlib_module_names}
 _LONGEST = 1024  # of a longer list or dict, such as a data set, only the length is watched
 _DEEPEST = 4  # steps from a module or a variable to what is watched
+_LOADS = "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"
+_GENERATORS = "random.Random", "numpy.Generator", "numpy.RandomState"
 
 
 def is_users(module_name: str) -> bool:
-    """PyG generates modules of the second kind."""
-    return module_name.partition(".")[0] not in _LIBRARIES and not module_name.endswith(
-        "_propagate"
-    )
-
-
-class _Reading:
-    """Values that no container shows."""
-
-    def __init__(self, read: Callable[[], Iterable[object]]) -> None:
-        self._read = read
-
-    def __iter__(self) -> Iterator[object]:
-        return iter(self._read())
-
-
-class _Place(NamedTuple):
-    label: str
-    names: list[str]  # of the values, if they have any
-    now: Iterable[object]
-    before: list[object]
-    is_models: bool  # or an optimizer's
+    is_generated = module_name.endswith("_propagate")  # by PyG
+    return module_name.partition(".")[0] not in _LIBRARIES and not is_generated
 
 
 class Watch:
-    def __init__(self) -> None:
-        self._places: list[_Place] = []
+    def __init__(self, arguments: Iterable[object]) -> None:
+        """Of the `arguments` it only notes whether it comes across them."""
+        self._arguments = {*map(id, arguments)}
+        self._places: list[Place] = []
+        self._variables: list[Place] = []  # those that belong to no model
         self._seen: dict[Hashable, object] = {}
-        # Of other objects than modules, only the attributes that the user's code names count.
-        self._named: set[str] = set()
-        self._unnamed: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._loads = collections.Counter[str]()  # of each name, in the user's code that has run
+        # Of other objects than modules, an attribute counts only once that code names it.
+        self._unnamed = collections.defaultdict[str, list[Callable[[], None]]](list)
 
-    def add(self, label: str, value: object, is_models: bool = False, depth: int = 0) -> None:
+    def add(self, label: str, value: object, in_model: bool = False, depth: int = 0) -> None:
         if type(value) in PLAIN or id(value) in self._seen or depth > _DEEPEST:
             return
         self._seen[id(value)] = value
-        kind, place = type(value), functools.partial(self._add_place, label, depth + 1)
-        if issubclass(kind, nn.Module):
-            assert isinstance(value, nn.Module)
-            self._add_place(kind.__name__, 0, vars(value).values(), vars(value), True)
-        elif issubclass(kind, Optimizer):
-            assert isinstance(value, Optimizer)
+        if id(value) in self._arguments:
+            return
+        kind, hold = type(value), functools.partial(self._hold, in_model=in_model, depth=depth + 1)
+        if isinstance(value, nn.Module):
+            self._hold(Place(kind.__name__, vars(value).values(), vars(value)), True, 0)
+        elif isinstance(value, Optimizer):
             self._add_optimizer(value)
-        elif kind in (tuple, functools.partial, types.MethodType):
-            for part in _parts(value):
-                self.add(label, part, is_models, depth + 1)
-        elif issubclass(kind, (list, dict, set)):
-            assert isinstance(value, Collection)
-            if len(value) > _LONGEST:
-                place(_Reading(lambda: (len(value),)), (), is_models)
-            elif isinstance(value, dict):
-                place(value.values(), value, is_models)
-            else:
-                place(value, (), is_models)
-        elif kind is types.FunctionType:
-            assert isinstance(value, types.FunctionType)
-            self._add_closure(value, depth)
-        elif _holds_settings(value):
-            for name in vars(value):
-                self._unnamed[name].append(
-                    functools.partial(place, _entry(vars(value), name), [name], is_models)
-                )
-            self._add_named()
-
-    def _add_named(self) -> None:
-        for name in self._named & self._unnamed.keys():
-            for add in self._unnamed.pop(name, ()):
-                add()
+        elif isinstance(value, (list, dict, set)) and len(value) > _LONGEST:
+            hold(_one(label, functools.partial(len, value)))
+        elif isinstance(value, (list, dict, set)):
+            hold(
+                Place(label, value.values(), value)
+                if isinstance(value, dict)
+                else Place(label, value)
+            )
+        elif f"{str(kind.__module__).partition('.')[0]}.{kind.__name__}" in _GENERATORS:
+            self._hold(_one(label, lambda: hash(pickle.dumps(value))), True, depth)
+        elif isinstance(value, types.FunctionType) and is_users(value.__module__ or ""):
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            for name, cell in cells:
+                self._hold(_one(name, functools.partial(_held_by, cell)), False, depth)
+        for name in _attributes_of(value):
+            self._when_named(
+                name, hold, f"{label}.{name}", functools.partial(getattr, value, name, None)
+            )
+        for part in _parts_of(value):
+            self.add(label, part, in_model, depth + 1)
 
     def add_code(self, code: types.CodeType, variables: dict[str, object]) -> None:
         """For the user's own code that is about to run, with its globals."""
         if (code, id(variables)) in self._seen:
             return
         self._seen[code, id(variables)] = variables
-        self._named.update(code.co_names, (it for it in code.co_consts if type(it) is str))
-        self._add_named()
-        for it in dis.get_instructions(code):
-            if it.opname == "LOAD_GLOBAL" and (it.argval, id(variables)) not in self._seen:
-                self._seen[it.argval, id(variables)] = variables
-                self._add_place("", 0, _entry(variables, it.argval), [it.argval], False)
-
-    def _add_closure(self, function: types.FunctionType, depth: int) -> None:
-        self.add("", getattr(function, "__wrapped__", None), depth=depth)
-        if is_users(function.__module__ or ""):
-            for name, cell in zip(
-                function.__code__.co_freevars, function.__closure__ or (), strict=True
-            ):
-                self._add_place("", depth, _Reading(functools.partial(_held, cell)), [name], False)
+        loads = [it for it in dis.get_instructions(code) if it.opname in _LOADS]
+        self._loads.update(it.argval for it in loads)
+        for name in (*code.co_names, *(it for it in code.co_consts if type(it) is str)):
+            self._loads[name] += 0
+            for add in self._unnamed.pop(name, ()):
+                add()
+        for name in (it.argval for it in loads if it.opname == "LOAD_GLOBAL"):
+            if (name, id(variables)) not in self._seen:
+                self._seen[name, id(variables)] = variables
+                self._hold(_one(name, functools.partial(variables.get, name)), False, 0)
 
     def _add_optimizer(self, optimizer: Optimizer) -> None:
-        """But for the learning rates, which a replay reads afresh."""
-        label, groups = type(optimizer).__name__, optimizer.param_groups
-        self._seen[id(groups)] = groups
-        self._add_place(label, _DEEPEST + 1, groups, (), True)
+        label, groups, own = type(optimizer).__name__, optimizer.param_groups, vars(optimizer)
+        hold = functools.partial(self._hold, in_model=True, depth=_DEEPEST)
+        self._seen.update({id(it): it for it in (groups, *groups)})
+        hold(Place(f"{label}.param_groups", groups))
+        hold(Place(f"{label}.state", optimizer.state.values()))
+        hold(_some(label, own, [it for it in own if it.endswith(("state", "groups", "hooks"))]))
         for group in groups:
-            names = [name for name in group if name != "lr"]
-            settings = _Reading(functools.partial(map, group.get, names))
-            self._add_place(label, _DEEPEST, settings, names, True)
-        self._add_place(
-            label, _DEEPEST, optimizer.state.values(), ["state"] * len(optimizer.state), True
-        )
-        for name in (
-            "state",
-            "param_groups",
-            "_optimizer_step_pre_hooks",
-            "_optimizer_step_post_hooks",
-        ):
-            self._add_place(label, _DEEPEST, _entry(vars(optimizer), name), [name], True)
+            hold(_some(label, group, [it for it in group if it != "lr"]))
+            # A replay reads the rate afresh, which is enough unless the call itself looks at it.
+            for name in ("param_groups", "get_last_lr"):
+                self._when_named(name, hold, f"{label}.lr", functools.partial(group.get, "lr"))
 
-    def _add_place(
-        self,
-        label: str,
-        depth: int,
-        now: Iterable[object],
-        names: Iterable[object],
-        is_models: bool,
+    def _when_named(
+        self, name: str, hold: Callable[[Place], None], label: str, read: Callable[[], object]
     ) -> None:
-        labels = [f"{label}.{name}".lstrip(".") for name in names]
-        self._places.append(place := _Place(label, labels, now, list(now), is_models))
-        for at, value in enumerate(place.before):
-            self.add(labels[at] if labels else label, value, is_models, depth)
+        if name in self._loads:
+            hold(_one(label, read))
+        else:
+            self._unnamed[name].append(lambda: hold(_one(label, read)))
+
+    def _hold(self, place: Place, in_model: bool, depth: int) -> None:
+        (self._places if in_model else self._variables).append(place)
+        for label, value in zip(place.labels, place.before, strict=True):
+            self.add(label, value, in_model, depth)
 
     def has(self, value: object) -> bool:
         return id(value) in self._seen
 
     def finish(self, kept: Iterable[object]) -> None:
-        """Drops the counters and logs that it keeps for itself.
-
-        The `kept` objects are known by their ids, which must not pass to others.
-        """
-
-        def matters(place: _Place) -> bool:
-            keeps_tensors = any(isinstance(it, Tensor) for it in place.now)
-            return place.is_models or keeps_tensors or _change_in(place) is None
-
-        self._places, self._seen = [*filter(matters, self._places)], {id(it): it for it in kept}
+        """After the call. The `kept` objects are known by ids, which must not pass to others."""
+        self._places += itertools.filterfalse(self._is_tally, self._variables)
+        self._variables, self._seen = [], {id(it): it for it in kept}
         self._unnamed.clear()
         self._gather()
+
+    def _is_tally(self, place: Place) -> bool:
+        """A count or a log that the call only adds to, and so cannot steer it."""
+        is_read = self._loads[place.label.rpartition(".")[2]] > 1
+        holds_tensors = any(isinstance(it, Tensor) for it in place.now)
+        return place.change() is not None and not is_read and not holds_tensors
 
     def _gather(self) -> None:
         self._empty = [it.now for it in self._places if not it.before]  # most are: the hooks
@@ -168,64 +137,58 @@ class Watch:
 
     def change(self) -> str | None:
         """The name of something that has changed."""
-        now = list(itertools.chain.from_iterable(self._now))
-        before = self._before
+        now, before = list(itertools.chain.from_iterable(self._now)), self._before
         if len(now) == len(before) and all(map(operator.is_, now, before)) and not any(self._empty):
             return None
-        # The place that changed last time is the likeliest, as when training and testing alternate.
         for at, place in enumerate(self._places):
-            if (name := _change_in(place)) is not None:
+            if (name := place.change()) is not None:
+                # It is the likeliest next time too, as when training and testing alternate.
                 self._places.insert(0, self._places.pop(at))
                 return name
         for place in self._places:  # equal values in new objects
-            place.before[:] = place.now
+            place.before = list(place.now)
         self._gather()
         return None
 
 
-def _change_in(place: _Place) -> str | None:
-    now = list(place.now)
-    if len(now) != len(place.before):
-        return place.label
-    for at, (new, old) in enumerate(zip(now, place.before, strict=True)):
-        if not is_same(new, old):
-            return place.names[at] if place.names else place.label
-    return None
+def _one(label: str, read: Callable[[], object]) -> Place:
+    return Place(label, Reading(lambda: (read(),)))
 
 
-def is_same(new: object, old: object) -> bool:
-    if new is old or type(new) is not type(old):
-        return new is old
-    if isinstance(new, tuple) and isinstance(old, tuple):
-        return len(new) == len(old) and all(map(is_same, new, old))
-    return (type(new) in PLAIN or isinstance(new, float)) and new == old
+def _some(label: str, holder: dict[str, object], keys: Collection[str]) -> Place:
+    return Place(label, Reading(functools.partial(map, holder.get, keys)), keys)
 
 
-def _entry(holder: Mapping[str, object], name: str) -> _Reading:
-    return _Reading(lambda: (holder.get(name),))
-
-
-def _held(cell: types.CellType) -> tuple[object]:
+def _held_by(cell: types.CellType) -> object:
     try:
-        return (cell.cell_contents,)
+        return cell.cell_contents
     except ValueError:  # not assigned yet
-        return (None,)
+        return None
 
 
-def _parts(value: object) -> Iterable[object]:
+def _parts_of(value: object) -> Iterable[object]:
+    """What it holds for good."""
     if isinstance(value, functools.partial):
         return value.func, *value.args, *value.keywords.values()
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
-    assert isinstance(value, tuple)
-    return value[:_LONGEST]
+    if isinstance(value, types.FunctionType):
+        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        return vars(value).get("__wrapped__"), *defaults
+    return value[:_LONGEST] if isinstance(value, tuple) else map(contents, stores_of(value))
 
 
-def _holds_settings(value: object) -> bool:
+def _attributes_of(value: object) -> list[str]:
+    """Of an object that may hold the user's settings."""
     kind = type(value)
-    if kind in (argparse.Namespace, types.SimpleNamespace):
-        return True
-    if kind is types.ModuleType or kind is type:
-        return is_users(str(vars(value).get("__module__" if kind is type else "__name__")))
-    has_attributes = kind.__dictoffset__ != 0 and not issubclass(kind, (Tensor, type))
-    return has_attributes and is_users(str(kind.__module__))
+    if isinstance(value, (types.ModuleType, type)):
+        home = vars(value).get("__module__" if isinstance(value, type) else "__name__")
+        names = vars(value).items() if is_users(str(home)) else ()
+        return [name for name, it in names if not hasattr(type(it), "__get__")]
+    is_namespace = kind in (argparse.Namespace, types.SimpleNamespace)
+    if isinstance(value, (Tensor, nn.Module)) or not (
+        is_namespace or is_users(str(kind.__module__))
+    ):
+        return []
+    slots = (name for it in kind.__mro__ for name in vars(it).get("__slots__", ()))
+    return [*getattr(value, "__dict__", ()), *slots]
