@@ -20,7 +20,13 @@ from train_gin import Settings, compare, stratified_folds
 
 import fused_ops
 
-_NAMES = {"ours": "fused_ops", "eager": "stock eager", "compiled": "stock torch.compile"}
+_NAMES = {
+    "eager": "stock eager",
+    "compiled": "stock torch.compile",
+    "reduce-overhead": "stock reduce-overhead",
+    "ours": "fused_ops",
+    "ours, captured": "fused_ops, captured",
+}
 
 
 def load(path: Path | None) -> workloads.Workload:
@@ -77,7 +83,7 @@ def main() -> None:
     runs = ((device, *job) for device in devices for job in jobs(device, graph))
     rows = []
     for device, job, results in tqdm(runs, "compiling and timing", total=4 * len(devices)):
-        for name, result in reversed(results.items()):
+        for name, result in ((it, results[it]) for it in _NAMES if it in results):
             speedup = results["eager"]["seconds"] / result["seconds"]
             cells = figure(result["seconds"] * 1e3), f"{speedup:.1f}", f"{result['error']:.1e}"
             rows.append((device, job, _NAMES[name], *cells))

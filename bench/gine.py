@@ -34,6 +34,7 @@ def main(bench: Benchmark) -> None:
             contenders = {
                 "ours": partial(step, gine_aggregate, *inputs),
                 "eager": partial(step, layer, *inputs),
+                "compiled": partial(step, torch.compile(layer, dynamic=False), *inputs),
             }
             tolerance = 1e-6 if dtype == torch.float32 else 2e-3
             bench.compare(

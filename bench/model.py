@@ -41,24 +41,41 @@ def exact_step(model: nn.Module, x: Tensor, edges: Tensor, training: bool) -> An
 def contenders(
     model: nn.Module, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool
 ) -> dict[str, Contender]:
-    models = {
-        "ours": fused_ops.patch(copy.deepcopy(model)),
-        "eager": model,
-        "compiled": torch.compile(copy.deepcopy(model), dynamic=False),
-    }
-    steps = {name: timed(each, x, edges, dtype, training) for name, each in models.items()}
-    compiled = steps["compiled"]
+    def stepping(wrap: Callable[[nn.Module], object]) -> Contender:
+        return timed(wrap(copy.deepcopy(model)), x, edges, dtype, training)
 
-    @cache
-    def compile_frozen() -> None:
-        with torch._inductor.config.patch(freezing=not training):
-            compiled()
+    def compiled(mode: str) -> Contender:
+        step = stepping(partial(torch.compile, dynamic=False, mode=mode))
 
-    def step() -> object:
-        compile_frozen()
-        return compiled()
+        @cache
+        def compile_frozen() -> None:
+            with torch._inductor.config.patch(freezing=not training):
+                step()
 
-    return steps | {"compiled": step}
+        def frozen_step() -> object:
+            compile_frozen()
+            return step()
+
+        return frozen_step
+
+    steps = {"ours": stepping(fused_ops.patch), "eager": stepping(lambda it: it)}
+    steps["compiled"] = compiled("default")
+    if x.is_cuda:
+        steps["reduce-overhead"] = compiled("reduce-overhead")
+        steps["ours, captured"] = replayed(
+            fused_ops.capture(copy.deepcopy(model)), x, edges, dtype, training
+        )
+    return steps
+
+
+def replayed(
+    model: nn.Module, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool
+) -> Contender:
+    """Past the calls that are observed. GCN's self loops, for one, cannot be replayed."""
+    step = timed(model, x, edges, dtype, training)
+    for _ in range(3):
+        step()
+    return step
 
 
 def main(bench: Benchmark) -> None:

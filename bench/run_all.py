@@ -11,6 +11,7 @@ import turns
 
 SUBJECTS = [
     "captured",
+    "step_time",
     "model",
     "layers",
     "loader",

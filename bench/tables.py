@@ -50,7 +50,7 @@ def speedup(row: dict[str, Any]) -> float | None:
     """The fastest peer's time over that of "ours"."""
     times = {name: result["seconds"] for name, result in row["results"].items()}
     peers = [it for name, it in times.items() if name != "limit" and not name.startswith("ours")]
-    return min(peers) / times["ours"] if peers else None
+    return min(peers) / times["ours"] if peers and "ours" in times else None
 
 
 def figure(value: float) -> str:
@@ -67,9 +67,11 @@ def as_markdown(table: dict[str, Any]) -> str:
         line = row["case"] | {name: figure(it["seconds"] * scale) for name, it in results.items()}
         if ratio is not None:
             line["speed-up"] = f"{ratio:.2f}" if ratio >= 0.995 else f"**{ratio:.2f}**"
-        line["spread"] = f"{results['ours']['spread']:.0%}"
+        if "ours" in results:
+            line["spread"] = f"{results['ours']['spread']:.0%}"
         lines.append(line | row["notes"])
     columns = list(dict.fromkeys(name for line in lines for name in line))
+    columns.sort(key=lambda name: (name not in rows[0]["case"], name in rows[0]["notes"]))
     cells = [[line.get(name, "") for name in columns] for line in lines]
     text = tabulate(cells, columns, "github", disable_numparse=True)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from tabulate import tabulate
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader as StockLoader
-from tqdm import tqdm
+from tqdm import trange
 
 import fused_ops
 
@@ -26,6 +27,7 @@ class Settings(NamedTuple):
     batch_size: int = 32
     dropout: float = 0.5
     device: str = "cpu"
+    seconds: float = math.inf  # for each run, which then stops short of `epochs`
     runs: Sequence[str] = ("stock", "captured")
 
 
@@ -39,11 +41,12 @@ def stratified_folds(graphs: list[Data], count: int) -> list[set[int]]:
 def train_fold(
     model: Classifier, graphs: list[Data], held_out: set[int], settings: Settings, run: str
 ) -> Iterator[tuple[float, float]]:
-    """Validation accuracy, and seconds of training, for each epoch."""
+    """Validation accuracy, and seconds of training, for each epoch. The first has the packing."""
     device, start = settings.device, time.perf_counter()
     training = [graph for place, graph in enumerate(graphs) if place not in held_out]
     make = StockLoader if run == "stock" else functools.partial(fused_ops.DataLoader, device=device)
-    loader = make(training, settings.batch_size, shuffle=True)
+    order = torch.Generator().manual_seed(min(held_out))
+    loader = make(training, settings.batch_size, shuffle=True, generator=order)
     validation = Batch.from_data_list([graphs[place] for place in held_out]).to(device)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
     schedule = torch.optim.lr_scheduler.StepLR(optimiser, 50, 0.5)
@@ -51,7 +54,7 @@ def train_fold(
     if run == "captured":
         step = fused_ops.capture(step)
         fused_ops.capture(model)
-    for _ in range(settings.epochs):
+    while True:
         model.train()
         batches = (it.to(device) for it in loader) if run == "stock" else loader
         torch.stack([step(it).detach() for it in batches]).tolist()  # waits for the device
@@ -63,28 +66,37 @@ def train_fold(
         start = time.perf_counter()
 
 
-def compare(graphs: list[Data], labelled: bool, folds: list[set[int]], settings: Settings) -> str:
-    """A table of accuracy and time."""
+def train_folds(
+    graphs: list[Data], labelled: bool, folds: list[set[int]], settings: Settings, run: str
+) -> Tensor:
+    """[epochs, folds, 2]. The folds advance together, so that time may run out at any epoch."""
     sizes = graphs[0].num_features, settings.hidden, 1 + max(int(graph.y) for graph in graphs)
-    curves: dict[str, list[list[tuple[float, float]]]] = {run: [] for run in settings.runs}
-    with tqdm(total=len(curves) * len(folds) * settings.epochs, unit=" epochs") as bar:
-        for fold, held_out in enumerate(folds):
-            for run, made in curves.items():
-                torch.manual_seed(fold)
-                bar.set_description(run)
-                model = Classifier(*sizes, settings.dropout, not labelled).to(settings.device)
-                made.append([])
-                for epoch in train_fold(model, graphs, held_out, settings, run):
-                    made[-1].append(epoch)
-                    bar.update()
+    torch.manual_seed(0)
+    models = [Classifier(*sizes, settings.dropout, not labelled).to(settings.device) for _ in folds]
+    trainings = [
+        train_fold(it, graphs, held_out, settings, run)
+        for it, held_out in zip(models, folds, strict=True)
+    ]
+    epochs, deadline = [], time.perf_counter() + settings.seconds
+    for _ in trange(settings.epochs, desc=run, unit=" epochs"):
+        epochs.append([*map(next, trainings)])
+        if time.perf_counter() > deadline:
+            break
+    return torch.tensor(epochs)
 
+
+def compare(graphs: list[Data], labelled: bool, folds: list[set[int]], settings: Settings) -> str:
+    """A table of accuracy and time: after as many epochs as all runs had, and after any more."""
+    runs = {run: train_folds(graphs, labelled, folds, settings, run) for run in settings.runs}
     rows = []
-    for run, made in curves.items():
-        accuracies, seconds = torch.tensor(made).unbind(2)
-        best = accuracies[:, int(accuracies.mean(0).argmax())]  # the paper's score
-        accuracy = f"{best.mean():.1f}" + (f" ± {best.std():.1f}" if len(best) > 1 else "")
-        rows.append((run, accuracy, f"{seconds.median() * 1e3:.1f}", f"{seconds.sum():.1f}"))
-    headers = "code", "accuracy, %", "ms an epoch", "seconds in all"
+    for run, epochs in runs.items():
+        for count in sorted({min(map(len, runs.values())), len(epochs)}):
+            accuracies, seconds = epochs[:count].unbind(2)
+            best = accuracies[accuracies.mean(1).argmax()]  # the paper's score
+            accuracy = f"{best.mean():.1f}" + (f" ± {best.std():.1f}" if len(best) > 1 else "")
+            times = f"{seconds.median() * 1e3:.1f}", f"{seconds.sum():.1f}"
+            rows.append((run, count, accuracy, *times))
+    headers = "code", "epochs", "accuracy, %", "ms an epoch", "seconds in all"
     return tabulate(rows, headers, "github", disable_numparse=True)
 
 
