@@ -11,7 +11,7 @@ import torch
 import workloads
 from classifier import load_graphs, synthetic_molecules
 from harness import DTYPES, hardware, measure
-from model import TOLERANCE, contenders, exact_step
+from model import TOLERANCE, captured, contenders, exact_step
 from tables import figure
 from tabulate import tabulate
 from torch_geometric.nn import GIN
@@ -48,6 +48,7 @@ def jobs(device: str, graph: workloads.Workload) -> Iterator[tuple[str, dict[str
     exact = exact_step(model, x, edges, training=False)
     for precision, dtype in DTYPES.items():
         steps = contenders(model, x, edges, dtype, training=False)
+        steps |= captured(model, x, edges, dtype, training=False)
         job = f"GIN, {precision}" + (" autocast" if precision == "bf16" else "")
         yield job, measure(steps, exact, TOLERANCE[dtype], device, 2)
     for shape in ((65536, 1024), (2**24, 3)):

@@ -62,20 +62,22 @@ def contenders(
     steps["compiled"] = compiled("default")
     if x.is_cuda:
         steps["reduce-overhead"] = compiled("reduce-overhead")
-        steps["ours, captured"] = replayed(
-            fused_ops.capture(copy.deepcopy(model)), x, edges, dtype, training
-        )
     return steps
 
 
-def replayed(
+def captured(
     model: nn.Module, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool
-) -> Contender:
-    """Past the calls that are observed. GCN's self loops, for one, cannot be replayed."""
+) -> dict[str, Contender]:
+    """On a GPU, and past the calls that are observed."""
+    if not x.is_cuda:
+        return {}
+    model = fused_ops.capture(copy.deepcopy(model))
     step = timed(model, x, edges, dtype, training)
     for _ in range(3):
         step()
-    return step
+    if "replayed" not in [it.path for it in fused_ops.explain(model, x, edges)]:
+        raise AssertionError(f"it was not replayed: {fused_ops.explain(model, x, edges)}")
+    return {"ours, captured": step}
 
 
 def main(bench: Benchmark) -> None:
@@ -93,6 +95,7 @@ def main(bench: Benchmark) -> None:
             ["fp32"] if training and x.is_cpu else ["fp32", "bf16"]
         ):
             steps = contenders(model, x, edges, dtype, training)
+            steps |= captured(model, x, edges, dtype, training)
             patched, prepared = (
                 fused_ops.patch(copy.deepcopy(model)),
                 fused_ops.Graph(edges, len(x)),
