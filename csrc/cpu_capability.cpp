@@ -3,7 +3,7 @@
 
 #include "tensors.h"
 
-#ifdef FUSED_OPS_AMX
+#ifdef FUSED_OPS_BF16
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -28,7 +28,12 @@ const cpu::Kernels& choose_kernels() {
   return cpu::kBaseline;
 }
 
-#ifdef FUSED_OPS_AMX
+#ifdef FUSED_OPS_BF16
+bool has_avx512_bf16() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 5);
+}
+
 // Linux gives a process the tile registers only on request.
 bool enable_amx() {
   constexpr unsigned kTilesAndBFloat16 = 1 << 24 | 1 << 22;
@@ -40,6 +45,21 @@ bool enable_amx() {
 }
 #endif
 
+const cpu::LayerKernels& choose_bfloat16_layer() {
+  const char* setting = std::getenv("FUSED_OPS_CPU_BFLOAT16");
+  const std::string limit = setting && *setting ? setting : "amx";
+  require(limit == "amx" || limit == "avx512_bf16" || limit == "fma",
+          "FUSED_OPS_CPU_BFLOAT16 must be amx, avx512_bf16 or fma, got '", limit, "'");
+#ifdef FUSED_OPS_BF16
+  if (limit != "fma" && &kernels() == &cpu::kAvx512 && has_avx512_bf16()) {
+    if (limit == "amx" && enable_amx()) return cpu::kAmxLayer;
+    // On Intel's processors that instruction is slower than two of float32.
+    if (limit == "avx512_bf16" || __builtin_cpu_is("amd")) return cpu::kAvx512Bf16Layer;
+  }
+#endif
+  return kernels().gin_layer;
+}
+
 std::string cpu_capability() { return kernels().name; }
 
 }  // namespace
@@ -49,14 +69,10 @@ const cpu::Kernels& kernels() {
   return chosen;
 }
 
-const cpu::LayerKernels& layer_kernels([[maybe_unused]] cpu::Dtype dtype) {
-#ifdef FUSED_OPS_AMX
-  if (dtype == cpu::Dtype::BFloat16 && &kernels() == &cpu::kAvx512) {
-    static const bool enabled = enable_amx();
-    if (enabled) return cpu::kAmxLayer;
-  }
-#endif
-  return kernels().gin_layer;
+const cpu::LayerKernels& layer_kernels(cpu::Dtype dtype) {
+  if (dtype != cpu::Dtype::BFloat16) return kernels().gin_layer;
+  static const cpu::LayerKernels& chosen = choose_bfloat16_layer();
+  return chosen;
 }
 
 STABLE_TORCH_LIBRARY(fused_ops, m) { m.def("cpu_capability() -> str"); }

@@ -15,10 +15,13 @@
 
 const fused_ops::cpu::Kernels fused_ops::cpu::kAvx512 = FUSED_OPS_KERNELS("avx512");
 
-#ifdef FUSED_OPS_AMX
+#ifdef FUSED_OPS_BF16
 #include "gin_layer_amx.h"
 
-const fused_ops::cpu::LayerKernels fused_ops::cpu::kAmxLayer = {pack_for_tiles, gin_layer_on_tiles};
+namespace fused_ops::cpu {
+const LayerKernels kAvx512Bf16Layer = {pack_pairs, gin_layer_in_pairs<DotProducts>};
+const LayerKernels kAmxLayer = {pack_pairs, gin_layer_in_pairs<Tiles>};
+}  // namespace fused_ops::cpu
 #endif
 
 #ifdef __clang__

@@ -108,8 +108,8 @@ extern const Kernels kBaseline;
 #ifdef __x86_64__
 extern const Kernels kAvx2, kAvx512;
 #if __GNUC__ >= 11 || __clang_major__ >= 12
-#define FUSED_OPS_AMX
-extern const LayerKernels kAmxLayer;  // for bfloat16 alone
+#define FUSED_OPS_BF16
+extern const LayerKernels kAvx512Bf16Layer, kAmxLayer;  // for bfloat16 alone
 #endif
 #endif
 
