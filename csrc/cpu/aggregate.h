@@ -9,12 +9,12 @@ namespace {
 
 // A longer row is reduced in blocks of this many edges, and the blocks in float64.
 constexpr int64_t kBlockEdges = 256;
-// Enough edges in flight to cover a miss to memory.
-constexpr int64_t kPrefetchEdges = 16;
-// Features smaller than this stay in L2, where prefetching only costs instructions.
-constexpr int64_t kCachedBytes = 384 << 10;
+// Enough edges in flight to cover a miss to L3; a miss to memory takes this many bytes.
+constexpr int64_t kPrefetchEdges = 16, kPrefetchBytes = 12 << 10;
+// Features smaller than these stay in L2, where prefetching only costs instructions, and in L3.
+constexpr int64_t kL2Bytes = 384 << 10, kL3Bytes = 8 << 20;
 // Wide rows take several passes over a tile of rows, whose edges should stay in L1 meanwhile.
-constexpr int64_t kTileBytes = 16384, kTileRows = 64;
+constexpr int64_t kTileRows = 256;
 
 // x[j] or weight[e] * x[j], with the element type fixed at compile time.
 template <class A, class T, bool Weighted>
@@ -58,8 +58,12 @@ template <class Message, class Reduce, class A, class P>
   const Aggregation job = shared_job;  // a private copy cannot alias `out`, so stays in registers
   const Reduce reduce(job);
   const A scale = A(job.self_scale);
-  const bool cached = job.csr.num_cols * job.width * size_of(job.x.dtype) <= kCachedBytes;
-  const int64_t prefetch_end = cached && !job.weight ? 0 : job.csr.num_edges - kPrefetchEdges;
+  constexpr int64_t kElementBytes = sizeof(typename Message::Element);
+  constexpr int64_t kFarAhead = std::clamp(kPrefetchBytes / (P::kColumns * kElementBytes),
+                                           kPrefetchEdges, 3 * kPrefetchEdges);
+  const int64_t bytes = job.csr.num_cols * job.width * kElementBytes;
+  const int64_t ahead = bytes > kL3Bytes ? kFarAhead : kPrefetchEdges;
+  const int64_t prefetch_end = bytes <= kL2Bytes && !job.weight ? 0 : job.csr.num_edges - ahead;
   for (int64_t s = 0; s < segments.count; ++s) {
     int64_t edge = segments.bounds[s];
     const int64_t end = segments.bounds[s + 1], row = segments.first_row + s;
@@ -83,7 +87,7 @@ template <class Message, class Reduce, class A, class P>
     };
     if (end <= prefetch_end) {
       for (; edge < end; ++edge) {
-        Message::prefetch(job, panel, edge + kPrefetchEdges);
+        Message::prefetch(job, panel, edge + ahead);
         take();
       }
     } else {
@@ -191,7 +195,9 @@ template <class Reduce, class A, bool Weighted>
 void reduce_panels(const Aggregation& job, Segments segments) {
   const auto reduce = [&](auto element) {
     using Message = PlainMessage<A, decltype(element), Weighted>;
-    for_each_panel<A, Reduce::kPanelVectors>(
+    // AVX-512 has the registers to read as many bytes of a 16-bit row at once as of any other.
+    constexpr bool kTwice = kVectorBytes == 64 && sizeof(element) == 2 && !Reduce::kHasTies;
+    for_each_panel<A, Reduce::kPanelVectors*(kTwice ? 2 : 1)>(
         job.width, [&](auto panel) { reduce_panel<Message, Reduce, A>(job, panel, segments); });
   };
   if constexpr (std::is_same_v<A, double>) {
@@ -302,9 +308,8 @@ void sum_edges(const Aggregation& job, int64_t row, int64_t begin, int64_t end, 
 void aggregate(const Aggregation& job, int64_t begin, int64_t end, Matrix out) {
   with_accumulator(job.x.dtype, [&](auto zero) {
     using A = decltype(zero);
-    const int64_t tile_rows = std::min(ceil_div(kTileBytes, job.width * sizeof(A)), kTileRows);
-    for (int64_t first = begin; first < end; first += tile_rows) {
-      aggregate_tile<A>(job, first, std::min(tile_rows, end - first), out.from(first));
+    for (int64_t first = begin; first < end; first += kTileRows) {
+      aggregate_tile<A>(job, first, std::min(kTileRows, end - first), out.from(first));
     }
   });
 }

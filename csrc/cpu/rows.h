@@ -166,7 +166,7 @@ template <class A>
 // vectors step back to end on the last column, so a few columns are computed twice, identically.
 template <class A, int Lanes, int Count>
 struct Panel {
-  static constexpr int kCount = Count;
+  static constexpr int kCount = Count, kColumns = Count * Lanes;
   // GCC keeps a vector of one element in an integer register.
   using Value = std::conditional_t<Lanes == 1, A, Vec<A, Lanes>>;
   struct Values {
