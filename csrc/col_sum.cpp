@@ -36,6 +36,14 @@ std::vector<Axis> column_axes(const Tensor& x) {
   return axes;
 }
 
+// Columns are independent, so their split may follow the thread count. Narrow panels read memory
+// slowly, so there are no more of them than the threads need, beside the `tasks` that they have.
+int64_t choose_panel(int64_t cols, int64_t tasks, int64_t work) {
+  constexpr int64_t kMinPanel = 32;
+  const int64_t panels = ceil_div(std::min(num_tasks(work), num_threads()), tasks);
+  return std::min(cpu::round_up(ceil_div(cols, panels), kMinPanel), cpu::kMaxSumColumns);
+}
+
 // out[chunk] = the sum of rows [chunk * ks, (chunk + 1) * ks) of x.
 void sum_chunks(Matrix x, int64_t rows, int64_t ks, std::vector<Axis> axes, Dtype result,
                 Matrix out) {
@@ -46,13 +54,11 @@ void sum_chunks(Matrix x, int64_t rows, int64_t ks, std::vector<Axis> axes, Dtyp
   int64_t lines = 1;
   for (const Axis& axis : axes) lines *= axis.size;
 
-  // Columns are independent, so their split may follow the thread count. Folded rows stay whole.
-  constexpr int64_t kMinPanel = 256;
-  const bool fold = inner.size <= kMinPanel && x.col_stride == 1 && x.row_stride == inner.size;
+  constexpr int64_t kMaxFolded = 256;  // such rows stay whole
+  const bool fold = inner.size <= kMaxFolded && x.col_stride == 1 && x.row_stride == inner.size;
   const int64_t chunks = std::max<int64_t>(ceil_div(rows, ks), 1);
-  const int64_t wanted = ceil_div(num_tasks(2 * rows * lines * inner.size), chunks * lines);
   const int64_t panel =
-      std::min(cpu::round_up(ceil_div(inner.size, wanted), kMinPanel), cpu::kMaxSumColumns);
+      fold ? inner.size : choose_panel(inner.size, chunks * lines, 2 * rows * lines * inner.size);
   const int64_t panels = ceil_div(inner.size, panel);
 
   const int64_t cost = 2 * std::min(ks, rows) * std::min(panel, inner.size);
@@ -117,6 +123,8 @@ Tensor col_sum(Tensor x, std::optional<int64_t> chunk_rows, std::optional<Scalar
 
 int64_t choose_ks(int64_t rows, int64_t cols) {
   constexpr int64_t kMinRows = 128;  // keeps the partials far smaller than the input
+  // Few rows, with columns for every thread, are not worth a second pass.
+  if (rows <= 1024 && cols >= 1024) return 1024;
   constexpr int64_t kMinElements = 1 << 15, kMaxChunks = 128;
   const int64_t chunks = ceil_div(kMaxChunks, ceil_div(cols, cpu::kMaxSumColumns));
   const int64_t ks = std::max({kMinRows, kMinElements / cols, ceil_div(rows, chunks)});
@@ -130,11 +138,7 @@ void sum_tiles(int64_t rows, int64_t ks, int64_t lines, int64_t cols, int64_t co
   const auto held = cpu::make_buffer<double>(chunks > 1 ? chunks * count : 0);
   const Matrix partials = chunks > 1 ? Matrix{held.get(), Dtype::Float64, cols} : out;
 
-  // Narrow panels read memory slowly, so there are no more of them than the threads need.
-  constexpr int64_t kMinPanel = 32;
-  const int64_t workers = std::min(num_tasks((cost * rows + lines) * cols), num_threads());
-  const int64_t panel = std::min(
-      cpu::round_up(ceil_div(cols, ceil_div(workers, chunks)), kMinPanel), cpu::kMaxSumColumns);
+  const int64_t panel = choose_panel(cols, chunks, (cost * rows + lines) * cols);
   const int64_t panels = ceil_div(cols, panel);
   const int64_t tile_cost = (cost * std::min(ks, rows) + lines) * std::min(panel, cols);
   for_each_range(chunks * panels, tile_cost, [&](int64_t begin, int64_t end) {

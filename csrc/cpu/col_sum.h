@@ -10,8 +10,8 @@ namespace {
 // Rows read side by side and added as a tree: as many streams as the prefetchers follow well.
 constexpr int kGroupRows = 8;
 constexpr int64_t kBlockRows = 16 * kGroupRows;
-// Narrow contiguous rows are read as rows of about this many columns.
-constexpr int64_t kFoldedColumns = 1024;
+// Narrow contiguous rows are read as rows of about this many columns, at least and at most.
+constexpr int64_t kFewColumns = 256, kFoldedColumns = 1024;
 
 template <class A>
 using Total = std::conditional_t<std::is_integral_v<A>, A, double>;
@@ -92,7 +92,10 @@ void sum_columns(Matrix x, int64_t rows, int64_t cols, bool fold, Matrix out) {
   }
 
   // [rows, cols] is read as [rows / k, k * cols]; a k of 16 or more makes that whole vectors.
-  const int64_t most = fold ? std::min(kFoldedColumns / cols, rows / (4 * kGroupRows)) : 1;
+  // Unfolding costs as much as dozens of wide rows, so few rows are folded only into a few vectors.
+  const int64_t repaid =
+      std::max(rows / kBlockRows, std::min(kFewColumns / cols, rows / kGroupRows));
+  const int64_t most = fold ? std::min(kFoldedColumns / cols, repaid) : 1;
   const int64_t k = most >= 16 ? most / 16 * 16 : std::max<int64_t>(most, 1);
   const int64_t wide_rows = rows / k, wide_cols = cols * k, stride = x.row_stride * k;
   const auto sum_block = [&](int64_t first) {
