@@ -44,6 +44,8 @@ _is_jit_tracing, _count_dispatch_modes = torch._C._is_tracing, torch._C._len_tor
 _RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # From this release a C++ std::invalid_argument reaches Python as a RuntimeError.
 LOSES_VALUE_ERRORS = _RELEASE >= (2, 15)
+_ORDINARY = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
+_PLAIN_ARGUMENTS = {Tensor, nn.Parameter, type(None), bool, int, float, str, torch.dtype}
 _Key = torch._C.DispatchKey
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset - Keys(_Key.BackendSelect)
 
@@ -110,6 +112,19 @@ def skipping_idle_autograd() -> AbstractContextManager[object]:
     return without_autograd() if idle else nullcontext()
 
 
+def call_plainly(op: Overload, args: Sequence[object]) -> Results:
+    """`op(*args)`, which skips our Python Autograd kernel where that could only pass it on."""
+    if (
+        records_gradient(args)
+        or may_carry_tangent()
+        or not _PLAIN_ARGUMENTS.issuperset(map(type, args))
+        or torch._C._is_torch_function_mode_enabled()
+    ):
+        return op(*args)
+    with without_autograd():
+        return op(*args)
+
+
 def below_autograd(op: Overload, route: Route, args: Sequence[object]) -> Results:
     try:
         with without_autograd():
@@ -153,6 +168,11 @@ def current_stream(tensor: Tensor) -> Stream | None:
 def record_event(stream: Stream) -> torch.cuda.Event:
     fields = dict(zip(("stream_id", "device_index", "device_type"), stream, strict=True))
     return torch.cuda.Stream(**fields).record_event()
+
+
+def allows_tf32() -> bool:
+    """In CUDA's matrix products, whichever of torch's settings said so; the public form is slow."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def is_being_loaded(tensor: Tensor) -> bool:
@@ -229,7 +249,7 @@ def garbles_dtypes() -> bool:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """False for subclasses that give operators their own meaning, such as quantised weights."""
-    return type(tensor) in (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+    return type(tensor) in _ORDINARY
 
 
 def tensor_without_data(

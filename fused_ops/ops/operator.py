@@ -124,7 +124,7 @@ class Operator:
         if not _torch.is_watched():
             values: Sequence[object] = type(self).read_values(self)
             if type(values[0]) is Tensor:
-                return self.op(*values)
+                return _torch.call_plainly(self.op, values)
         if _torch.cannot_hold_our_operators():
             return self.decompose()
         if torch.compiler.is_compiling():
