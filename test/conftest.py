@@ -39,6 +39,13 @@ def _interpreter():
         result = original(self, lhs, rhs, op)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
+    def dot(self, a, b, *rest, original=InterpreterBuilder.create_dot):
+        """It would multiply the bits of bfloat16 as integers."""
+        if a.dtype.is_bf16():
+            a, b = (self.cast_impl(it, tl.float32) for it in (a, b))
+        return original(self, a, b, *rest)
+
+    InterpreterBuilder.create_dot = dot
     tl.sort, InterpreterBuilder.binary_op = sort, compare
     options = {"debug": True, "sanitize_overflow": False}  # as launch.py compiles
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, **options)

@@ -31,11 +31,12 @@ def test_nothing_waits_for_the_device():
         with operator_calls() as calls:
             everything(fused_ops, *inputs)
             model(*inputs[:2]).sum().backward()
+            torch.no_grad()(model)(*inputs[:2])
         with pytest.raises(RuntimeError, match="synchroniz"):
             Graph(inputs[1], 500)  # which does wait, to name a bad index
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert calls["aggregate"] == 10
+    assert (calls["aggregate"], calls["gin_layer"]) == (10, 3)
 
 
 @pytest.mark.parametrize("num_edges", [9000, 900_000])
@@ -54,6 +55,23 @@ def test_a_replay_sees_new_edges(num_edges):
         expected = stock(*inputs[:2]), *everything(reference, *inputs)
         for ours, theirs in zip(results, expected, strict=True):
             assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+
+
+@torch.no_grad()
+def test_a_replayed_layer_sees_new_hubs_and_weights():
+    stock, (x, edges, _, _) = GIN(16, 16, 3).cuda(), operands()
+    model, graph = fused_ops.patch(copy.deepcopy(stock)), torch.cuda.CUDAGraph()
+    model(x, edges)
+    with operator_calls() as calls, torch.cuda.graph(graph):
+        out = model(x, edges)
+    assert calls["gin_layer"] == 3
+    for hub in range(3):
+        edges.random_(500)[1, :4000] = hub
+        for parameter in (*stock.parameters(), *model.parameters()):
+            parameter.add_(0.01)
+        graph.replay()
+        expected = stock(x, edges)
+        assert (out - expected).norm() <= 1e-4 * expected.norm()
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -128,13 +146,17 @@ def test_features_of_more_than_two_to_the_31_elements():
         ("edges = fused_ops.Graph(edges, 9); edges._by_target[3] = 2**30", "csr is damaged"),
     ],
 )
-def test_a_bad_index_ends_in_a_device_assertion(spoil, message):
+@pytest.mark.parametrize(
+    "call", ["gin_aggregate(x, edges)", "gin_layer(x, edges, w, None, w, None)"]
+)
+def test_a_bad_index_ends_in_a_device_assertion(spoil, message, call):
     done = run_python(
         f"""
         import torch, fused_ops
         edges = torch.randint(9, (2, 100), device="cuda")
         {spoil}
-        fused_ops.gin_aggregate(torch.ones(9, 4, device="cuda"), edges).cpu()
+        x, w = torch.ones(9, 4, device="cuda"), torch.ones(4, 4, device="cuda")
+        fused_ops.{call}.cpu()
         """,
         check=False,
     )

@@ -1,103 +1,187 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from samples import (
     FLOATS,
+    INTERPRETED,
     LAYOUTS,
     ROUNDING,
     Call,
     aggregations,
     dyadic,
     laid_out,
+    one_of,
     operator_calls,
     random_edges,
     threads,
 )
 from torch.nn.functional import linear
 
-from fused_ops import cpu_capability, gin_aggregate, gin_layer, reference
+from fused_ops import gin_aggregate, gin_layer, reference
 
-pytestmark = [pytest.mark.kernel, pytest.mark.big]
-HAS_AMX = torch.cpu.get_capabilities().get("amx_bf16") and cpu_capability() == "avx512"
+pytestmark = pytest.mark.kernel
 
 
-def parameters(width, hidden, out, dtype=torch.float32):
+def parameters(width, hidden, out, dtype=torch.float32, device="cpu"):
     shapes = (hidden, width), (hidden,), (out, hidden), (out,)
-    return [(torch.randn(shape) / shape[-1] ** 0.5).to(dtype) for shape in shapes]
+    return [(torch.randn(shape) / shape[-1] ** 0.5).to(device, dtype) for shape in shapes]
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def widest(dtype, device):
+    """The largest size at which the layer is sure to run in one pass."""
+    if device == "cpu" and not INTERPRETED:
+        return 130
+    return -1 if dtype == torch.float64 else 64
+
+
+def in_one_pass(*args, **kwargs):
+    with operator_calls() as calls:
+        out = gin_layer(*args, **kwargs)
+    assert (calls["gin_layer"], calls["aggregate"]) == (1, 0)
+    return out
+
+
+@pytest.fixture(params=FLOATS, ids=str)
+def dtype(request, device):
+    if widest(request.param, device) < 0:
+        pytest.skip("runs in parts on a GPU")
+    return request.param
+
+
 @given(data=st.data())
-def test_matches_the_reference_in_one_pass(dtype, data):
+def test_matches_the_reference_in_one_pass(device, dtype, data):
     kwargs = data.draw(
-        aggregations(data.draw(st.sampled_from(["sum", "mean"])), dtype, "cpu")
+        aggregations(data.draw(st.sampled_from(["sum", "mean"])), dtype, device)
     ).kwargs
     width = (kwargs["x"][0] if isinstance(kwargs["x"], tuple) else kwargs["x"]).shape[-1]
     if (kwargs["out_dtype"] == torch.float64) != (dtype == torch.float64):
         kwargs["out_dtype"] = None
+    sizes = [width, *(data.draw(one_of(5, 1, 16, 24, 50, 70, interpreted_up_to=24)) for _ in "12")]
+
+    def values(*shape):
+        return laid_out(
+            dyadic(*shape, dtype=dtype, device=device) / 8, data.draw(st.sampled_from(LAYOUTS))
+        )
+
     for number in (1, 2):
-        out = data.draw(st.sampled_from([1, 5, 16, 24, 70]))
-        weight = dyadic(out, width, dtype=dtype) / 8
-        kwargs[f"weight{number}"] = laid_out(weight, data.draw(st.sampled_from(LAYOUTS)))
-        kwargs[f"bias{number}"] = dyadic(out, dtype=dtype) if data.draw(st.booleans()) else None
+        out = sizes[number]
+        kwargs[f"weight{number}"] = values(out, sizes[number - 1])
+        kwargs[f"bias{number}"] = values(out) if data.draw(st.booleans()) else None
         if data.draw(st.booleans()):
-            kwargs[f"norm{number}"] = dyadic(out, dtype=dtype), dyadic(out, dtype=dtype)
-        width = out
+            kwargs[f"norm{number}"] = values(out), values(out)
     call = Call("gin_layer", kwargs | {"final_relu": data.draw(st.booleans())})
 
-    with operator_calls() as calls:
-        out = call.run()
-    assert (calls["gin_layer"], calls["aggregate"]) == (1, 0)
     expected = call.run(reference)
+    assume(max(sizes) <= widest(expected.dtype, device))
+    out = in_one_pass(**call.kwargs)
     assert (out.dtype, out.shape) == (expected.dtype, expected.shape)
+    assert_near(out, expected)
+
+
+def assert_near(out, expected):
+    truncated = INTERPRETED and out.dtype == torch.bfloat16  # the interpreter does not round
     error = (out.double() - expected.double()).nan_to_num(0, 0, 0).norm()
-    assert error <= 2 * ROUNDING[out.dtype] * expected.double().nan_to_num(0, 0, 0).norm()
+    size = expected.double().nan_to_num(0, 0, 0).norm()
+    assert error <= (16 if truncated else 2) * ROUNDING[out.dtype] * size
     assert torch.equal(out.isfinite(), expected.isfinite())
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("leading", [(), (2,)], ids=str)
+def test_long_rows_among_short_ones(device, reduce, leading):
+    degrees = torch.tensor([3, 65, 64, 0, 129, 1100, 1, 1200] + [2] * 150 + [130])
+    targets = torch.repeat_interleave(degrees)
+    edges = torch.stack([torch.randint(len(degrees), targets.shape), targets]).to(device)
+    x = dyadic(*leading, len(degrees), 24, device=device)
+    arguments = x, edges, *parameters(24, 9, 12, device=device), 0.5
+    expected = reference.gin_layer(*arguments, reduce=reduce)
+    torch.testing.assert_close(
+        in_one_pass(*arguments, reduce=reduce), expected, rtol=1e-5, atol=1e-4
+    )
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("width", [16, 32, 37, 64])
+def test_many_tiles_of_a_skewed_graph(device, width):
+    x = dyadic(30_001, width, dtype=torch.bfloat16, device=device)
+    edges = (torch.rand(2, 200_000, device=device) ** 4 * len(x)).long()
+    arguments = x, edges, *parameters(width, width, width, device=device)
+    out, expected = in_one_pass(*arguments), reference.gin_layer(*arguments).float()
+    assert ((out - expected).norm(dim=1) <= 4 * ROUNDING[out.dtype] * expected.norm(dim=1)).all()
+    assert torch.equal(gin_layer(*arguments), out)
+
+
+@pytest.mark.big
+def test_a_hub_of_millions_does_not_drift(device):
+    one = torch.ones(1, 1, device=device)
+    out = in_one_pass(one / 10, random_edges(1, 1, 3_000_000, device), one, None, one, None)
+    assert out[0].item() == pytest.approx(300_000.1, rel=5e-6)
+
+
+@pytest.mark.big
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("hidden", [16, 64, 100])
-def test_no_less_accurate_than_torch_and_the_same_bits_on_any_threads(autocast, hidden):
-    x, edges = torch.randn(1001, 64), (torch.rand(2, 40000) ** 6 * 1001).long()
-    w1, b1, w2, b2 = weights = parameters(64, hidden, 40)
+def test_no_less_accurate_than_torch_and_the_same_bits_on_any_threads(device, autocast, hidden):
+    if hidden > widest(torch.float32, device):
+        pytest.skip("runs in parts on a GPU")
+    x = torch.randn(1001, 64, device=device)
+    edges = (torch.rand(2, 40000, device=device) ** 6 * 1001).long()
+    w1, b1, w2, b2 = weights = parameters(64, hidden, 40, device=device)
     exact = reference.gin_layer(x.double(), edges, *weights)
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
         summed = x.index_add(0, edges[1], x[edges[0]])
         stock = linear(linear(summed, w1, b1).relu(), w2, b2)
         first = gin_layer(x, edges, *weights)
         for count in (1, 2, 5):
-            with threads(count), operator_calls() as calls:
-                assert torch.equal(gin_layer(x, edges, *weights), first)
-            assert calls["gin_layer"] == 1
+            with threads(count):
+                assert torch.equal(in_one_pass(x, edges, *weights), first)
     assert first.dtype == stock.dtype
     assert (first - exact).norm() <= 1.1 * (stock - exact).norm()
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_nan_stays_in_its_rows(dtype):
-    x = torch.randn(100, 9, dtype=dtype)
+def test_nan_stays_in_its_rows(device, dtype):
+    x, edges = torch.randn(100, 9).to(device, dtype), torch.tensor([[7], [50]], device=device)
     x[7, 2] = torch.nan
-    out = gin_layer(x, torch.tensor([[7], [50]]), *parameters(9, 20, 5, dtype), final_relu=True)
+    out = in_one_pass(x, edges, *parameters(9, 20, 5, dtype, device), final_relu=True)
     assert out.isnan().sum(1).nonzero().flatten().tolist() == [7, 50]
     assert out[[7, 50]].isnan().all()
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_an_infinity_does_not_reach_the_padding(dtype):
-    x, weight = torch.full((3, 5), torch.inf, dtype=dtype), torch.ones(5, 5, dtype=dtype)
-    out = gin_layer(x, torch.tensor([[0], [1]]), -weight, None, weight, weight[0])
-    assert out.eq(1).all()
+def test_an_infinity_does_not_reach_the_padding(device, dtype):
+    weight = torch.ones(5, 5, dtype=dtype, device=device)
+    x, edges = weight[:3] * torch.inf, torch.tensor([[0], [1]], device=device)
+    assert in_one_pass(x, edges, -weight, None, weight, weight[0]).eq(1).all()
 
 
-@pytest.mark.skipif(not HAS_AMX, reason="needs AMX")
-def test_bfloat16_products_run_on_tiles():
-    """AMX alone takes a subnormal number for zero."""
-    x, one = torch.tensor([[2.0**-130], [3.0]]).bfloat16(), torch.ones(1, 1)
-    out = gin_layer(x, torch.zeros(2, 0).long(), one, None, one, None)
-    assert out.flatten().tolist() == [0, 3]
+@pytest.fixture(params=[False, True])
+def tf32(request):
+    torch.backends.cuda.matmul.allow_tf32 = request.param
+    yield request.param
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
+def test_only_a_gpu_follows_the_tf32_setting(device, tf32):
+    x = torch.tensor([[1 + 2**-12], [1 + 3 * 2**-12], [torch.nan]], device=device)
+    one, edges = torch.ones(1, 1, device=device), random_edges(3, 3, 0, device)
+    rounded = x.new_tensor([[1], [1 + 2**-10], [torch.nan]])
+    expected = rounded if tf32 and (device == "cuda" or INTERPRETED) else x
+    out = in_one_pass(x, edges, one, None, one, None)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("width", "kind"), [(200, torch.float32), (4, torch.float64)], ids=str)
+def test_the_operator_serves_what_a_gpu_would_run_in_parts(device, width, kind):
+    """As it must for a program that was exported on the CPU."""
+    x, edges = torch.randn(9, width).to(device, kind), random_edges(9, 9, 30, device)
+    w1, b1, w2, b2 = weights = parameters(width, 3, 2, kind, device)
+    csr = torch.ops.fused_ops.sort_edges(edges, 9, 9, False, False, False)
+    sums = x, edges, csr, 9, False, str(kind).removeprefix("torch."), 0.0, None, None, False
+    out = torch.ops.fused_ops.gin_layer(*sums, w1, b1, None, None, w2, b2, None, None, False)
+    torch.testing.assert_close(out, reference.gin_layer(x, edges, *weights))
+
+
+@pytest.mark.big
 def test_wide_layers_use_the_product_of_torch():
     x, edges, weights = torch.randn(9, 600), random_edges(9, 9, 30), parameters(600, 600, 600)
     with operator_calls() as calls:
@@ -113,6 +197,7 @@ def test_wide_layers_use_the_product_of_torch():
     assert calls["gin_layer"] == 1
 
 
+@pytest.mark.big
 def test_composes_the_other_operators_for_a_gradient(device):
     leaves = [torch.randn(9, 4), *parameters(4, 5, 3)]
     x, w1, b1, w2, b2 = leaves = [it.to(device).double().requires_grad_() for it in leaves]

@@ -258,13 +258,22 @@ NETWORKS = {
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.parametrize("autocast", [False, True])
 @torch.no_grad()
-def test_which_networks_fuse_whole(name, autocast):
+def test_which_networks_fuse_whole(device, name, autocast):
     path, network = NETWORKS[name]
     layer = pyg.GINConv(nn.Identity(), eps=0.1)
     layer.nn = network()  # the constructor would reset it
-    with torch.autocast("cpu", enabled=autocast):
-        inputs = torch.randn(9, 4), random_edges(9, 9, 30)
-        check(layer.eval(), path, *inputs, tolerance=2e-2 if autocast else 1e-5)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        inputs = torch.randn(9, 4).to(device), random_edges(9, 9, 30, device)
+        check(layer.to(device).eval(), path, *inputs, tolerance=2e-2 if autocast else 1e-5)
+
+
+@torch.no_grad()
+def test_a_wide_network_runs_itself_and_no_norm_is_folded_in_vain(device):
+    layer = pyg.GINConv(pyg.MLP([4, 70_000, 4])).to(device).eval()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        (row,) = explain(patch(layer), torch.randn(9, 4).to(device), random_edges(9, 9, 30, device))
+    assert row.reason.endswith("torch's matrix product is faster at this size")
+    assert "aten::addcmul" not in {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize("step", [nn.Dropout(), nn.BatchNorm1d(6)], ids=["dropout", "norm"])

@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton_ops.csr import MARK_SPACING, audit, clamp, edges_of, unpack
 from triton_ops.launch import Kernel
 from triton_ops.reductions import finish, form_message, neutral, pass_gate, take
+from triton_ops.runs import gather, read_ahead, run_from, self_scale
 from triton_ops.tiles import (
     addresses,
     in_range,
@@ -20,35 +21,6 @@ from triton_ops.tiles import (
     store_rounded,
     sum_in_pairs,
 )
-
-_AUDIT_STEP = tl.constexpr(4)  # entries that a thread checks at once
-
-
-@triton.jit
-def _read_ahead(indices: tl.tensor, remaining: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
-    values: tl.tuple = ()
-    for k in tl.static_range(UNROLL):
-        values += (tl.load(indices + k, k < remaining),)
-    return values
-
-
-@triton.jit
-def _gather(
-    matrix: tl.tensor,
-    batch: tl.tensor,
-    rows: tl.tuple,
-    num_rows: tl.tensor,
-    spans: tl.tuple,
-    remaining: tl.tensor,
-    VEC: tl.constexpr,
-) -> tl.tuple:
-    """Each span of each row. Nothing uses a value yet, so all the loads are in flight at once."""
-    tiles: tl.tuple = ()
-    for k in tl.static_range(len(rows)):
-        for span in tl.static_range(len(spans)):
-            pointers = addresses(matrix, batch, clamp(rows[k], num_rows - 1), spans[span][0], VEC)
-            tiles += (tl.load(pointers, spans[span][1] & (k < remaining), other=0.0),)
-    return tiles
 
 
 @triton.jit
@@ -72,10 +44,7 @@ def _store_row(
         tl.store(addresses(best, batch, row, cols, VEC), value, mask)
         tl.store(addresses(ties, batch, row, cols, VEC), tl.maximum(tied, 1), mask)
     if self_term is not None:
-        scale = 1 + tl.full((1,), self_eps, value.dtype)
-        if eps is not None:
-            scale += tl.load(eps).to(value.dtype)
-        value += scale * self_term
+        value += self_scale(self_eps, eps, value.dtype) * self_term
     store_rounded(addresses(out, batch, row, cols, VEC), value, mask)
 
 
@@ -142,11 +111,8 @@ def sum_runs(
     row = clamp(tl.where(has_pieces, mark, slot), num_rows - 1)
     start, degree = edges_of(rowptr, row, live, num_edges)
     mine = live & ((degree > piece_edges) == has_pieces)
-    # A row's first piece also takes the edges before it, so a piece never spans two rows.
     cut = tl.where(has_pieces, slot * piece_edges - start, 0)
-    skipped = tl.where(cut >= piece_edges, cut, 0)
-    length = tl.where(mine, tl.minimum(cut + piece_edges, degree) - skipped, 0).to(tl.int32)
-    first = start + skipped
+    first, length = run_from(cut, start, degree, mine, piece_edges)
 
     if x_dst is not None:
         whole = mine & ~has_pieces
@@ -158,32 +124,32 @@ def sum_runs(
     values: tl.tuple = [neutral(tl.zeros(it[0].shape, SUM), REDUCE) for it in spans]
     tied: tl.tuple = [tl.zeros(it[0].shape, SUM) for it in spans]
     # Indices are read a step ahead, so that a step waits for memory once and not twice.
-    nodes = _read_ahead(col + first, length, UNROLL)
-    edges = _read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes
+    nodes = read_ahead(col + first, length, UNROLL)
+    edges = read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes
     for step in range(0, tl.max(length), UNROLL):
         left = length - step
-        sources = _gather(x, batch, nodes, num_cols, spans, left, VEC)
+        sources = gather(x, batch, nodes, num_cols, spans, left, VEC)
         if weight is not None:
-            factors = _gather(weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
+            factors = gather(weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
         if attr is not None:
-            attrs = _gather(attr, batch, edges, num_edges, spans, left, VEC)
+            attrs = gather(attr, batch, edges, num_edges, spans, left, VEC)
         if gate_attr is not None:
-            gate_attrs = _gather(gate_attr, batch, edges, num_edges, spans, left, VEC)
+            gate_attrs = gather(gate_attr, batch, edges, num_edges, spans, left, VEC)
         if gate_weight is not None:
-            scales = _gather(gate_weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
+            scales = gather(gate_weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
         if gate_x is not None:
             if GATE_BY_ROW:
-                gates = _gather(gate_x, batch, (row,), num_rows, spans, left, VEC)
+                gates = gather(gate_x, batch, (row,), num_rows, spans, left, VEC)
             else:
-                gates = _gather(gate_x, batch, nodes, num_cols, spans, left, VEC)
+                gates = gather(gate_x, batch, nodes, num_cols, spans, left, VEC)
         if gate_best is not None:
             if GATE_BY_ROW:
-                bests = _gather(gate_best, batch, nodes, num_cols, spans, left, VEC)
+                bests = gather(gate_best, batch, nodes, num_cols, spans, left, VEC)
             else:
-                bests = _gather(gate_best, batch, (row,), num_rows, spans, left, VEC)
-        nodes = _read_ahead(col + first + step + UNROLL, left - UNROLL, UNROLL)
+                bests = gather(gate_best, batch, (row,), num_rows, spans, left, VEC)
+        nodes = read_ahead(col + first + step + UNROLL, left - UNROLL, UNROLL)
         if WITH_IDS:
-            edges = _read_ahead(ids + first + step + UNROLL, left - UNROLL, UNROLL)
+            edges = read_ahead(ids + first + step + UNROLL, left - UNROLL, UNROLL)
 
         new_values: tl.tuple = ()
         new_tied: tl.tuple = ()
@@ -262,7 +228,7 @@ def sum_pieces(
 ) -> None:
     """Each slot watches one piece, and finishes the long row that begins with it."""
     # The first kernel lets this one start only once the csr is final, so it may be read early.
-    audit(csr, num_rows, num_cols, num_edges, WITH_IDS, _AUDIT_STEP * SLOTS * LANES)
+    audit(csr, num_rows, num_cols, num_edges, WITH_IDS, SLOTS * LANES)
     rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
     num_pieces = tl.cdiv(num_edges, piece_edges)
     vectors *= VEC // SUM_VEC  # fewer partial sums than 16-bit features fill an access

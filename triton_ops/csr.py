@@ -7,6 +7,7 @@ from triton_ops.tiles import in_range
 
 # marks[k] is the row of edge k * MARK_SPACING.
 MARK_SPACING = tl.constexpr(64)
+_AUDIT_STEP = tl.constexpr(4)  # entries that a thread checks at once
 
 
 @triton.jit
@@ -37,10 +38,11 @@ def audit(
     num_cols: tl.tensor,
     num_edges: tl.tensor,
     WITH_IDS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
     """Asserts that this program's share of the csr is sound; the sums only clamp what they read."""
     rowptr, marks, col, ids = unpack(csr, num_rows, num_edges)
+    BLOCK: tl.constexpr = _AUDIT_STEP * THREADS
     sound = tl.full((BLOCK,), True, tl.int1)
     blocks = tl.cdiv(tl.maximum(num_rows, num_edges), BLOCK)
     for block in range(tl.program_id(0), blocks, tl.num_programs(0)):

@@ -33,7 +33,7 @@ def reduce_neighbours(
             it is not None and it.requires_grad for it in (nodes.x, message.weight, message.attr)
         )
     )
-    leading = _leading_arguments(nodes, graph, dtype)
+    leading = leading_arguments(nodes, graph, dtype)
     return AggregateExtreme(*leading, *message, reduction == "min", with_ties).dispatch()[0]
 
 
@@ -41,7 +41,7 @@ def aggregation(
     nodes: Nodes, graph: Graph, message: Message, reduction: str, dtype: torch.dtype
 ) -> "Aggregate":
     """The call for a sum or a mean."""
-    return Aggregate(*_leading_arguments(nodes, graph, dtype), reduction == "mean", *message)
+    return Aggregate(*leading_arguments(nodes, graph, dtype), reduction == "mean", *message)
 
 
 def sum_along(
@@ -51,7 +51,7 @@ def sum_along(
     return Aggregate(x, *edges_along(cols, rows, x.shape[-2], num_rows), TYPE_NAMES[dtype])
 
 
-def _leading_arguments(
+def leading_arguments(
     nodes: Nodes, graph: Graph, dtype: torch.dtype
 ) -> tuple[
     Tensor,

@@ -1,8 +1,10 @@
-"""`gin_layer`: aggregation and a two-layer MLP in one pass over the rows, on the CPU.
+"""`gin_layer`: aggregation and a two-layer MLP in one pass over the rows.
 
-With a derivative to record, or on a GPU, it is `aggregate` followed by torch's own operators.
+With a derivative to record, or wide weights, it is `aggregate` followed by torch's own operators.
 """
 
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -11,9 +13,9 @@ from torch.nn import functional
 
 from fused_ops import _torch
 from fused_ops._checks import Refusal, check_floats, parse_float_type, require
-from fused_ops._library import cpu_capability
+from fused_ops._library import cpu_capability, triton_module
 from fused_ops.graph import Graph
-from fused_ops.ops.aggregate import Aggregate, aggregation
+from fused_ops.ops.aggregate import Aggregate, aggregation, leading_arguments
 from fused_ops.ops.operator import Operator, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
@@ -28,7 +30,9 @@ from fused_ops.ops.terms import (
 )
 from fused_ops.ops.traceable import traceable
 
-ONLY_ON_THE_CPU, IN_TRAINING = "as usual on a GPU", "as usual when a gradient is needed"
+IN_TRAINING = "as usual when a gradient is needed"
+TORCH_IS_FASTER = "torch's matrix product is faster at this size"
+_FIRST, _SECOND = ("weight1", "bias1", "norm1"), ("weight2", "bias2", "norm2")
 
 
 def _widest_layers() -> dict[torch.dtype, int]:
@@ -38,12 +42,13 @@ def _widest_layers() -> dict[torch.dtype, int]:
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
         if any(cpu.get(feature) for feature in (name, f"amx_{name}", f"avx512_{name}")):
             widest[dtype] = 128  # it multiplies in 16 bits, and we in 32
-    if cpu.get("amx_bf16") and cpu_capability() == "avx512":
-        widest[torch.bfloat16] = 256  # on tiles, as it does
+    if cpu.get("avx512_bf16") and cpu_capability() == "avx512":
+        widest[torch.bfloat16] = 256  # in 16 bits, as it does
     return widest
 
 
-_WIDEST_LAYERS = _widest_layers()
+_WIDEST_ON_THE_CPU = _widest_layers()
+WIDEST_ON_A_GPU = 64  # wider weights crowd the gather out of shared memory, and cuBLAS then wins
 
 
 class Linear(NamedTuple):
@@ -103,40 +108,37 @@ def gin_layer(
         Linear(weight1, bias1, *norm1 or ()), Linear(weight2, bias2, *norm2 or ()), final_relu
     )
     require(check_mlp(nodes.x, mlp))
-    message, dtype = PLAIN, result_dtype(out_dtype, x)
-    sums = aggregation(nodes, as_graph(graph, nodes, message), message, reduction, dtype)
-    return _in_parts(sums, mlp) if why_not_one_pass(nodes, mlp, dtype) else one_pass(sums, mlp)
+    dtype, graph = result_dtype(out_dtype, x), as_graph(graph, nodes, PLAIN)
+    if why_not_one_pass(nodes, mlp, dtype):
+        return _in_parts(aggregation(nodes, graph, PLAIN, reduction, dtype), mlp)
+    return one_pass(nodes, graph, reduction, dtype, mlp)
 
 
 def check_mlp(x: Tensor, mlp: Mlp) -> Refusal | None:
     width, device = x.shape[-1], x.device
-    for number, (weight, bias, scale, shift) in (("1", mlp.first), ("2", mlp.second)):
-        if refusal := check_floats("weight" + number, weight, device):
+    for names, (weight, bias, scale, shift) in ((_FIRST, mlp.first), (_SECOND, mlp.second)):
+        weight_name, bias_name, norm_name = names
+        if refusal := check_floats(weight_name, weight, device):
             return refusal
-        if weight.dim() != 2 or weight.shape[1] != width:
-            return Refusal(
-                f"weight{number} must have shape [out, {width}], got {list(weight.shape)}"
-            )
-        width = weight.shape[0]
+        shape = weight.shape
+        if len(shape) != 2 or shape[1] != width:
+            return Refusal(f"{weight_name} must have shape [out, {width}], got {list(shape)}")
+        width = shape[0]
         if (scale is None) != (shift is None):
-            return Refusal(f"norm{number} must be a pair (scale, shift)")
-        for name, vector in (("bias", bias), ("norm", scale), ("norm", shift)):
+            return Refusal(f"{norm_name} must be a pair (scale, shift)")
+        for name, vector in ((bias_name, bias), (norm_name, scale), (norm_name, shift)):
             if vector is None:
                 continue
-            if refusal := check_floats(name + number, vector, device):
+            if refusal := check_floats(name, vector, device):
                 return refusal
-            if vector.dim() != 1 or vector.shape[0] != width:
-                return Refusal(
-                    f"{name}{number} must have shape [{width}], got {list(vector.shape)}"
-                )
+            if vector.shape != (width,):
+                return Refusal(f"{name} must have shape [{width}], got {list(vector.shape)}")
     return None
 
 
 def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
-    if not nodes.x.is_cpu:
-        return ONLY_ON_THE_CPU
-    eps, x_dst = nodes.self_term or (None, None)
-    tensors = _tensors(nodes.x, x_dst, mlp)
+    x, (eps, x_dst), (first, second, _) = nodes.x, nodes.self_term or (None, None), mlp
+    tensors = [it for it in (x, x_dst, *first, *second) if it is not None]
     if (
         _torch.transforms_active()
         or torch.jit.is_tracing()
@@ -148,18 +150,19 @@ def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
         return IN_TRAINING
     if not all(map(_torch.is_ordinary, tensors)):
         return "an operand is of a tensor subclass"
-    if _mixes_float64(dtype, tensors):
+    if _mixes_float64(dtype, x, tensors):
         return "float64 is mixed with other dtypes"
-    if _torch_multiplies_faster(nodes.size[1], mlp, dtype):
-        return "torch's matrix product is faster at this size"
-    return None
+    if x.is_cpu:
+        wins = _wins_on_the_cpu(first.weight, second.weight, dtype, nodes.size[1])
+    else:
+        wins = _wins_on_a_gpu(first.weight, second.weight, dtype)
+    return None if wins else TORCH_IS_FASTER
 
 
-def one_pass(sums: Aggregate, mlp: Mlp) -> Tensor:
-    edges = sums.edge_index, sums.csr, sums.num_rows, sums.transposed
-    rest = sums.out_type, sums.self_eps, sums.eps, sums.x_dst, sums.mean
-    values = sums.x, *edges, *rest, *mlp.first, *mlp.second, mlp.final_relu
-    return GinLayer(*values).run()
+def one_pass(nodes: Nodes, graph: Graph, reduction: str, dtype: torch.dtype, mlp: Mlp) -> Tensor:
+    leading, (first, second, final_relu) = leading_arguments(nodes, graph, dtype), mlp
+    sums = *leading[:3], *leading[4:], reduction == "mean"  # all but `csr_t`
+    return GinLayer(*sums, *first, *second, final_relu).run()
 
 
 def _in_parts(sums: Aggregate, mlp: Mlp) -> Tensor:
@@ -176,27 +179,38 @@ def _in_parts(sums: Aggregate, mlp: Mlp) -> Tensor:
     return out
 
 
-def _tensors(x: Tensor, x_dst: Tensor | None, mlp: Mlp) -> list[Tensor]:
-    return [it for it in (x, x_dst, *mlp.first, *mlp.second) if it is not None]
+def _mixes_float64(dtype: torch.dtype, x: Tensor, operands: Iterable[Tensor | None]) -> bool:
+    if dtype is torch.float64:
+        return x.dtype is not torch.float64
+    return torch.float64 in [it.dtype for it in operands if it is not None]
 
 
-def _mixes_float64(dtype: torch.dtype, tensors: list[Tensor]) -> bool:
-    if dtype == torch.float64:
-        return tensors[0].dtype != torch.float64
-    return torch.float64 in [tensor.dtype for tensor in tensors]
-
-
-def _torch_multiplies_faster(num_rows: int, mlp: Mlp, dtype: torch.dtype) -> bool:
-    """By the measurements of bench/gin_layer.py."""
-    widest = _WIDEST_LAYERS.get(dtype)
+def _wins_on_the_cpu(first: Tensor, second: Tensor, dtype: torch.dtype, num_rows: int) -> bool:
+    """Over torch's products with these weights, by the measurements of bench/gin_layer.py."""
+    widest = _WIDEST_ON_THE_CPU.get(dtype)
     # Unlike ours, the bits of torch's product may depend on the number of threads.
     if widest is None or torch.are_deterministic_algorithms_enabled():
-        return False
-    products = mlp.first.weight.numel() + mlp.second.weight.numel()
-    if products > 2 * widest**2:
         return True
+    products = first.numel() + second.numel()
+    if products > 2 * widest**2:
+        return False
     # Packing the weights takes many rows to repay. A traced graph must serve any number of them.
-    return not torch.compiler.is_compiling() and products > max(2 * 128**2, 256 * num_rows)
+    return torch.compiler.is_compiling() or products <= max(2 * 128**2, 256 * num_rows)
+
+
+def _wins_on_a_gpu(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+    hidden, width = first.shape
+    if dtype is torch.float64 or max(width, hidden, second.shape[0]) > WIDEST_ON_A_GPU:
+        return False
+    return torch.compiler.is_compiling() or not _is_before_ampere(first.get_device())
+
+
+@functools.cache
+def _is_before_ampere(index: int) -> bool:
+    """Triton does not use the tensor cores of such a GPU."""
+    return (
+        index >= 0 and torch.cuda.is_available() and torch.cuda.get_device_capability(index)[0] < 8
+    )
 
 
 @register(torch.ops.fused_ops.gin_layer.default)
@@ -222,13 +236,32 @@ class GinLayer(Operator):
     final_relu: bool
 
     def allocate(self) -> Tensor:
-        sums, mlp = self._parts()
-        require(sums.check() or check_mlp(self.x, mlp))
+        x, (sums, mlp) = self.x, self._parts()
+        require(sums.check() or check_mlp(x, mlp))
         dtype = parse_float_type(self.out_type)
-        if _mixes_float64(dtype, _tensors(self.x, self.x_dst, mlp)):
+        if _mixes_float64(dtype, x, (x, self.x_dst, *mlp.first, *mlp.second)):
             raise ValueError("x, the parameters and out_dtype must all be float64, or none")
-        size = *self.x.shape[:-2], self.num_rows, self.weight2.shape[0]
-        return self.x.new_empty(size, dtype=dtype)
+        *leading, _, _ = x.shape
+        return x.new_empty(size=(*leading, self.num_rows, self.weight2.shape[0]), dtype=dtype)
+
+    def launch(self, out: Tensor) -> None:
+        if not _wins_on_a_gpu(self.weight1, self.weight2, out.dtype):
+            out.copy_(self.decompose())  # the call may have been traced for another device
+            return
+        triton_module("gin_layer").gin_layer(
+            self.x,
+            self.csr,
+            out,
+            self.edge_index.shape[1],
+            self.self_eps,
+            self.eps,
+            self.x_dst,
+            "mean" if self.mean else "sum",
+            (self.weight1, self.bias1, self.scale1, self.shift1),
+            (self.weight2, self.bias2, self.scale2, self.shift2),
+            self.final_relu,
+            tf32=out.dtype is torch.float32 and _torch.allows_tf32(),
+        )
 
     def decompose(self) -> Tensor:
         return _in_parts(*self._parts())

@@ -8,17 +8,17 @@ from torch_geometric import EdgeIndex
 from fused_ops import _torch
 from fused_ops._checks import Refusal, check_floats, check_operand, check_shape
 from fused_ops.graph import Graph
-from fused_ops.ops.aggregate import aggregation
 from fused_ops.ops.gin_layer import (
     IN_TRAINING,
-    ONLY_ON_THE_CPU,
+    TORCH_IS_FASTER,
+    WIDEST_ON_A_GPU,
     Mlp,
     check_mlp,
     one_pass,
     why_not_one_pass,
 )
 from fused_ops.ops.terms import PLAIN, Features, Message, Nodes, autocast_dtype, count_edges
-from fused_ops.pyg.mlp import first_linear, read_mlp, run_with_our_norms
+from fused_ops.pyg.mlp import first_linear, read_mlp, run_with_our_norms, with_norms
 from fused_ops.pyg.plan import Plan, Size, read_plan, read_reduction
 from fused_ops.pyg.report import record
 
@@ -125,9 +125,7 @@ def run(layer: pyg.MessagePassing, plan: Plan, message: Message) -> Tensor:
         record(layer, "fused aggregation", f"nn runs after it: {mlp}", plan.reduction, message)
         return run_with_our_norms(network, plan.reduce(layer, message, dtype))
     record(layer, "fused layer", "", plan.reduction, message)
-    return one_pass(
-        aggregation(nodes, plan.graph(layer, message), message, plan.reduction, dtype), mlp
-    )
+    return one_pass(nodes, plan.graph(layer, message), plan.reduction, dtype, mlp)
 
 
 def _dtype_for(network: nn.Module, nodes: Nodes, message: Message) -> torch.dtype:
@@ -145,8 +143,6 @@ def _whole_network(
 ) -> Mlp | str:
     """The operands of `gin_layer`, or why it does not apply."""
     x = plan.nodes.x
-    if not x.is_cpu:
-        return ONLY_ON_THE_CPU
     if message.needs_ids() or plan.reduction not in ("sum", "mean"):
         return "as usual with this message or reduction"
     if torch.is_grad_enabled():  # the usual cases, before the slower look at everything
@@ -159,13 +155,24 @@ def _whole_network(
             return IN_TRAINING
     if not torch.compiler.is_compiling() and _torch.has_function_modes():
         return "a function mode is active"
-    mlp = read_mlp(network, x)
-    if mlp is None:
+    if x.is_cuda and x.shape[-1] > WIDEST_ON_A_GPU:  # before the slower look
+        return TORCH_IS_FASTER
+    found = read_mlp(network, x)
+    if found is None:
         return "it is more than Linear, ReLU, Linear in inference"
+    mlp, norms = found
     parameters = *mlp.first[:2], *mlp.second[:2]
     for kept in {it.dtype for it in parameters if it is not None}:
         if autocast_dtype(x, kept) != dtype:
             return "its dtype is not that of the features"
-    if check_mlp(x, mlp):
+    reason = _why_not_whole(plan.nodes, mlp, dtype)
+    if reason is None and (norms[0] is not None or norms[1] is not None):
+        mlp = with_norms(mlp, norms)  # only now, since this launches kernels
+        reason = _why_not_whole(plan.nodes, mlp, dtype)
+    return reason or mlp
+
+
+def _why_not_whole(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
+    if check_mlp(nodes.x, mlp):
         return "it does not fit the features"
-    return why_not_one_pass(plan.nodes, mlp, dtype) or mlp
+    return why_not_one_pass(nodes, mlp, dtype)

@@ -18,6 +18,7 @@ from fused_ops.ops.operator import accumulator
 Part = Callable[[Tensor], Tensor]
 # A part, and its class if it is one that we know and is sure to do no more than that.
 Step = tuple[type | None, Part]
+Norms = list[nn.BatchNorm1d | None]
 _LINEARS = (nn.Linear, pyg.Linear)
 _NORM_PARTS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 # Under these numbers of elements, the Python around our batch norm costs more than it saves.
@@ -42,27 +43,25 @@ def first_linear(module: Part) -> nn.Linear | None:
     return cast("nn.Linear", module) if kind in _LINEARS else None
 
 
-def read_mlp(module: Part, x: Tensor) -> Mlp | None:
-    """The two Linears and whether a ReLU comes last, if `module` is that and no more on `x`."""
+def read_mlp(module: Part, x: Tensor) -> tuple[Mlp, Norms] | None:
+    """Two Linears and the batch norm after each, if `module` is that, its ReLUs and no more."""
     linears: list[Linear] = []
+    norms: Norms = []
     rectified = False
     for kind, part in _steps(module):
         if kind in _LINEARS and (rectified or not linears):
             linear = cast("nn.Module", part)
             linears.append(Linear(_torch.part(linear, "weight"), _torch.part(linear, "bias")))
+            norms.append(None)
             rectified = False
         elif kind is nn.ReLU and linears:
             rectified = True
-        elif kind is nn.BatchNorm1d and linears and not rectified and linears[-1].scale is None:
-            norm = cast("nn.BatchNorm1d", part)
-            mean, variance = norm.running_mean, norm.running_var
+        elif kind is nn.BatchNorm1d and linears and not rectified and norms[-1] is None:
+            norms[-1] = norm = cast("nn.BatchNorm1d", part)
+            mean, variance = _torch.part(norm, "running_mean"), _torch.part(norm, "running_var")
             # On more dimensions a batch norm takes the nodes for its channels.
             if norm.training or mean is None or variance is None or x.dim() != 2:
                 return None
-            scale = torch.rsqrt(variance.to(accumulator(variance.dtype)) + norm.eps)
-            scale = scale if norm.weight is None else scale * norm.weight
-            shift = -mean * scale if norm.bias is None else norm.bias - mean * scale
-            linears[-1] = Linear(linears[-1].weight, linears[-1].bias, scale, shift)
         else:
             return None
     if len(linears) != 2 or nn.UninitializedParameter in (
@@ -70,7 +69,21 @@ def read_mlp(module: Part, x: Tensor) -> Mlp | None:
         type(linears[1].weight),
     ):
         return None
-    return Mlp(linears[0], linears[1], rectified)
+    return Mlp(linears[0], linears[1], rectified), norms
+
+
+def with_norms(mlp: Mlp, norms: Norms) -> Mlp:
+    return Mlp(_with_norm(mlp.first, norms[0]), _with_norm(mlp.second, norms[1]), mlp.final_relu)
+
+
+def _with_norm(linear: Linear, norm: nn.BatchNorm1d | None) -> Linear:
+    if norm is None:
+        return linear
+    weight, bias, mean, variance = (_torch.part(norm, name) for name in _NORM_PARTS[:-1])
+    scale = torch.rsqrt(variance.to(accumulator(variance.dtype)) + norm.eps)
+    scale = scale if weight is None else scale * weight
+    shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
+    return Linear(linear.weight, linear.bias, scale, shift)
 
 
 def run_with_our_norms(module: Part, x: Tensor) -> Tensor:
@@ -128,8 +141,9 @@ def _steps(module: Part) -> list[Step]:
 
 
 def _parts_of_mlp(mlp: pyg.MLP) -> list[Part] | None:
-    linears, parts = _torch.children(mlp.lins), []
-    norms, acts = _torch.children(mlp.norms), [] if mlp.act is None else [mlp.act]
+    linears, parts = _torch.children(_torch.part(mlp, "lins")), []
+    norms, act = _torch.children(_torch.part(mlp, "norms")), _torch.part(mlp, "act")
+    acts = [] if act is None else [act]
     if mlp.supports_norm_batch:
         return None
     for place, linear in enumerate(linears):
