@@ -1,4 +1,7 @@
-"""A patched layer in inference, beside the fused aggregation with torch's own MLP."""
+"""A patched layer in inference, beside the fused aggregation with torch's own MLP.
+
+On a GPU, `limit` is the aggregation alone.
+"""
 
 from functools import partial
 

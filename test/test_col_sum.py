@@ -13,7 +13,7 @@ from samples import (
     threads,
 )
 
-from fused_ops import col_sum, reference
+from fused_ops import _torch, col_sum, reference
 
 pytestmark = pytest.mark.kernel
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -122,3 +122,14 @@ def test_more_than_two_to_the_31_elements(device):
     x[-1], x[0, 5] = 3, 1
     assert col_sum(x).tolist() == [3] * 5 + [4] + [3] * 1018
     assert col_sum(x.view(-1)).item() == 3 * 1024 + 1
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_the_python_autograd_kernel_runs_only_for_a_derivative(requires_grad, monkeypatch):
+    if _torch.LOSES_VALUE_ERRORS:
+        pytest.skip("every call passes through Python, to restore its errors")
+    routes, route_of = [], _torch.route_of
+    monkeypatch.setattr(_torch, "route_of", lambda keys: routes.append(keys) or route_of(keys))
+    out = col_sum(torch.ones(3, 2, requires_grad=requires_grad))
+    assert (out.tolist(), out.requires_grad, len(routes)) == ([3, 3], requires_grad, requires_grad)
