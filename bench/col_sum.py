@@ -82,7 +82,6 @@ def compare(bench: Benchmark, title: str, shape: Shape) -> None:
             tolerance=1e-6 if dtype == "fp32" else 4e-3,
             replays=copies * math.ceil(4 / copies),
         )
-        row["bytes"] = x.nbytes
         row["notes"]["GB/s"] = f"{x.nbytes / row['results']['ours']['seconds'] / 1e9:,.0f}"
 
 

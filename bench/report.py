@@ -3,31 +3,39 @@
 import json
 import re
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
 from run_all import SUBJECTS
 from tables import RESULTS, as_markdown, speedup
 from tabulate import tabulate
 
 ROOT = RESULTS.parent.parent
 PAGES = ROOT / "docs" / "results"
-# A table's title, and what the README calls it.
-HEADLINES = {
-    "GIN inference": "Patched GIN, inference",
-    "GIN training": "Patched GIN, training",
-    "Aggregation from a raw edge_index": "Aggregation, sort included",
-    "Aggregation with a Graph": "Aggregation with a Graph",
-    "GINE": "GINE, forward and backward",
-    "Column sums": "Column sums",
-    "Other layers in training": "Patched GraphSAGE and GCN, training",
-    "A training step on NCI1": "Patched step on molecules",
-    "Batch norm and ReLU": "Batch norm and ReLU",
-    "Table lookups": "Table lookups",
-    "A batch of 128": "The loader",
-}
+SHORT_NAMES = {"h100": "H100", "amx": "Xeon", "avx512": "EPYC"}
 Machine = dict[str, Any]  # each script's record
+
+
+class Headline(NamedTuple):
+    label: str
+    table: str
+    case: str = ""  # a regular expression for the rows that count
+    ours: str = "ours"
+
+
+HEADLINES = [
+    Headline("An epoch of the GIN paper's model", "An epoch of NCI1", "paper"),
+    Headline("An epoch of an OGB-style model", "An epoch of NCI1", "bonded"),
+    Headline("TorchBench's GIN, patched", "GIN inference", "torchbench"),
+    Headline("TorchBench's GIN, captured", "GIN inference", "torchbench", "ours, captured"),
+    Headline("Training GraphSAGE and GCN on a large graph", "Other layers in training"),
+    Headline("`gin_aggregate`, sort included", "Aggregation from a raw edge_index"),
+    Headline("`gin_aggregate` with a `Graph`", "Aggregation with a Graph"),
+    Headline("`gine_aggregate`, forward and backward", "GINE"),
+    Headline("`col_sum`", "Column sums"),
+    Headline("`batch_norm` with a ReLU", "Batch norm and ReLU"),
+    Headline("`lookup`", "Table lookups"),
+]
 
 
 def rows_of(machine: Machine, title: str) -> list[dict[str, Any]]:
@@ -35,70 +43,30 @@ def rows_of(machine: Machine, title: str) -> list[dict[str, Any]]:
     return [row for table in tables if table for row in table["rows"]]
 
 
-def speedups(machine: Machine, title: str) -> list[float]:
-    return [ratio for row in rows_of(machine, title) if (ratio := speedup(row))]
+def draw_step(name: str, rows: list[dict[str, Any]], hardware: str) -> None:
+    figure = Figure((9, 3.4), layout="constrained")
+    axes, labels = figure.subplots(), [row["case"]["code"].replace(", ", ",\n") for row in rows]
+    ends = [0.0] * len(rows)
 
+    def milliseconds(part: str) -> list[float]:
+        return [1e3 * row["results"].get(part, {"seconds": 0})["seconds"] for row in rows]
 
-def hardware(machine: Machine) -> str:
-    return next(iter(machine.values()))["hardware"]
-
-
-def draw_column_sums(name: str, machine: Machine) -> None:
-    rows = rows_of(machine, "Column sums")
-    most = max(row["case"].get("threads", 0) for row in rows)
-    rows = [row for row in rows if row["case"].get("threads", 0) == most]
-    rates = {
-        contender: [row["bytes"] / row["results"][contender]["seconds"] / 1e9 for row in rows]
-        for contender in rows[0]["results"]
-    }
-    figure = Figure((10, 4.4), layout="constrained")
-    axes, width = figure.subplots(), 0.8 / len(rates.keys() - {"limit"})
-    if limits := rates.pop("limit", None):
-        edges = [place - 0.5 for place in range(len(rows) + 1)]
-        axes.stairs(limits, edges, baseline=None, color="black", label="one flat read")
-    else:
-        axes.axhline(max(map(max, rates.values())), color="black", label="fastest read seen")
-    for number, (contender, values) in enumerate(rates.items()):
-        places = [place - 0.4 + (number + 0.5) * width for place in range(len(rows))]
-        axes.bar(places, values, width, label="fused_ops" if contender == "ours" else contender)
-    labels = [
-        f"{row['case']['shape']}\n{row['case']['dtype']}".replace(" ", "\n", 1) for row in rows
-    ]
-    axes.set_xticks(range(len(rows)), labels, fontsize=8)
-    threads = f", {most} threads" if most else ""
-    axes.set(ylabel="GB/s", title=f"Column sums: {hardware(machine)}{threads}")
-    figure.legend(loc="outside lower center", ncols=6, frameon=False)
-    figure.savefig(PAGES / f"{name}-col_sum.png")
-
-
-def draw_speedups(machines: dict[str, Machine]) -> None:
-    figure = Figure((9, 6.5), layout="constrained")
-    axes = figure.subplots()
-    for number, machine in enumerate(machines.values()):
-        offset = 0.7 * ((number + 0.5) / len(machines) - 0.5)
-        points = [
-            (ratio, place + offset)
-            for place, title in enumerate(HEADLINES)
-            for ratio in speedups(machine, title)
-        ]
-        ratios, places = [it[0] for it in points], [it[1] for it in points]
-        axes.scatter(ratios, places, 26, alpha=0.65, linewidths=0, label=hardware(machine))
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_xscale("log")
-    ticks = [0.5, 1, 2, 5, 10, 20, 50]
-    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_yticks(range(len(HEADLINES)), HEADLINES.values())
-    axes.set(xlabel="Speed-up over the fastest peer; a dot for each case")
+    for part in ("loader", "forward", "backward", "optimizer", "replay"):
+        bars = axes.barh(labels, milliseconds(part), 0.6, ends, label=part)
+        ends = [end + more for end, more in zip(ends, milliseconds(part), strict=True)]
+    axes.bar_label(bars, [f"{it:.1f}" for it in ends], padding=4)
+    axes.barh(labels, milliseconds("GPU busy"), 0.14, color="black", label="GPU busy")
+    axes.set(xlabel="ms of the host", title=f"A step on 128 molecules: {hardware}")
     axes.invert_yaxis()
-    axes.grid(axis="x", alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
-    figure.savefig(PAGES / "speedups.png")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False)
+    figure.savefig(PAGES / f"{name}-step.png")
 
 
 def write_page(name: str, machine: Machine) -> None:
+    hardware = next(iter(machine.values()))["hardware"]
     parts = [
-        f"# {hardware(machine)}",
+        f"# {hardware}",
         "`make bench` writes this page. [Benchmarks](../benchmarks.md) explains the cases, the "
         "peers and the columns. A speed-up in bold is a case that we lose.",
     ]
@@ -106,23 +74,23 @@ def write_page(name: str, machine: Machine) -> None:
         for title, table in record["tables"].items():
             source = f"From `bench/{subject}.py`, with torch {record['torch']}."
             parts += [f"## {title}", f"{as_markdown(table)} {source}"]
-            if title == "Column sums":
-                draw_column_sums(name, machine)
-                parts.append(f"![GB/s of each contender on each shape]({name}-col_sum.png)")
+            if subject == "step_time":
+                draw_step(name, table["rows"], hardware)
+                parts.append(f"![The same as a chart]({name}-step.png)")
     (PAGES / f"{name}.md").write_text("\n\n".join(parts) + "\n")
 
 
 def write_headline(machines: dict[str, Machine]) -> None:
-    def cell(ratios: list[float]) -> str:
-        return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+    def cell(machine: Machine, line: Headline) -> str:
+        rows = [it for it in rows_of(machine, line.table) if re.search(line.case, str(it["case"]))]
+        ratios = [ratio for row in rows if (ratio := speedup(row, line.ours))]
+        lowest = f" ({min(ratios):.2f})" if len(ratios) > 1 else ""
+        return f"{statistics.geometric_mean(ratios):.2f}{lowest}" if ratios else ""
 
-    links = [f"[{hardware(it)}](docs/results/{name}.md)" for name, it in machines.items()]
-    lines = [
-        [label, *(cell(speedups(machine, title)) for machine in machines.values())]
-        for title, label in HEADLINES.items()
-    ]
-    table, readme = tabulate(lines, ["", *links], "github"), ROOT / "README.md"
-    between = r"(?s)(?<=<!-- headline -->\n).*(?=<!-- /headline -->)"
+    links = [f"[{SHORT_NAMES.get(it, it)}](docs/results/{it}.md)" for it in machines]
+    lines = [[line.label, *(cell(it, line) for it in machines.values())] for line in HEADLINES]
+    table = tabulate(lines, ["", *links], "github", disable_numparse=True)
+    readme, between = ROOT / "README.md", r"(?s)(?<=<!-- headline -->\n).*(?=<!-- /headline -->)"
     readme.write_text(re.sub(between, lambda _: f"{table}\n", readme.read_text()))
 
 
@@ -133,12 +101,11 @@ def main() -> None:
             for subject in SUBJECTS
             if (path := folder / f"{subject}.json").exists()
         }
-        for folder in sorted(RESULTS.glob("*/"))
+        for folder in sorted(RESULTS.glob("*/"), reverse=True)
     }
     PAGES.mkdir(parents=True, exist_ok=True)
     for name, machine in machines.items():
         write_page(name, machine)
-    draw_speedups(machines)
     write_headline(machines)
 
 

@@ -46,11 +46,11 @@ def add_rows(path: Path, about: dict[str, str], tables: dict[str, Any], name: st
         file.write(json.dumps(rounded).replace('{"case"', '\n{"case"') + "\n")
 
 
-def speedup(row: dict[str, Any]) -> float | None:
-    """The fastest peer's time over that of "ours"."""
+def speedup(row: dict[str, Any], ours: str = "ours") -> float | None:
+    """The fastest peer's time over ours."""
     times = {name: result["seconds"] for name, result in row["results"].items()}
     peers = [it for name, it in times.items() if name != "limit" and not name.startswith("ours")]
-    return min(peers) / times["ours"] if peers and "ours" in times else None
+    return min(peers) / times[ours] if peers and ours in times else None
 
 
 def figure(value: float) -> str:

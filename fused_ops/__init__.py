@@ -1,4 +1,4 @@
-"""Fast, accurate and repeatable column sums and GIN aggregation for PyTorch.
+"""Fast, accurate and repeatable operators and training steps for graph networks in PyTorch.
 
 Importing the package registers the operators under `torch.ops.fused_ops`.
 """

@@ -23,6 +23,7 @@ if "--without-extras" in sys.argv:
     except ImportError as error:
         advice = str(error)
     assert "pip install 'torch_geometric" in advice
+    assert fused_ops.unpatch(fused_ops.capture(torch.nn.Identity()))(x) is x
 else:
     from torch_geometric.nn import GIN
 
@@ -30,4 +31,18 @@ else:
     expected = model(x, edges)
     torch.testing.assert_close(fused_ops.patch(model)(x, edges), expected)
     assert {row.path for row in fused_ops.explain(model, x, edges)} == {"fused aggregation"}
+    from torch_geometric.data import Data
+
+    model = fused_ops.capture(model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+    @fused_ops.capture
+    def step(batch):
+        optimizer.zero_grad()
+        (loss := model(batch.x, batch.edge_index).square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    losses = [step(it) for it in fused_ops.DataLoader([Data(x, edges)] * 40, batch_size=4)]
+    assert losses[-1] < losses[0]
 print("works on torch", torch.__version__)
