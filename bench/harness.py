@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import itertools
 import math
+import os
 import platform
 import re
 import statistics
@@ -70,7 +71,8 @@ def hardware(device: str) -> tuple[str, str]:
         return re.sub(r"\W+", "-", name.removeprefix("NVIDIA ").lower()).split("-")[0], name
     info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     model = re.search(r"model name\s*: (.*)", info)
-    instructions = "amx" if "amx_bf16" in info else fused_ops.cpu_capability()
+    has_amx = "amx_bf16" in info and os.environ.get("FUSED_OPS_CPU_BFLOAT16", "amx") == "amx"
+    instructions = "amx" if has_amx else fused_ops.cpu_capability()
     return instructions, f"{model[1] if model else 'CPU'} with {instructions.upper()}"
 
 

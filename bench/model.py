@@ -95,7 +95,8 @@ def main(bench: Benchmark) -> None:
             ["fp32"] if training and x.is_cpu else ["fp32", "bf16"]
         ):
             steps = contenders(model, x, edges, dtype, training)
-            steps |= captured(model, x, edges, dtype, training)
+            if not bench.options.no_peers:  # which compare.py also runs on a release without it
+                steps |= captured(model, x, edges, dtype, training)
             patched, prepared = (
                 fused_ops.patch(copy.deepcopy(model)),
                 fused_ops.Graph(edges, len(x)),

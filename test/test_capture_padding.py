@@ -212,7 +212,7 @@ def test_the_fused_program(device):
     assert_expected_inline(
         textwrap.fill(names, 90),
         """\
-is_padding filled lookup_columns is_padding filled lookup_columns padded_edges sort_edges
-sort_edges aggregate linear batch_norm linear batch_norm lookup_columns aggregate linear
-batch_norm linear batch_norm pool linear""",
+is_padding like_first lookup_columns is_padding like_first lookup_columns padded_edges
+sort_edges sort_edges aggregate linear batch_norm linear batch_norm lookup_columns
+aggregate linear batch_norm linear batch_norm pool linear""",
     )

@@ -44,6 +44,19 @@ def has_hooks(module: nn.Module) -> bool:
     return any(it for name, it in held if name.endswith(("ward_hooks", "ward_pre_hooks")))
 
 
+def bookkeeping(module: nn.Module) -> list[object]:
+    """Its containers whose contents have no bearing on a call. They are over half of them."""
+    endings = (
+        "state_dict_hooks",
+        "_dict_pre_hooks",
+        "_dict_post_hooks",
+        "with_kwargs",
+        "always_called",
+        "buffers_set",
+    )
+    return [it for name, it in vars(module).items() if name.endswith(endings)]
+
+
 def any_has_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(map(any, map(_tensor_hooks, tensors)))
 
