@@ -85,15 +85,14 @@ def main(bench: Benchmark) -> None:
             if x.is_cuda or name in ("torchbench", "molecules", "mid"):
                 from_raw_edges(bench, case, x, edges, exact[dtype])
     for _ in bench.cases(["widths"]):
-        for width in (1, 3, 7, 100, 300, 1433):
+        for width in (1, 3, 7, 84, 100, 300, 1433):
             x, edges = workloads.uniform(
                 *workloads.SYNTHETIC["torchbench"][:2], width, bench.device
             )
-            for labels, _ in bench.settings(["fp32"]):
-                case = {"features": width} | labels
-                with_a_graph(
-                    bench, "Other widths", case, x, edges, workloads.exact_aggregate(x, edges)
-                )
+            for labels, dtype in bench.settings():
+                case, cast = {"features": width} | labels, x.to(dtype)
+                expected = workloads.exact_aggregate(cast, edges)
+                with_a_graph(bench, "Other widths", case, cast, edges, expected)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ TABLE: list[Shape] = [
     (16384, 16384, "fp32"),
     (128, 2**20, "bf16"),
 ]
+BIASES: list[Shape] = [(rows, cols, "fp32") for rows in (960, 3800) for cols in (32, 64, 300, 600)]
 _ROTATED_BYTES = 150_000_000  # three times an H100's L2
 
 
@@ -86,7 +87,8 @@ def compare(bench: Benchmark, title: str, shape: Shape) -> None:
 
 
 def main(bench: Benchmark) -> None:
-    tables = {"Column sums": TABLE, "Column sums of random shapes": random_shapes()}
+    tables = {"Column sums": TABLE, "Column sums for the gradients of biases": BIASES}
+    tables["Column sums of random shapes"] = random_shapes()
     for title, shapes in tables.items():
         named = {" ".join(map(str, shape)): shape for shape in shapes}
         for name in bench.cases(named):

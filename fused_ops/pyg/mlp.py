@@ -17,7 +17,7 @@ from fused_ops.ops.operator import accumulator
 
 Part = Callable[[Tensor], Tensor]
 # A part, and its class if it is one that we know and is sure to do no more than that.
-Step = tuple[type | None, Part]
+Stage = tuple[type | None, Part]
 Norms = list[nn.BatchNorm1d | None]
 _LINEARS = (nn.Linear, pyg.Linear)
 _NORM_PARTS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
@@ -48,7 +48,7 @@ def read_mlp(module: Part, x: Tensor) -> tuple[Mlp, Norms] | None:
     linears: list[Linear] = []
     norms: Norms = []
     rectified = False
-    for kind, part in _steps(module):
+    for kind, part in _stages(module):
         if kind in _LINEARS and (rectified or not linears):
             linear = cast("nn.Module", part)
             linears.append(Linear(_torch.part(linear, "weight"), _torch.part(linear, "bias")))
@@ -93,11 +93,11 @@ def run_with_our_norms(module: Part, x: Tensor) -> Tensor:
     is_theirs = torch.compiler.is_compiling() or _torch.is_observed()  # to fuse
     if is_theirs or x.numel() < least // 16 or _torch.has_function_modes():
         return module(x)
-    steps = _steps(module)[::-1]
-    while steps:
-        kind, part = steps.pop()
+    stages = _stages(module)[::-1]
+    while stages:
+        kind, part = stages.pop()
         if kind is nn.BatchNorm1d and _fits(norm := cast("nn.BatchNorm1d", part), x, least):
-            relu = bool(steps) and steps[-1][0] is nn.ReLU and bool(steps.pop())
+            relu = bool(stages) and stages[-1][0] is nn.ReLU and bool(stages.pop())
             x = _normalise(norm, x, relu)
         else:
             x = part(x)
@@ -125,20 +125,20 @@ def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
     return call.dispatch()[0]
 
 
-def _steps(module: Part) -> list[Step]:
+def _stages(module: Part) -> list[Stage]:
     """What `module` applies, in order, less what does nothing."""
     if _torch.has_global_hooks():
         return [(None, module)]
-    steps, waiting = [], [module]
+    stages, waiting = [], [module]
     while waiting:
         part = waiting.pop()
         kind = _plain_class(part)
         inner = _CONTAINERS[kind](part) if kind in _CONTAINERS else None
         if inner is None:
-            steps.append((kind, part))
+            stages.append((kind, part))
         else:
             waiting += inner[::-1]
-    return steps
+    return stages
 
 
 def _parts_of_mlp(mlp: pyg.MLP) -> list[Part] | None:

@@ -17,7 +17,7 @@ from fused_ops.replay import cuda_graphs, optimizers
 from fused_ops.replay.arguments import Arguments, Attribute
 from fused_ops.replay.observer import Observer, users_line
 from fused_ops.replay.sizes import plain
-from fused_ops.replay.trace import Call, Function, Value
+from fused_ops.replay.trace import OUTSIDE, Call, Function, Value, values_in
 from fused_ops.replay.watch import Watch, is_users
 
 _THE_MODEL_ALONE = "capture the model instead, and leave the loop as it is"
@@ -52,10 +52,8 @@ class Observation:
 
     def _handed_over(self, result: object) -> object:
         """With plain numbers, and with hooks that tell which results the loss depends on."""
-        differentiated, values = (
-            self.trace.differentiated,
-            _torch.pytree.tree_leaves(self.trace.result),
-        )
+        differentiated = self.trace.differentiated  # a hook must not keep all the rest alive
+        values = _torch.pytree.tree_leaves(self.trace.result)
         has_choice = sum(getattr(it, "requires_grad", False) for it in values) > 1
 
         def hand_over(leaf: object, value: Value) -> object:
@@ -103,10 +101,10 @@ class Observation:
             owner = frame.f_locals.get(code.co_varnames[0])
             if name == "step":
                 self._on_step(owner, frame)
-            elif issubclass(type(owner), nn.Module) and id(owner) not in self._modules:
-                self._modules[id(owner)] = owner  # type: ignore[assignment]
+            elif isinstance(owner, nn.Module) and id(owner) not in self._modules:
+                self._modules[id(owner)] = owner
                 if name == "_call_impl":  # or else it is made for this call alone
-                    self._on_module(owner)  # type: ignore[arg-type]
+                    self._on_module(owner)
 
     def _on_module(self, module: nn.Module) -> None:
         self.watch.add(type(module).__name__, module)
@@ -122,9 +120,7 @@ class Observation:
         label = type(owner).__name__
         given = [it for it in frame.f_locals.values() if it is not owner and it is not None]
         if any(not isinstance(it, type) for it in given):
-            observer.refuse(
-                f"{label}.step is given an argument", "call it outside the captured call"
-            )
+            observer.refuse(f"{label}.step is given an argument", OUTSIDE)
         elif isinstance(owner, LRScheduler):
             trace.schedulers.append(owner)
         elif trace.schedulers:
@@ -134,11 +130,8 @@ class Observation:
         else:
             self.watch.add(label, owner)
             groups = [[*map(observer.value_of, it["params"])] for it in owner.param_groups]
-            writes, modes = (
-                tuple(it for group in groups for it in group),
-                observer.modes(),
-            )
-            step = optimizers.Step(owner)
+            writes, modes = tuple(values_in(groups)), observer.modes()
+            step = optimizers.FusedStep(owner)
             observer.append(Call("optimizer", step, (groups,), {}, (), writes, modes, users_line()))
 
 

@@ -19,6 +19,7 @@ from fused_ops.replay import names
 from fused_ops.replay.arguments import PLAIN
 from fused_ops.replay.sizes import Ledger, plain, size_of, term
 from fused_ops.replay.trace import (
+    OUTSIDE,
     Call,
     Fact,
     Formula,
@@ -51,11 +52,9 @@ def _is_sized_by_data(call: Call) -> bool:
         is_fill = call.name == "setitem" and isinstance(call.args[2], (int, float))
         is_fill &= isinstance(call.args[1], Value)
         return is_masked and not is_fill
-    return call.name in names.SIZED_BY_DATA or (call.name, len(call.args), call.kwargs) == (
-        "where",
-        1,
-        {},
-    )
+    if call.name == "where":
+        return len(call.args) + len(call.kwargs) == 1
+    return call.name in names.SIZED_BY_DATA
 
 
 class Observer(TorchFunctionMode):
@@ -148,7 +147,7 @@ class Observer(TorchFunctionMode):
     def modes(self) -> Modes:
         grad, autocast, rest = internals.settings(self.trace.device)
         if rest != self._settings:
-            self.refuse("it changes one of torch's settings", "set that outside the captured call")
+            self.refuse("it changes one of torch's settings", OUTSIDE)
         return Modes(grad, autocast)
 
     def append(self, call: Call) -> None:
@@ -205,14 +204,9 @@ class Observer(TorchFunctionMode):
 
     def _note_read(self, name: str, value: Value, result: object) -> None:
         if name not in names.READS:
-            self.refuse(
-                f"`{name}` takes a tensor out of torch's sight", "do that outside the captured call"
-            )
+            self.refuse(f"`{name}` takes a tensor out of torch's sight", OUTSIDE)
         elif value not in self._recipes:
-            self.refuse(
-                f"`{name}` waits for a result",
-                "return the tensor, and read it outside the captured call",
-            )
+            self.refuse(f"`{name}` waits for a result", "return the tensor, and read it outside")
         else:
             formula = Formula(Tensor.item, (self._recipes[value],))
             self.trace.data_facts.setdefault(repr(formula), Fact(formula, result, users_line()))

@@ -20,7 +20,7 @@ def why_not_replayed(optimizer: Optimizer) -> str | None:
     return None
 
 
-class Step:
+class FusedStep:
     """Steps a twin of the optimizer, which shares its state and leaves its settings alone."""
 
     def __init__(self, optimizer: Optimizer) -> None:

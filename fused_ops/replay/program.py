@@ -60,7 +60,9 @@ class Program:
                 or isinstance(it, torch.nn.Parameter)
             )
         }
-        self.steps = [it.function for it in self.calls if isinstance(it.function, optimizers.Step)]
+        self.steps = [
+            it.function for it in self.calls if isinstance(it.function, optimizers.FusedStep)
+        ]
         found = dims_in(
             [[*self.counts], [it.shape for it in used], [it.given() for it in self.calls]]
         )

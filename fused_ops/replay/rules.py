@@ -122,10 +122,7 @@ def _one_hot(padder: Padder, call: Call) -> Call:
     return call.put(0, "tensor", padder.filled(call.tensor(0, "tensor"), 0))
 
 
-@rule(
-    "zeros ones rand randn new_zeros new_ones expand expand_as broadcast_to",
-    takes_sizes=True,
-)
+@rule("zeros ones rand randn new_zeros new_ones expand expand_as broadcast_to", takes_sizes=True)
 def _of_a_shape(padder: Padder, call: Call) -> Call:
     return call
 

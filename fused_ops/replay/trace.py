@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 
 Function = Callable[..., object]
 Tree = TypeVar("Tree")
+OUTSIDE = "do that outside the captured call"  # the usual remedy
 
 
 class Line(NamedTuple):
@@ -18,6 +19,8 @@ class Line(NamedTuple):
 
 
 class Unreplayable(Exception):
+    """Why a call runs eagerly. It never reaches the user but as a warning."""
+
     def __init__(self, cause: str, remedy: str, line: Line | None = None) -> None:
         super().__init__(cause, remedy)
         self.line = line
@@ -120,9 +123,7 @@ class Call(NamedTuple):
             return self._replace(args=(*self.args[:place], value, *self.args[place + 1 :]))
         return self._replace(kwargs={**self.kwargs, name: value})
 
-    def refusal(
-        self, cause: str, remedy: str = "do that outside the captured call"
-    ) -> Unreplayable:
+    def refusal(self, cause: str, remedy: str = OUTSIDE) -> Unreplayable:
         return Unreplayable(f"`{self.name}` {cause}", remedy, self.line)
 
 

@@ -16,7 +16,7 @@ from fused_ops.replay.observation import Observation
 from fused_ops.replay.places import is_same
 from fused_ops.replay.program import Program, Sizes, first_line
 from fused_ops.replay.recording import Recording, WholeRecording
-from fused_ops.replay.trace import Dim, Trace, Unreplayable, Value, evaluate
+from fused_ops.replay.trace import OUTSIDE, Dim, Trace, Unreplayable, Value, evaluate
 from fused_ops.replay.varying import with_dims
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -26,7 +26,7 @@ class Variant:
     def __init__(self, last: Observation, traces: Sequence[Trace]) -> None:
         """Raises `Unreplayable`."""
         if (changed := last.watch.change()) is not None:
-            raise Unreplayable(f"it changes `{changed}`", "do that outside the captured call")
+            raise Unreplayable(f"it changes `{changed}`", OUTSIDE)
         self.watch, self._attributes, self._pinned = last.watch, last.attributes, last.pinned
         self.program = program = Program(trace := with_dims(traces))
         self.recordings: dict[buckets.Bucket, Recording] = {}
