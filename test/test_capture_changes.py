@@ -7,6 +7,7 @@ import gc
 import inspect
 import io
 import math
+import operator
 import pickle
 import random
 import re
@@ -166,6 +167,34 @@ def test_a_branch_on_a_size_is_followed(device):
 
 
 @replaying
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(operator.pos, operator.invert, round, math.ceil, math.floor, math.trunc),
+        *(lambda n: n << 1, lambda n: n ^ 1, lambda n: pow(n, 2, 9973), lambda n: n.bit_length()),
+    ],
+)
+def test_a_branch_follows_each_operation_of_an_int(function, device):
+    least = abs(function(64))
+    scaled = fused_ops.capture(lambda x: x * (2 if abs(function(x.size(0))) >= least else 3))
+    for rows in (30, 34, 38, 90):
+        assert_alike(scaled(x := torch.randn(rows, device=device)), x * (2 if rows == 90 else 3))
+    assert calls(scaled, "replayed") == 1
+
+
+@replaying
+def test_parameters_may_be_returned_without_gradients(device):
+    def forward(self, b):
+        return self.linear(b.x), self.linear.weight, self.linear.bias
+
+    ours, stock = twins(Around(forward, linear=nn.Linear(WIDTH, 2)), device)
+    with torch.no_grad():
+        for batch in batches(device):
+            assert_alike(ours(batch), stock(batch))
+    assert calls(ours, "replayed") == 5
+
+
+@replaying
 def test_an_argument_that_was_reached_in_two_ways(device):
     first, second = batches(device, (30, 30))
     twice = fused_ops.capture(lambda a, b: a.x - 2 * b.x)
@@ -271,6 +300,8 @@ def writing(self, h, b):
 OBSTACLES = {
     "mixes rows whose number varies": lambda self, h, b: h.cumsum(0),
     "`std` mixes rows": lambda self, h, b: pyg.LayerNorm(WIDTH, affine=False)(h),
+    "`flip` mixes rows": lambda self, h, b: h.flip(1, 0),
+    "`embedding` counts from": lambda self, h, b: functional.embedding(b.kind, h, padding_idx=-1),
     "`roll` has no rule": lambda self, h, b: h.roll(1, 0),
     "`repeat` mixes rows": lambda self, h, b: h[b.edge_index[0]] + self.linear(b.half).repeat(2, 1),
     "`Around.draws` keeps changing": lambda self, h, b: h * (self.draws.random() < 2),

@@ -206,6 +206,26 @@ def test_counts_that_were_equal_may_come_apart(device):
     assert calls(ours, "replayed") == 4
 
 
+def test_a_result_that_is_filled_part_by_part_has_its_gradient(device):
+    def forward(self, b):
+        out = b.x.new_zeros(b.num_nodes, 4)
+        out[:, :2] = self.linear(b.x)
+        return out
+
+    check(Around(forward, linear=nn.Linear(WIDTH, 2)), device, (30, 41, 35, 90))
+
+
+def test_counts_that_do_not_start_from_zero_make_no_mean(device):
+    def forward(self, b):
+        counts = b.x.new_zeros(b.num_graphs)
+        counts[1:].fill_(3)
+        counts = counts.scatter_add(0, b.batch, b.x.new_ones(b.num_nodes)).clamp(min=1)
+        sums = pyg.global_add_pool(self.linear(b.x), b.batch, b.num_graphs)
+        return sums / counts.view(-1, 1).expand_as(sums)
+
+    check(Around(forward, linear=nn.Linear(WIDTH, 2)), device, (30, 41, 35, 90))
+
+
 def test_the_fused_program(device):
     (_, variant), *_ = check(Bonded(), device, (30, 41, 35, 90))._fused_ops_replayer.variants
     names = " ".join(it.name.removeprefix("fused_ops::") for it in variant.program.calls)

@@ -154,7 +154,7 @@ def _mean_pool(past: Lookback, call: Call) -> Call | None:
         != ("sum", ids, None, 0)
         or call.results[0].dtype != sums.results[0].dtype
         or past.maker(ones, "new_ones") is None
-        or past.name_of_maker(zeros) != "new_zeros"
+        or not past.is_fresh_from(zeros, "new_zeros")
     ):
         return None
     return with_fields(sums, reduce="mean")._replace(results=call.results, writes=())

@@ -17,7 +17,7 @@ SORTS = "fused_ops::sort_edges", "fused_ops::snapshot_edges"  # `share_sorts` ta
 
 def _axis(call: Call, x: Value) -> int:
     if type(dim := call.get(1, "dim")) is not int or not x.shape:
-        raise call.refusal("has no rule for padding with these arguments")
+        raise call.no_rule()
     return dim % len(x.shape)
 
 
@@ -42,8 +42,11 @@ def _embedding(padder: Padder, call: Call) -> Call:
     if call.function is not torch.nn.functional.embedding or any(
         options[it] for it in ("max_norm", "scale_grad_by_freq", "sparse")
     ):
-        raise call.refusal("has no rule for padding with these options", "leave them out")
-    return call.put(0, "input", padder.gathering(call.tensor(), call.tensor(1).shape[0]))
+        raise call.no_rule("leave them out")
+    rows = call.tensor(1).shape[0]
+    if isinstance(rows, Dim) and options["padding_idx"] is not None:
+        padder.require(rows, _rows_needed(call, options["padding_idx"]))
+    return call.put(0, "input", padder.gathering(call.tensor(), rows))
 
 
 @rule("scatter_add scatter_reduce index_add")
@@ -76,10 +79,10 @@ def _subscript(padder: Padder, call: Call) -> Call:
     x, key = call.tensor(), call.args[1]
     items = list(key) if isinstance(key, tuple) else [key]
     if any(dims_in(call.args[2:])) or any(isinstance(it, (list, bool)) for it in items):
-        raise call.refusal("has no rule for padding with these arguments")
+        raise call.no_rule()
     if isinstance(key, Value) and key.dtype is torch.bool:  # a number goes where a mask says
         if not math.isfinite(call.args[2]):  # type: ignore[arg-type]
-            raise call.refusal("has no rule for padding with this value", "use masked_fill")
+            raise call.no_rule("use masked_fill")
         return call
     axis = 0
     for place, item in enumerate(items):

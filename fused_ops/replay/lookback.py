@@ -50,10 +50,11 @@ class Lookback:
         is_stale = any(since < at < self._now for it in memories for at in self._writes[it])
         return None if is_stale else call
 
-    def name_of_maker(self, value: object) -> str | None:
-        return (
-            self._made[value][1].name if isinstance(value, Value) and value in self._made else None
-        )
+    def is_fresh_from(self, value: object, name: str) -> bool:
+        """Whether such a call made it for its one user, who may have written it since."""
+        if not isinstance(value, Value) or value not in self._made:
+            return False
+        return self._made[value][1].name == name and self._uses[value] == 1
 
     def stays(self, value: Value) -> bool:
         """Whether nothing writes it from now on."""

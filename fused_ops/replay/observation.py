@@ -54,7 +54,8 @@ class Observation:
         """With plain numbers, and with hooks that tell which results the loss depends on."""
         differentiated = self.trace.differentiated  # a hook must not keep all the rest alive
         values = _torch.pytree.tree_leaves(self.trace.result)
-        has_choice = sum(getattr(it, "requires_grad", False) for it in values) > 1
+        wanting = sum(getattr(it, "requires_grad", False) for it in values)
+        has_choice = wanting > 1 and torch.is_grad_enabled()  # or else they are parameters
 
         def hand_over(leaf: object, value: Value) -> object:
             if has_choice and isinstance(leaf, Tensor) and leaf.requires_grad:

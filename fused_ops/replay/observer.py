@@ -85,6 +85,8 @@ class Observer(TorchFunctionMode):
     def value_of(self, tensor: Tensor) -> Value:
         reference, value = self._known.get(id(tensor), (lambda: None, None))
         if value is not None and reference() is tensor:
+            if value not in self.trace.state:  # a write to a part of it may have changed this
+                value.requires_grad |= tensor.requires_grad
             return value
         if not _torch.is_ordinary(tensor) or tensor.layout is not torch.strided:
             kind = type(tensor).__name__ if tensor.layout is torch.strided else tensor.layout

@@ -148,7 +148,7 @@ def _of_a_shape_and_values(padder: Padder, call: Call) -> Call:
     else:
         values = call.get(1 + (call.name == "new_full"), "fill_value")
     if any(dims_in(values)) or (isinstance(values, float) and not math.isfinite(values)):
-        raise call.refusal("has no rule for padding with these values")
+        raise call.no_rule()
     return call
 
 
@@ -172,7 +172,7 @@ def _padded_among(call: Call, value: Value, dim: object) -> list[int]:
         return value.padded_axes()
     named = dim if isinstance(dim, Sequence) else [dim]
     if not all(type(it) is int for it in named):
-        raise call.refusal("has no rule for padding with these arguments")
+        raise call.no_rule()
     return [axis for axis in value.padded_axes() if {axis, axis - len(value.shape)} & {*named}]
 
 
@@ -204,6 +204,8 @@ def _along_a_dimension(padder: Padder, call: Call) -> Call:
         return call
     place, default = _DIM_AT.get(name, (1, None))
     dim = call.get(place, "dim", call.kwargs.get("axis", default))
+    if name == "flip" and len(call.args) > 2:  # the method also takes them one by one
+        dim = call.args[1:]
     x = call.results[0] if "cat" in name else call.tensor()
     if name == "cosine_similarity" and x.shape != call.tensor(1, "x2").shape:
         raise mixes_rows(call)
@@ -244,16 +246,9 @@ def _live_mean(
 def _row_by_row(padder: Padder, call: Call) -> Call:
     x, *parameters = call.operands()
     shape = call.get(1, "normalized_shape")
-    mixed = (
-        len(shape)
-        if isinstance(shape, Sequence)
-        else len(x.shape) - 1
-        if "group" in call.name
-        else 1
-    )
-    if max(x.padded_axes(), default=-1) >= len(x.shape) - mixed or any(
-        map(Value.padded_axes, parameters)
-    ):
+    last = len(shape) if isinstance(shape, Sequence) else 1
+    first_mixed = 1 if call.name == "group_norm" else len(x.shape) - last
+    if any(at >= first_mixed for at in x.padded_axes()) or any(map(Value.padded_axes, parameters)):
         raise mixes_rows(call)
     return call if call.name == "linear" else _not_always_finite(padder, call)
 
@@ -268,7 +263,7 @@ def _cell(padder: Padder, call: Call) -> Call:
 @rule("matmul mm bmm mv dot")
 def _product(padder: Padder, call: Call) -> Call:
     if len(call.args) != 2:
-        raise call.refusal("has no rule for padding with these arguments")
+        raise call.no_rule()
     a, b = call.tensor(0), call.tensor(1)
     if not isinstance(a.shape[-1], Dim):
         return call
@@ -289,7 +284,7 @@ def _loss(padder: Padder, call: Call) -> Call:
         or options.get("size_average") is not None
         or options.get("reduce") is not None
     ):
-        raise call.refusal("has no rule for padding with these arguments", "pass `reduction`")
+        raise call.no_rule("pass `reduction`")
     if "ignore_index" in options:
         if target.dtype is not torch.int64 or scores.padded_axes() != [0] or len(scores.shape) < 2:
             raise call.refusal("has a rule for padding only with class indices", "pass those")
@@ -297,7 +292,7 @@ def _loss(padder: Padder, call: Call) -> Call:
     if scores.shape != target.shape or (
         options.get("weight") is not None and "binary" not in call.name
     ):
-        raise call.refusal("has no rule for padding with these arguments")
+        raise call.no_rule()
     call = _not_always_finite(padder, call)
     if options["reduction"] == "none":
         return call

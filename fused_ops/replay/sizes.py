@@ -1,9 +1,11 @@
 """A tensor's size as the observed code sees it: an int that notes what is decided by it."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import SupportsIndex
 
+from fused_ops.replay.names import words
 from fused_ops.replay.trace import Formula, Function, Value
 
 Note = Callable[[Formula, object], None]
@@ -58,17 +60,20 @@ def _apply(size: Size, function: Function, *operands: object) -> object:
     return result
 
 
-def _overload(name: str, function: Function, reflected: bool = False) -> None:
+def _overload(function: Function, name: str = "", reflected: bool = False) -> None:
     def method(size: Size, *others: object) -> object:
         return _apply(size, function, *((*others, size) if reflected else (size, *others)))
 
-    setattr(Size, f"__{'r' * reflected}{name}__", method)
+    setattr(Size, name or f"__{'r' * reflected}{function.__name__.strip('_')}__", method)
 
 
-for _name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow", "and", "or", "rshift"):
-    for _reflected in (False, True):
-        _overload(_name, getattr(operator, f"__{_name}__"), _reflected)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
-    _overload(_name, getattr(operator, _name))
-for _kind in (bool, int, float):
-    _overload(_kind.__name__, _kind)
+_ARITHMETIC = words("add sub mul floordiv mod truediv and_ or_ xor lshift rshift")
+for _function in (*(getattr(operator, it) for it in _ARITHMETIC), divmod, pow):
+    _overload(_function)
+    _overload(_function, reflected=True)
+for _name in words("eq ne lt le gt ge neg pos abs invert"):
+    _overload(getattr(operator, _name))
+for _function in (bool, int, float, round, math.ceil, math.floor, math.trunc):
+    _overload(_function)
+for _function in (int.bit_length, int.bit_count):
+    _overload(_function, _function.__name__)

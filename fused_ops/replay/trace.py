@@ -115,7 +115,7 @@ class Call(NamedTuple):
 
     def tensor(self, place: int = 0, name: str = "input") -> Value:
         if not isinstance(value := self.get(place, name), Value):
-            raise self.refusal("has no rule for padding with these arguments")
+            raise self.no_rule()
         return value
 
     def put(self, place: int, name: str, value: object) -> "Call":
@@ -125,6 +125,9 @@ class Call(NamedTuple):
 
     def refusal(self, cause: str, remedy: str = OUTSIDE) -> Unreplayable:
         return Unreplayable(f"`{self.name}` {cause}", remedy, self.line)
+
+    def no_rule(self, remedy: str = OUTSIDE) -> Unreplayable:
+        return self.refusal("has no rule for padding with these arguments", remedy)
 
 
 class Fact(NamedTuple):
