@@ -11,7 +11,7 @@ import torch
 import turns
 from bonded import Bonded, with_codes
 from classifier import Classifier, load_graphs, train_step
-from harness import Benchmark, Contender
+from harness import Benchmark
 from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.data import Batch, Data
@@ -40,7 +40,7 @@ def stepper(model: nn.Module, wrap: Callable[..., Step] = lambda it: it) -> Step
     return functools.partial(train_step, wrap(model), optimiser)
 
 
-def over(step: Step, batches: Callable[[], Iterable[Batch]]) -> Contender:
+def over(step: Step, batches: Callable[[], Iterable[Batch]]) -> Callable[[], Tensor]:
     return lambda: torch.stack([step(it).detach() for it in batches()])
 
 

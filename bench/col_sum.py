@@ -4,7 +4,6 @@ import math
 import random
 import types
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from harness import DTYPES, Benchmark, rotating
@@ -72,7 +71,7 @@ def compare(bench: Benchmark, title: str, shape: Shape) -> None:
     copies = math.ceil(_ROTATED_BYTES / x.nbytes) if x.is_cuda else 1
     inputs = [x, *(x.clone() for _ in range(copies - 1))]
     for labels, _ in bench.settings([dtype]):
-        functions: dict[str, Any] = {"ours": col_sum, "torch.sum": plain}
+        functions: dict[str, Callable[[Tensor], Tensor]] = {"ours": col_sum, "torch.sum": plain}
         if not bench.options.no_peers:
             functions |= gpu_peers(x) if x.is_cuda else {"limit": read}
         row = bench.compare(

@@ -8,7 +8,7 @@ import torch
 import torch_geometric.nn as pyg
 import workloads
 from harness import Benchmark
-from model import exact_step, timed
+from model import compile_module, exact_step, timed
 from torch import Tensor, nn
 
 
@@ -64,7 +64,7 @@ def main(bench: Benchmark) -> None:
         for labels, dtype in bench.settings(["fp32"]):
             steps, compile_seconds = {}, []
             for contender, backend in (("ours", "fused_ops"), ("Inductor", "inductor")):
-                compiled = torch.compile(copy.deepcopy(model), backend=backend, dynamic=False)
+                compiled = compile_module(copy.deepcopy(model), backend=backend)
                 steps[contender] = timed(compiled, x, edges, dtype, training)
                 start = time.perf_counter()
                 steps[contender]()

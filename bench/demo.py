@@ -5,14 +5,13 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import workloads
 from classifier import load_graphs, synthetic_molecules
 from harness import DTYPES, hardware, measure
 from model import TOLERANCE, captured, contenders, exact_step
-from tables import figure
+from tables import Result, figure
 from tabulate import tabulate
 from torch_geometric.nn import GIN
 from tqdm import tqdm
@@ -42,7 +41,7 @@ def load(path: Path | None) -> workloads.Workload:
     return workloads.Workload(x, graph.edge_index)
 
 
-def jobs(device: str, graph: workloads.Workload) -> Iterator[tuple[str, dict[str, Any]]]:
+def jobs(device: str, graph: workloads.Workload) -> Iterator[tuple[str, dict[str, Result]]]:
     x, edges = (tensor.to(device) for tensor in graph)
     model = GIN(x.shape[1], 64, num_layers=3).to(device).eval()
     exact = exact_step(model, x, edges, training=False)

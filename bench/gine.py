@@ -1,8 +1,8 @@
 """GINE aggregation, forward and backward with both sorts, beside PyG's layer."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import workloads
@@ -13,7 +13,9 @@ from torch_geometric.nn import GINEConv
 from fused_ops import gine_aggregate
 
 
-def step(function: Any, x: Tensor, edges: Tensor, attr: Tensor, grad: Tensor) -> list[Tensor]:
+def step(
+    function: Callable[..., Tensor], x: Tensor, edges: Tensor, attr: Tensor, grad: Tensor
+) -> list[Tensor]:
     out = function(x, edges, attr)
     return [out, *torch.autograd.grad(out, (x, attr), grad)]
 

@@ -13,17 +13,31 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import turns
-from tables import RESULTS, add_rows, as_markdown, fingerprint, measured
+from tables import (
+    RESULTS,
+    Case,
+    Label,
+    Record,
+    Result,
+    Row,
+    Table,
+    add_rows,
+    as_markdown,
+    fingerprint,
+    measured,
+)
 from torch import Tensor
 from tqdm import tqdm
 
 import fused_ops
 
-Contender = Callable[[], Any]  # returns a tensor, or several
+Output = Tensor | Sequence[Tensor]
+Contender = Callable[[], Output]
+Input = TypeVar("Input")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _SAMPLE_SECONDS = 0.01  # shorter calls are repeated to fill this
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 31
@@ -76,13 +90,13 @@ def hardware(device: str) -> tuple[str, str]:
     return instructions, f"{model[1] if model else 'CPU'} with {instructions.upper()}"
 
 
-def relative_error(result: Any, exact: Any) -> float:
-    if not isinstance(result, Tensor):
+def relative_error(result: Output, exact: Output) -> float:
+    if not isinstance(result, Tensor) or not isinstance(exact, Tensor):
         return max(map(relative_error, result, exact), key=lambda error: (math.isnan(error), error))
     return ((result.detach().double() - exact).norm() / exact.norm()).item()
 
 
-def rotating(function: Callable[..., Any], inputs: Sequence[Any]) -> Contender:
+def rotating(function: Callable[[Input], Output], inputs: Sequence[Input]) -> Contender:
     """Calls `function` on each of `inputs` in turn. They must all give the same result."""
     cycle = itertools.cycle(inputs)
     return lambda: function(next(cycle))
@@ -121,7 +135,7 @@ def _replay_timer(contender: Contender, calls: int) -> Callable[[], float]:
     return timed
 
 
-def _with_peak_memory(contender: Contender, device: str) -> tuple[Any, int | None]:
+def _with_peak_memory(contender: Contender, device: str) -> tuple[Output, int | None]:
     """The result, and the most bytes that were held at once beyond the inputs."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -150,19 +164,19 @@ def _steady_allocator() -> None:
 
 def measure(
     contenders: Mapping[str, Contender],
-    exact: Any,
+    exact: Output,
     tolerance: float,
     device: str,
     seconds: float,
     replays: int = 0,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Result]:
     """Median seconds, spread, error against `exact`, and peak memory, for each contender.
 
     Those whose names begin with "ours" must be within `tolerance`. "limit" computes nothing.
     With `replays`, the time is the device's, over that many calls.
     """
     _steady_allocator()
-    results: dict[str, dict[str, Any]] = {}
+    results: dict[str, Result] = {}
     for name, contender in contenders.items():
         for _ in range(2 if device == "cuda" else 1):
             contender()  # compiles, and then records any CUDA graph
@@ -199,8 +213,8 @@ class Benchmark:
     def __init__(self, description: str | None) -> None:
         self.options = parse_options(description)
         self.device = self.options.device
-        self._tables: dict[str, Any] = {}
-        self._place, self._label = 0, dict[str, object]()
+        self._tables: dict[str, Table] = {}
+        self._place, self._label = 0, Label(name="", place=0, code="")
         self._subject, (name, self._hardware) = Path(sys.argv[0]).stem, hardware(self.device)
         self._file = self.options.out / name / f"{self._subject}.json"
         self._progress = tqdm(unit=" cases", disable=None)
@@ -225,12 +239,14 @@ class Benchmark:
             yield name
             # A published row has all its peers.
             if options.out != RESULTS or not (options.no_peers or options.without):
-                about = {"hardware": self._hardware, "torch": torch.__version__}
-                add_rows(self._file, about, self._tables, name)
+                record = Record(
+                    hardware=self._hardware, torch=torch.__version__, tables=self._tables
+                )
+                add_rows(self._file, record, name)
 
     def settings(
         self, dtypes: Iterable[str] = DTYPES
-    ) -> Iterator[tuple[dict[str, Any], torch.dtype]]:
+    ) -> Iterator[tuple[dict[str, object], torch.dtype]]:
         """Sets each thread count in turn, with each dtype, and gives their labels."""
         for threads in self.options.threads:
             torch.set_num_threads(threads)
@@ -246,13 +262,13 @@ class Benchmark:
     def compare(
         self,
         title: str,
-        case: dict[str, Any],
+        case: Case,
         contenders: Mapping[str, Contender],
-        exact: Any,
+        exact: Output,
         tolerance: float,
         replays: int = 0,
         per: int = 1,
-    ) -> dict[str, Any]:
+    ) -> Row:
         """Adds a row to the table `title`, and returns it.
 
         `replays` applies on a GPU. Times are divided by `per`, the jobs that one call does.
@@ -269,10 +285,8 @@ class Benchmark:
             result["seconds"] /= per
         return self.add(title, case, results, "device" if replays else "wall")
 
-    def add(
-        self, title: str, case: dict[str, Any], results: Any, clock: str = "wall"
-    ) -> dict[str, Any]:
-        row = {"case": case, "results": results, "notes": {}} | self._label
+    def add(self, title: str, case: Case, results: dict[str, Result], clock: str = "wall") -> Row:
+        row: Row = {"case": case, "results": results, "notes": {}, **self._label}
         self._tables.setdefault(title, {"clock": clock, "rows": []})["rows"].append(row)
         self._progress.update()
         return row

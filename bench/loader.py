@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from classifier import load_graphs, synthetic_molecules
-from harness import Benchmark, measure
+from harness import Benchmark
 from torch import Tensor
 from torch_geometric.data import Batch, Data, InMemoryDataset
 from torch_geometric.loader import DataLoader as StockLoader
@@ -80,10 +80,8 @@ def time_batches(bench: Benchmark, name: str, graphs: list[Data], with_stock: bo
     exact = last_batch(graphs, bench.device)
     for labels, _ in bench.settings(["fp32"]):
         del labels["dtype"]
-        results = measure(contenders, exact, 0, bench.device, bench.options.seconds)
-        for result in results.values():
-            result["seconds"] /= len(loader)
-        row = bench.add("A batch of 128", {"data": name, "graphs": len(graphs)} | labels, results)
+        case = {"data": name, "graphs": len(graphs)} | labels
+        row = bench.compare("A batch of 128", case, contenders, exact, 0, per=len(loader))
         row["notes"]["held / data"] = f"{held / size:.2f}"
 
 

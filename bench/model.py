@@ -3,24 +3,27 @@
 import copy
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import cast
 
 import torch
 import workloads
-from harness import Benchmark, Contender, rotating
+from harness import Benchmark, Contender, Output, rotating
 from torch import Tensor, nn
 from torch_geometric.nn import GIN, GINConv
 
 import fused_ops
 
+Edges = Tensor | fused_ops.Graph
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
 
-def stepper(model: Any, x: Tensor, dtype: torch.dtype, training: bool) -> Callable[[Any], Any]:
+def stepper(
+    model: nn.Module, x: Tensor, dtype: torch.dtype, training: bool
+) -> Callable[[Edges], Output]:
     """Inference gives the output; training, the gradients of the parameters."""
     parameters = list(model.parameters())
 
-    def step(edge_index: Any) -> Any:
+    def step(edge_index: Edges) -> Output:
         autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
         with torch.set_grad_enabled(training), autocast:
             out = model(x, edge_index)
@@ -29,30 +32,38 @@ def stepper(model: Any, x: Tensor, dtype: torch.dtype, training: bool) -> Callab
     return step
 
 
-def timed(model: Any, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool) -> Contender:
+def timed(
+    model: nn.Module, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool
+) -> Contender:
     # A patched model keeps its last sort. Two orders in turn make it sort at every call.
     return rotating(stepper(model, x, dtype, training), [edges, edges.flip(1)])
 
 
-def exact_step(model: nn.Module, x: Tensor, edges: Tensor, training: bool) -> Any:
+def exact_step(model: nn.Module, x: Tensor, edges: Tensor, training: bool) -> Output:
     return stepper(copy.deepcopy(model).double(), x.double(), torch.float64, training)(edges)
+
+
+def compile_module(
+    model: nn.Module, mode: str | None = None, backend: str = "inductor"
+) -> nn.Module:
+    return cast("nn.Module", torch.compile(model, dynamic=False, mode=mode, backend=backend))
 
 
 def contenders(
     model: nn.Module, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool
 ) -> dict[str, Contender]:
-    def stepping(wrap: Callable[[nn.Module], object]) -> Contender:
+    def stepping(wrap: Callable[..., nn.Module]) -> Contender:
         return timed(wrap(copy.deepcopy(model)), x, edges, dtype, training)
 
     def compiled(mode: str) -> Contender:
-        step = stepping(partial(torch.compile, dynamic=False, mode=mode))
+        step = stepping(partial(compile_module, mode=mode))
 
         @cache
         def compile_frozen() -> None:
             with torch._inductor.config.patch(freezing=not training):
                 step()
 
-        def frozen_step() -> object:
+        def frozen_step() -> Output:
             compile_frozen()
             return step()
 

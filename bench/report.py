@@ -3,17 +3,17 @@
 import json
 import re
 import statistics
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from run_all import SUBJECTS
-from tables import RESULTS, as_markdown, speedup
+from tables import RESULTS, Record, Row, as_markdown, speedup
 from tabulate import tabulate
 
 ROOT = RESULTS.parent.parent
 PAGES = ROOT / "docs" / "results"
 SHORT_NAMES = {"h100": "H100", "amx": "Xeon", "avx512": "EPYC"}
-Machine = dict[str, Any]  # each script's record
+Machine = dict[str, Record]  # by script
 
 
 class Headline(NamedTuple):
@@ -38,14 +38,17 @@ HEADLINES = [
 ]
 
 
-def rows_of(machine: Machine, title: str) -> list[dict[str, Any]]:
+def rows_of(machine: Machine, title: str) -> list[Row]:
     tables = (record["tables"].get(title) for record in machine.values())
     return [row for table in tables if table for row in table["rows"]]
 
 
-def draw_step(name: str, rows: list[dict[str, Any]], hardware: str) -> None:
+def draw_step(name: str, rows: list[Row], hardware: str) -> None:
     figure = Figure((9, 3.4), layout="constrained")
-    axes, labels = figure.subplots(), [row["case"]["code"].replace(", ", ",\n") for row in rows]
+    axes, labels = (
+        figure.subplots(),
+        [str(row["case"]["code"]).replace(", ", ",\n") for row in rows],
+    )
     ends = [0.0] * len(rows)
 
     def milliseconds(part: str) -> list[float]:

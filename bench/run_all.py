@@ -23,8 +23,6 @@ SUBJECTS = [
     "batch_norm",
     "lookup",
     "compiler",
-    "sort_edges",
-    "scaling",
     "host",
 ]
 

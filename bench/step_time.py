@@ -14,6 +14,7 @@ import turns
 from captured import job, require_replays, stepper
 from classifier import load_graphs
 from harness import Benchmark
+from tables import Result
 from torch import nn
 from torch.nn import functional
 from torch_geometric.data import Batch
@@ -94,7 +95,7 @@ def main(bench: Benchmark) -> None:
                     host[name] = host_times(parts, loader)
             for name, (parts, loader, _) in ways.items():
                 kernels = kernel_times(parts, loader)
-                results = {part: {"seconds": it} for part, it in host[name].items()}
+                results = {part: Result(seconds=it) for part, it in host[name].items()}
                 results["GPU busy"] = {"seconds": sum(kernels)}
                 row = bench.add("Where a step's time goes", {"code": name}, results)
                 row["notes"]["kernels"] = str(round(len(kernels) / _STEPS))

@@ -5,12 +5,46 @@ import functools
 import hashlib
 import json
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from tabulate import tabulate
 
 RESULTS = Path(__file__).parent / "results"
+Case = Mapping[str, object]  # the cells that begin a row
+
+
+class Result(TypedDict, total=False):
+    seconds: float
+    spread: float
+    error: float | None
+    memory: int | None
+
+
+class Label(TypedDict):
+    name: str  # by which the case is selected
+    place: int
+    code: str  # a `fingerprint`
+
+
+class Row(Label):
+    case: Case
+    results: dict[str, Result]
+    notes: dict[str, str]
+
+
+class Table(TypedDict):
+    clock: str
+    rows: list[Row]
+
+
+class Record(TypedDict):
+    """One script's file."""
+
+    hardware: str
+    torch: str
+    tables: dict[str, Table]
 
 
 @functools.cache
@@ -29,24 +63,24 @@ def measured(path: Path) -> set[str]:
     return {row["name"] for it in tables for row in it["rows"] if row.get("code") == fingerprint()}
 
 
-def add_rows(path: Path, about: dict[str, str], tables: dict[str, Any], name: str) -> None:
+def add_rows(path: Path, record: Record, name: str) -> None:
     """Replaces the rows of the case `name`. Figures keep four digits, and a row has a line."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
         saved = json.loads(file.read() or "{}").get("tables", {})
-        for title, table in tables.items():
+        for title, table in record["tables"].items():
             kept = [it for it in saved.get(title, table)["rows"] if it.get("name", name) != name]
             rows = kept + [it for it in table["rows"] if it["name"] == name]
             saved[title] = table | {"rows": sorted(rows, key=lambda it: it["place"])}
-        text = json.dumps(about | {"tables": saved})
+        text = json.dumps(record | {"tables": saved})
         rounded = json.loads(text, parse_float=lambda it: float(f"{float(it):.4g}"))
         file.truncate(0)
         file.write(json.dumps(rounded).replace('{"case"', '\n{"case"') + "\n")
 
 
-def speedup(row: dict[str, Any], ours: str = "ours") -> float | None:
+def speedup(row: Row, ours: str = "ours") -> float | None:
     """The fastest peer's time over ours."""
     times = {name: result["seconds"] for name, result in row["results"].items()}
     peers = [it for name, it in times.items() if name != "limit" and not name.startswith("ours")]
@@ -57,14 +91,15 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def as_markdown(table: dict[str, Any]) -> str:
+def as_markdown(table: Table) -> str:
     rows = table["rows"]
     fastest = min(result["seconds"] for row in rows for result in row["results"].values())
     unit, scale = ("µs", 1e6) if fastest < 1e-4 or table["clock"] == "device" else ("ms", 1e3)
     lines = []
     for row in rows:
         results, ratio = row["results"], speedup(row)
-        line = row["case"] | {name: figure(it["seconds"] * scale) for name, it in results.items()}
+        line = {**row["case"]}
+        line |= {name: figure(it["seconds"] * scale) for name, it in results.items()}
         if ratio is not None:
             line["speed-up"] = f"{ratio:.2f}" if ratio >= 0.995 else f"**{ratio:.2f}**"
         if "ours" in results:

@@ -120,6 +120,15 @@ def is_count(value: object) -> bool:
     return hasattr(value, "__index__") and not (isinstance(value, Tensor) and value.dim())
 
 
+def check_live_rows(live_rows: Tensor | None, device: torch.device) -> Refusal | None:
+    if live_rows is None:
+        return None
+    refusal = check_tensor("live_rows", live_rows, device)
+    if refusal is None and (live_rows.dtype not in INDICES or live_rows.numel() != 1):
+        return Refusal("live_rows must be one int64 or int32")
+    return refusal
+
+
 def check_limit(count: int | torch.SymInt, what: str) -> Refusal | None:
     # A guard on a symbolic count would cap an exported dimension; the kernel checks it instead.
     if (

@@ -1,7 +1,10 @@
 """Seeds, hypothesis budgets, and the devices that a test runs on."""
 
 import dataclasses
+import importlib
+import inspect
 import os
+import pkgutil
 import re
 
 import numpy as np
@@ -67,6 +70,34 @@ def _seed():
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def architecture():
+    return 90
+
+
+@pytest.fixture
+def launches(monkeypatch, architecture):
+    """The kernels and keys that would be launched on such a GPU. None of them runs."""
+    pytest.importorskip("triton")
+    import triton_ops
+    from triton_ops.launch import Gpu, Launch
+
+    recorded, gpu = set(), Gpu(132, 50 << 20, overlaps_launches=architecture >= 90)
+
+    def record(it, programs, scalars, *tensors):
+        recorded.add((it.kernel, it.key(scalars)))
+
+    monkeypatch.setattr(Launch, "__call__", record)
+    for found in pkgutil.iter_modules(triton_ops.__path__, "triton_ops."):
+        module = importlib.import_module(found.name)
+        for name, value in [*vars(module).items()]:
+            if name == "describe":
+                monkeypatch.setattr(module, name, lambda _: gpu)
+            elif name.startswith(("_describe", "_prepare")):  # their caches would keep this GPU
+                monkeypatch.setattr(module, name, inspect.unwrap(value))
+    return recorded
 
 
 # Torch 2.16 dropped TorchScript, and PyG 2.8 cannot be imported without it.

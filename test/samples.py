@@ -6,6 +6,7 @@ result that was rounded once equals the float64 reference bit for bit, and any o
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -184,6 +185,16 @@ def route_cpu_tensors_to_triton():
             launch = torch.library.get_kernel(op, "CUDA").call_boxed
             library.impl(op, launch, "CPU", with_keyset=True, allow_override=True)
         yield
+
+
+def ptx_of(kernel, key, architecture=90):
+    """One of the `launches`, compiled. It must add no floats by atomics, whose order varies."""
+    from triton.backends.compiler import GPUTarget
+
+    ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
+    assert f".target sm_{architecture}" in ptx
+    assert not re.search(r"(atom|red)\..*f(16|32|64)", ptx)
+    return ptx
 
 
 @contextlib.contextmanager

@@ -1,19 +1,19 @@
 """The kernels where a plain run does not reach: other instruction sets, and Triton."""
 
+import contextlib
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from packaging.version import Version
-from samples import CAPABILITIES, random_edges, route_cpu_tensors_to_triton, run_python
+from samples import CAPABILITIES, ptx_of, random_edges, route_cpu_tensors_to_triton, run_python
 
 import fused_ops
 from fused_ops.graph import followed
 
 triton = pytest.importorskip("triton")
-from triton.backends.compiler import GPUTarget  # noqa: E402
-
-from triton_ops import aggregate, col_sum, gin_layer, launch, sort_edges  # noqa: E402
+from triton_ops import aggregate, col_sum, launch  # noqa: E402
 
 KERNEL_TESTS = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m"
 # The test files that run in Triton's interpreter, which is slow, and their hypothesis budgets.
@@ -72,31 +72,8 @@ def test_each_way_to_multiply_bfloat16(products, feature):
     run_python(*KERNEL_TESTS, *selection, **forced)
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """Records what the CUDA kernels would launch on an H100, given CPU tensors."""
-    recorded = set()
-
-    def record(it, programs, scalars, *tensors):
-        recorded.add((it.kernel, it.key(scalars)))
-
-    monkeypatch.setattr(launch.Launch, "__call__", record)
-    caches = (aggregate, "_describe"), (col_sum, "_prepare"), (gin_layer, "_describe")
-    for module, cached in caches:
-        monkeypatch.setattr(module, cached, getattr(module, cached).__wrapped__)
-    pretend(monkeypatch, overlaps_launches=True)
-    return recorded
-
-
-def pretend(monkeypatch, overlaps_launches):
-    gpu = launch.Gpu(132, 50 << 20, overlaps_launches)
-    for module in (aggregate, col_sum, gin_layer, sort_edges):
-        monkeypatch.setattr(module, "describe", lambda _: gpu)
-
-
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles(architecture, launches, monkeypatch):
-    pretend(monkeypatch, overlaps_launches=architecture >= 90)
+def test_every_kernel_compiles(architecture, launches):
     x, attr = (torch.ones(rows, 64, dtype=torch.bfloat16).requires_grad_() for rows in (9, 90))
     weight, edges = torch.ones(90).requires_grad_(), random_edges(9, 9, 90)
     with route_cpu_tensors_to_triton():
@@ -120,11 +97,8 @@ def test_every_kernel_compiles(architecture, launches, monkeypatch):
         "_edge_gate",
     }
     for kernel, key in launches:
-        ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
-        assert f".target sm_{architecture}" in ptx
+        ptx = ptx_of(kernel, key, architecture)
         assert "wgmma" not in ptx  # see Plan in triton_ops/gin_layer.py
-        atomics = [line for line in ptx.splitlines() if "atom." in line or "red." in line]
-        assert not [line for line in atomics if ".f32" in line or ".f64" in line or "f16" in line]
         if kernel.jit.__name__ in ("sum_runs", "sum_long_rows", "layer_tiles"):
             assert "ld.global.v4.b32" in ptx
 
@@ -145,7 +119,34 @@ def test_rows_of_two_to_the_31_elements_get_64_bit_offsets(launches):
     x = torch.empty(2, 2**31 + 64, dtype=torch.bfloat16, device="meta")
     csr = x.new_empty(5, dtype=torch.int32)
     aggregate.aggregate(x, csr, torch.empty_like(x), 1, 0.0, None, None, "sum")
-    assert [key[2] for _, key in launches] == [True, True]
+    assert [key.wide for _, key in launches] == [True, True]
+
+
+def test_what_a_launch_hands_to_the_driver(monkeypatch):
+    @launch.Kernel
+    def kernel(matrix, absent, several, count, BLOCK: triton.language.constexpr):
+        pass
+
+    def compile_(key):
+        run = lambda *arguments: calls.append(arguments)  # noqa: E731
+        return SimpleNamespace(function=64 if key.wide else 32, packed_metadata="metadata", run=run)
+
+    calls, driver = [], SimpleNamespace(get_current_stream=lambda _: "stream")
+    monkeypatch.setattr(kernel, "compile", compile_)
+    monkeypatch.setattr(launch, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    x, y = torch.ones(2, 4), torch.ones(3)
+    layouts = launch.Layout(x.dtype, strides=(8, 4, 1)), None, launch.Layout(y.dtype, tensors=2)
+    ready = launch.Launch(kernel, layouts, BLOCK=4)
+    for count in (5, 2**31, 6):
+        ready(7, (count,), x, None, (x, y))
+    operands = (x.data_ptr(), 8, 4, 1), None, (x.data_ptr(), y.data_ptr())
+    assert calls == [
+        (7, 1, 1, "stream", bits, "metadata", None, None, None, *operands, count, None)
+        for bits, count in [(32, 5), (64, 2**31), (32, 6)]
+    ]
+    assert len(kernel.binaries) == 2
 
 
 def test_a_misspelt_instruction_set_is_refused():

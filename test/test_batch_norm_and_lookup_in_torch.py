@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from samples import operator_calls, route_cpu_tensors_to_triton, run_python
+from samples import operator_calls, ptx_of, route_cpu_tensors_to_triton, run_python
 from torch import func, nn
 
 from fused_ops.ops.batch_norm import batch_norm
@@ -311,25 +311,8 @@ def test_bad_values_on_a_gpu(call, message):
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [(80, torch.bfloat16), (90, torch.float32)])
-def test_every_kernel_compiles(architecture, dtype, monkeypatch):
-    pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from triton_ops import batch_norm as norm_launcher
-    from triton_ops import launch
-    from triton_ops import lookup as lookup_launcher
-
-    launches = set()
-
-    def record(it, programs, scalars, *tensors):
-        launches.add((it.kernel, it.key(scalars)))
-
-    monkeypatch.setattr(launch.Launch, "__call__", record)
-    monkeypatch.setattr(lookup_launcher, "col_sum", lambda *_: None)
-    for module in (norm_launcher, lookup_launcher):
-        monkeypatch.setattr(module, "describe", lambda _: launch.Gpu(132, 0, architecture >= 90))
-        for name in [it for it in vars(module) if it.startswith("_prepare")]:
-            monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+def test_every_kernel_compiles(architecture, dtype, launches, monkeypatch):
+    monkeypatch.setattr("triton_ops.lookup.col_sum", lambda *_: None)
     tables = [torch.ones(size, 64, dtype=dtype, requires_grad=True) for size in (119, 2)]
     vectors = torch.ones(4, 64)
     with route_cpu_tensors_to_triton():
@@ -341,10 +324,8 @@ def test_every_kernel_compiles(architecture, dtype, monkeypatch):
     assert names == ["_lookup", "_sum_by_code", *passes]
     only_sums = []
     for kernel, key in launches:
-        ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
+        ptx = ptx_of(kernel, key, architecture)
         if "st.global.v" not in ptx:
             assert "ld.global.v" in ptx
             only_sums.append(kernel.jit.__name__)
-        atomics = [line for line in ptx.splitlines() if "atom." in line or "red." in line]
-        assert not [line for line in atomics if ".f32" in line or ".f64" in line or "f16" in line]
     assert sorted(only_sums) == ["normalize", "normalize_backward"]

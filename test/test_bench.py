@@ -7,6 +7,8 @@ import pytest
 import torch
 from samples import ROOT, run_python, threads
 
+BIASES = "Column sums for the gradients of biases"
+
 
 @pytest.fixture
 def harness(monkeypatch):
@@ -33,26 +35,26 @@ def test_a_peer_is_compiled_afresh_for_each_thread_count(harness, monkeypatch):
 
 
 def test_a_script_prints_a_table_and_saves_it(tmp_path):
-    options = "--only", "molecules", "--seconds", "0", "--threads", "1", "--out", tmp_path
-    printed = run_python(ROOT / "bench/sort_edges.py", *options).stdout
-    (saved,) = tmp_path.glob("*/sort_edges.json")
-    (row,) = json.loads(saved.read_text())["tables"]["The edge sort"]["rows"]
-    assert row["results"].keys() == {"ours", "torch.sort"}
-    assert "| molecules" in printed
+    options = "--only", "^960 32 ", "--seconds", "0", "--threads", "1", "--out", tmp_path
+    printed = run_python(ROOT / "bench/col_sum.py", *options).stdout
+    (saved,) = tmp_path.glob("*/col_sum.json")
+    (row,) = json.loads(saved.read_text())["tables"][BIASES]["rows"]
+    assert row["results"].keys() == {"ours", "torch.sum", "limit"}
+    assert "| 960 " in printed
 
 
 def test_scripts_share_their_cases_and_resume(tmp_path):
     def rows(only):
         options = "--only", only, "--seconds", "0", "--threads", "1", "--out", tmp_path, "--resume"
-        sharing = "--subjects", "sort_edges", "--device", "cpu", "--jobs", "2", "--copies", "2"
+        sharing = "--subjects", "col_sum", "--device", "cpu", "--jobs", "2", "--copies", "2"
         printed = run_python(ROOT / "bench/run_all.py", *sharing, *options).stdout
-        (saved,) = tmp_path.glob("*/sort_edges.json")
-        return json.loads(saved.read_text())["tables"]["The edge sort"]["rows"], printed
+        (saved,) = tmp_path.glob("*/col_sum.json")
+        return json.loads(saved.read_text())["tables"][BIASES]["rows"], printed
 
-    (first,), _ = rows("molecules")
-    (added, kept), printed = rows("molecules|torchbench")
-    assert (added["name"], kept) == ("torchbench", first)
-    assert (printed.count("| torchbench"), printed.count("| molecules")) == (1, 0)
+    (first,), _ = rows("^3800 32 ")
+    (added, kept), printed = rows("^(960|3800) 32 ")
+    assert (added["name"], kept) == ("960 32 fp32", first)
+    assert (printed.count("| 960 "), printed.count("| 3800 ")) == (1, 0)
 
 
 def test_training_learns_stock_and_captured(tmp_path):

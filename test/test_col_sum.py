@@ -13,7 +13,8 @@ from samples import (
     threads,
 )
 
-from fused_ops import _torch, col_sum, reference
+from fused_ops import col_sum, reference
+from fused_ops._torch import dispatcher
 
 pytestmark = pytest.mark.kernel
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -127,9 +128,9 @@ def test_more_than_two_to_the_31_elements(device):
 @pytest.mark.big
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_the_python_autograd_kernel_runs_only_for_a_derivative(requires_grad, monkeypatch):
-    if _torch.LOSES_VALUE_ERRORS:
+    if dispatcher.LOSES_VALUE_ERRORS:
         pytest.skip("every call passes through Python, to restore its errors")
-    routes, route_of = [], _torch.route_of
-    monkeypatch.setattr(_torch, "route_of", lambda keys: routes.append(keys) or route_of(keys))
+    routes, route_of = [], dispatcher.route_of
+    monkeypatch.setattr(dispatcher, "route_of", lambda keys: routes.append(keys) or route_of(keys))
     out = col_sum(torch.ones(3, 2, requires_grad=requires_grad))
     assert (out.tolist(), out.requires_grad, len(routes)) == ([3, 3], requires_grad, requires_grad)

@@ -5,7 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import INTERPRETED, laid_out, one_of, route_cpu_tensors_to_triton, threads
+from samples import INTERPRETED, laid_out, one_of, ptx_of, route_cpu_tensors_to_triton, threads
 
 from fused_ops.ops.gather_segments import INTEGERS, GatherSegments
 
@@ -162,19 +162,9 @@ def test_gradients(device):
     assert torch.autograd.gradcheck(gather, source.requires_grad_(), check_forward_ad=True)
 
 
-def test_the_triton_kernel_compiles(monkeypatch):
-    pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
+def test_the_triton_kernel_compiles(launches):
     from triton_ops import gather_segments as launcher
-    from triton_ops.launch import Launch
 
-    launches = set()
-
-    def record(it, programs, scalars, *tensors):
-        launches.add((it.kernel, it.key(scalars)))
-
-    monkeypatch.setattr(Launch, "__call__", record)
     with route_cpu_tensors_to_triton():
         for dtype in (torch.int64, torch.uint8):
             gather_segments(*sample(source=torch.ones(2, 5, dtype=dtype)))
@@ -185,6 +175,6 @@ def test_the_triton_kernel_compiles(monkeypatch):
         torch.empty(2, dtype=torch.int64, device="meta"),
     )
     launcher.gather_segments(huge, 0, table, table, None, huge)
-    assert sorted(key[2] for _, key in launches) == [False] * 4 + [True]  # 64-bit integers
+    assert sorted(key.wide for _, key in launches) == [False] * 4 + [True]
     for kernel, key in launches:
-        assert ".target sm_90" in kernel.compile(key, GPUTarget("cuda", 90, 32)).asm["ptx"]
+        assert "st.global" in ptx_of(kernel, key)

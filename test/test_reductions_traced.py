@@ -7,6 +7,7 @@ from samples import (
     dyadic,
     laid_out,
     operator_calls,
+    ptx_of,
     random_edges,
     route_cpu_tensors_to_triton,
 )
@@ -117,22 +118,7 @@ def test_a_traced_pool_counts_its_graphs_at_each_call(device, tracer):
     assert traced(x, 2 * batch).tolist() == [[2], [0], [1]]
 
 
-def test_the_triton_kernels_compile_without_atomics(monkeypatch):
-    pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from triton_ops import aggregate, launch
-    from triton_ops import pool as pooling
-
-    launches = set()
-    monkeypatch.setattr(
-        launch.Launch,
-        "__call__",
-        lambda it, _, scalars, *__: launches.add((it.kernel, it.key(scalars))),
-    )
-    for module, cached in ((aggregate, "_describe"), (pooling, "_prepare_pool")):
-        monkeypatch.setattr(module, cached, getattr(module, cached).__wrapped__)
-        monkeypatch.setattr(module, "describe", lambda _: launch.Gpu(132, 50 << 20, True))
+def test_the_triton_kernels_compile_without_atomics(launches):
     x, edges, weight, attr, batch, _ = inputs(20, "cpu")
     x, weight, attr = (it.bfloat16().requires_grad_() for it in (x, weight, attr))
     graph = Graph(edges, 20).prepare_backward()
@@ -146,4 +132,4 @@ def test_the_triton_kernels_compile_without_atomics(monkeypatch):
         *("pool_runs", "pool_rest", "unpool_rows"),
     }
     for kernel, key in launches:
-        assert "atom." not in kernel.compile(key, GPUTarget("cuda", 90, 32)).asm["ptx"]
+        assert "atom." not in ptx_of(kernel, key)

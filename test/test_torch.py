@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fused_ops import _torch
-from fused_ops._torch import internals
+from fused_ops._torch import capturing, dispatcher, nn_modules, tracers
 
 
 def observed(probe):
@@ -35,12 +35,12 @@ def observed(probe):
 
 
 def test_ways_of_running():
-    assert observed(lambda _: _torch.runs_plainly()) == {"eager", "dual", "no_grad"}
-    assert observed(lambda _: _torch.transforms_active()) == {"grad", "vmap"}
-    assert observed(lambda _: _torch.may_carry_tangent()) == {"grad", "vmap", "dual"}
-    assert observed(lambda x: _torch.has_tangent([x, None, 1])) == {"grad", "vmap", "dual"}
-    assert observed(lambda _: _torch.is_watched()) == {"traced", "selective"}
-    recorded = observed(lambda x: _torch.records_gradient([None, x]))
+    assert observed(lambda _: tracers.runs_plainly()) == {"eager", "dual", "no_grad"}
+    assert observed(lambda _: tracers.transforms_active()) == {"grad", "vmap"}
+    assert observed(lambda _: tracers.may_carry_tangent()) == {"grad", "vmap", "dual"}
+    assert observed(lambda x: dispatcher.has_tangent([x, None, 1])) == {"grad", "vmap", "dual"}
+    assert observed(lambda _: tracers.is_watched()) == {"traced", "selective"}
+    recorded = observed(lambda x: dispatcher.records_gradient([None, x]))
     assert {"eager", "grad"} <= recorded
     assert "no_grad" not in recorded
 
@@ -48,24 +48,27 @@ def test_ways_of_running():
 def test_below_autograd_records_nothing(device):
     x, sin = torch.ones(2, device=device, requires_grad=True), torch.ops.aten.sin.default
     keys = torch._C._dispatch_keys(x).remove(torch._C.DispatchKey.ADInplaceOrView)
-    route = _torch.route_of(keys)
+    route = dispatcher.route_of(keys)
     assert route[1:] == (False, device == "cpu", device == "cuda")
-    assert not _torch.below_autograd(sin, route, [x]).requires_grad
+    assert not dispatcher.below_autograd(sin, route, [x]).requires_grad
 
 
 def test_schemas_are_read():
-    assert _torch.argument_names(torch.ops.aten.cat.default) == ("tensors", "dim")
-    assert _torch.tensor_arguments(torch.ops.aten.clamp.Tensor)[::2] == [(0, "self"), (2, "max")]
-    assert _torch.ends_in_a_list(torch.ops.aten.hstack.default)
-    assert not _torch.ends_in_a_list(torch.ops.aten.cat.default)
-    assert _torch.records_gradient([[torch.ones(1, requires_grad=True)]])
+    assert dispatcher.argument_names(torch.ops.aten.cat.default) == ("tensors", "dim")
+    assert dispatcher.tensor_arguments(torch.ops.aten.clamp.Tensor)[::2] == [
+        (0, "self"),
+        (2, "max"),
+    ]
+    assert dispatcher.ends_in_a_list(torch.ops.aten.hstack.default)
+    assert not dispatcher.ends_in_a_list(torch.ops.aten.cat.default)
+    assert dispatcher.records_gradient([[torch.ones(1, requires_grad=True)]])
 
 
 def test_part_is_getattr():
     norm = nn.BatchNorm1d(1, affine=False)
     norm.child = nn.ReLU()
     for name in ("weight", "running_mean", "child", "eps"):
-        assert _torch.part(norm, name) is getattr(norm, name)
+        assert nn_modules.part(norm, name) is getattr(norm, name)
 
 
 def test_version_follows_writes_through_views():
@@ -90,9 +93,9 @@ def test_every_kind_of_hook_is_seen():
     for add in adders:
         module._is_full_backward_hook = shared._global_is_full_backward_hook = None
         with add(lambda *_: None):
-            assert _torch.has_own_hooks(module, nn.ReLU) != _torch.has_global_hooks(), add
-        assert not _torch.has_own_hooks(module, nn.ReLU)
-        assert not _torch.has_global_hooks()
+            assert nn_modules.has_own_hooks(module, nn.ReLU) != nn_modules.has_global_hooks(), add
+        assert not nn_modules.has_own_hooks(module, nn.ReLU)
+        assert not nn_modules.has_global_hooks()
     shared._global_is_full_backward_hook = None
 
 
@@ -105,7 +108,7 @@ def test_class_of_sees_through_export():
             self.first = self.second = nn.ReLU()  # sharing makes export use stand-ins
 
         def forward(self, x):
-            seen.append((type(self.first) is nn.ReLU, _torch.class_of(self.first)))
+            seen.append((type(self.first) is nn.ReLU, nn_modules.class_of(self.first)))
             assert _torch.is_ordinary(x)
             return self.second(x)
 
@@ -116,7 +119,7 @@ def test_class_of_sees_through_export():
 def test_only_export_is_exporting():
     class Probe(nn.Module):
         def forward(self, x):
-            return x + int(_torch.is_exporting())
+            return x + int(tracers.is_exporting())
 
     x = torch.zeros(1)
     assert Probe()(x) == torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
@@ -126,7 +129,7 @@ def test_only_export_is_exporting():
 
 def test_children_keeps_repeats():
     relu = nn.ReLU()
-    assert _torch.children(nn.Sequential(relu, relu)) == [relu, relu]
+    assert nn_modules.children(nn.Sequential(relu, relu)) == [relu, relu]
 
 
 def test_current_stream(device):
@@ -141,25 +144,25 @@ def test_current_stream(device):
 
 def test_what_capture_asks_of_functions_and_tensors():
     x, norm = torch.ones(2, 2, requires_grad=True), torch.ops.fused_ops.batch_norm
-    assert internals.operator_name(norm) == internals.operator_name(norm.default)
-    assert (internals.operator_name(norm), internals.operator_name(torch.add)) == (
+    assert capturing.operator_name(norm) == capturing.operator_name(norm.default)
+    assert (capturing.operator_name(norm), capturing.operator_name(torch.add)) == (
         "fused_ops::batch_norm",
         None,
     )
-    assert internals.written_arguments(norm, range(10), {}) == [4, 5, 6]
-    assert (internals.is_alias(x, x[1]), internals.is_alias(x, x + 1)) == (True, False)
-    assert not internals.any_has_hooks([x])
+    assert capturing.written_arguments(norm, range(10), {}) == [4, 5, 6]
+    assert (capturing.is_alias(x, x[1]), capturing.is_alias(x, x + 1)) == (True, False)
+    assert not capturing.any_has_hooks([x])
     for register in (x.register_hook, x.register_post_accumulate_grad_hook):
         with register(print):
-            assert internals.any_has_hooks([x])
+            assert capturing.any_has_hooks([x])
 
 
 def test_what_capture_asks_of_modules_and_optimizers():
     module = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(module.parameters())
     for probe, owner, kinds in (
-        (internals.has_hooks, module, ("forward", "forward_pre", "full_backward_pre")),
-        (internals.has_step_hooks, optimizer, ("step_pre", "step_post")),
+        (capturing.has_hooks, module, ("forward", "forward_pre", "full_backward_pre")),
+        (capturing.has_step_hooks, optimizer, ("step_pre", "step_post")),
     ):
         for kind in kinds:
             assert not probe(owner)
@@ -169,15 +172,15 @@ def test_what_capture_asks_of_modules_and_optimizers():
 
 def test_what_capture_asks_of_its_surroundings():
     cpu = torch.device("cpu")
-    assert internals.interloper() is None
+    assert capturing.interloper() is None
     with torch.autograd.graph.save_on_cpu():
-        assert "saved tensors" in internals.interloper()
-    plain = internals.settings(cpu)
-    with internals.deterministic_where_possible():
+        assert "saved tensors" in capturing.interloper()
+    plain = capturing.settings(cpu)
+    with capturing.deterministic_where_possible():
         assert torch.is_deterministic_algorithms_warn_only_enabled()
-        assert internals.settings(cpu) != plain
+        assert capturing.settings(cpu) != plain
     torch.set_float32_matmul_precision("high")
-    lowered = internals.settings(cpu)
+    lowered = capturing.settings(cpu)
     torch.set_float32_matmul_precision("highest")
-    assert lowered != internals.settings(cpu)
+    assert lowered != capturing.settings(cpu)
     assert not torch.are_deterministic_algorithms_enabled()

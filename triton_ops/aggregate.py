@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from triton_ops.launch import (
     Kernel,
     Launch,
     Layout,
+    Setting,
     between,
     ceil_div,
     describe,
@@ -37,6 +38,7 @@ from triton_ops.tiles import (
 
 _PARTIALS_AT_ONCE, _FINISH_WARPS = 12, 2
 _EXTREME_REGISTERS = 96  # a max or min also holds its ties
+Given = tuple[list[Layout | None], dict[str, Setting]]  # a kernel's operands and settings
 
 
 class Plan(NamedTuple):
@@ -61,8 +63,8 @@ class Operands:
     extreme: bool
     partial_rows: int  # for each piece
     gpu: Gpu
-    for_runs: tuple[list[Layout | None], dict[str, Any]]  # a kernel's operands and settings
-    for_pieces: tuple[list[Layout | None], dict[str, Any]]
+    for_runs: Given
+    for_pieces: Given
 
 
 def choose_plan(operands: Operands, num_rows: int, num_cols: int, num_edges: int) -> Plan:
@@ -153,7 +155,7 @@ def _describe(
     common = layout_of(csr), layout_of(eps), bests, bests
     per_edge = column_layout(weight), attrs, *gates, column_layout(gate_weight), gate_bests
     gpu = describe(x.device)
-    shared = {
+    shared: dict[str, Setting] = {
         "VEC": vec,
         "DOUBLE": double,
         "REDUCE": reduce,
@@ -182,7 +184,9 @@ def _describe(
 
 
 @functools.lru_cache(CACHED_LAUNCHES)
-def _schedule(operands: Operands, num_rows: int, num_cols: int, num_edges: int) -> tuple[Any, ...]:
+def _schedule(
+    operands: Operands, num_rows: int, num_cols: int, num_edges: int
+) -> tuple[int, tuple[int, ...], Callable[..., None], Callable[..., None]]:
     """The number of partial sums, the kernels' sizes, and each launch with its programs."""
     plan = choose_plan(operands, num_rows, num_cols, num_edges)
     runs, pieces = _tilings(operands, plan)
@@ -206,7 +210,7 @@ class Tiling(NamedTuple):
 @functools.lru_cache(CACHED_LAUNCHES)
 def _tilings(operands: Operands, plan: Plan) -> tuple[Tiling, Tiling]:
     def tiling(
-        kernel: Kernel, given: Any, lanes: int, columns: int, warps: int, **settings: int
+        kernel: Kernel, given: Given, lanes: int, columns: int, warps: int, **settings: int
     ) -> Tiling:
         (layouts, shared), slots = given, 32 * warps // lanes
         settings |= {"LANES": lanes, "SLOTS": slots, "num_warps": warps}

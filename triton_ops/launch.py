@@ -7,13 +7,14 @@ This is the one module that uses Triton's interfaces below `triton.jit`.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import triton
 from torch import Tensor
-from triton.compiler import ASTSource
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import driver
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -54,9 +55,20 @@ class Layout(NamedTuple):
     tensors: int = 0  # how many, if the operand is a tuple of them
 
 
-Key = tuple[Any, ...]  # what a kernel or a launch is specialised on
 Scalars = tuple[int | float, ...]
+Setting = int | str
 Prepared = TypeVar("Prepared")
+# The device, whether it has siblings, how to launch and to find the stream, and fixed arguments.
+_Bound = tuple[int, bool, Callable[..., None], Callable[[int], int], Sequence[object], list[None]]
+
+
+class Key(NamedTuple):
+    """What a kernel is specialised on."""
+
+    operands: tuple[tuple[torch.dtype, bool, int, int] | None, ...]  # layouts, with strides counted
+    scalars: tuple[type, ...]
+    wide: bool  # its integers have 64 bits
+    settings: tuple[tuple[str, Setting], ...]
 
 
 class Gpu(NamedTuple):
@@ -100,15 +112,15 @@ def layout_of(operand: Tensor | Matrix | None) -> Layout | None:
 
 
 def once_per(
-    key_of: Callable[..., Key],
+    key_of: Callable[..., Hashable],
 ) -> Callable[[Callable[..., Prepared]], Callable[..., Prepared]]:
     """Caches a function by `key_of` its arguments. It must keep none of its tensors."""
 
     def decorate(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
-        cache: dict[Key, Prepared] = {}
+        cache: dict[Hashable, Prepared] = {}
 
         @functools.wraps(prepare)
-        def lookup(*args: Any) -> Prepared:
+        def lookup(*args: object) -> Prepared:
             key = key_of(*args)
             prepared = cache.get(key)
             if prepared is None:
@@ -122,7 +134,7 @@ def once_per(
     return decorate
 
 
-def layout_key(*args: Any) -> Key:
+def layout_key(*args: Tensor) -> Hashable:
     """For a function that looks only at its tensors' device, strides, dtypes and alignment. The
     sizes that it depends on must be arguments of their own."""
     return args[0].get_device(), *[
@@ -136,19 +148,21 @@ class Launch:
     `settings` holds the kernel's CONSTANTS and, in lower case, Triton's compiler options.
     """
 
-    def __init__(self, kernel: "Kernel", layouts: Sequence[Layout | None], **settings: Any) -> None:
+    def __init__(
+        self, kernel: "Kernel", layouts: Sequence[Layout | None], **settings: Setting
+    ) -> None:
         self.kernel, self._layouts, self._settings = kernel, layouts, settings
         self._strides = [layout and layout.strides for layout in layouts]
         self._absent: list[object] = [None] * len(layouts)
         self._present = [(n, it.strides) for n, it in enumerate(layouts) if it and not it.tensors]
         self._tuples = [n for n, it in enumerate(layouts) if it and it.tensors]
-        bound = _INT32_BOUND // settings.get("VEC", 1)  # sizes may count vectors
+        bound = _INT32_BOUND // int(settings.get("VEC", 1))  # sizes may count vectors
         wide = any(max(strides) >= bound for strides in self._strides if strides)
         self._wide_from = -math.inf if wide else bound
-        self._bound: list[Any] = [None, None]  # with 32-bit integers, and with 64
+        self._bound: list[_Bound | None] = [None, None]  # with 32-bit integers, and with 64
 
-    def __call__(self, programs: int, scalars: Scalars, *tensors: Any) -> None:
-        """Runs on the current stream of the first tensor's device."""
+    def __call__(self, programs: int, scalars: Scalars, *tensors: object) -> None:
+        """Runs on the first tensor's device and stream. An operand may be None, or a tuple."""
         if programs > _MAX_PROGRAMS:
             raise ValueError(f"the input needs {programs} GPU programs, more than one launch has")
         if INTERPRETED:
@@ -157,17 +171,17 @@ class Launch:
             constants = {name: value for name, value in self._settings.items() if name.isupper()}
             self.kernel.jit[(programs,)](*plain, *scalars, **constants)
             return
-        bound = self._bound[max(scalars) >= self._wide_from] or self._bind(scalars, tensors[0])
+        bound = self._bound[max(scalars) >= self._wide_from] or self._bind(scalars, tensors)
         device, has_siblings, run, stream_of, before, after = bound
         if has_siblings and device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(programs, scalars, *tensors)
         addresses = self._absent.copy()
         for place, strides in self._present:
-            address = tensors[place].data_ptr()
+            address = tensors[place].data_ptr()  # type: ignore[attr-defined]
             addresses[place] = (address, *strides) if strides else address
         for place in self._tuples:
-            addresses[place] = tuple(map(Tensor.data_ptr, tensors[place]))
+            addresses[place] = tuple(map(Tensor.data_ptr, tensors[place]))  # type: ignore[call-overload]
         run(programs, 1, 1, stream_of(device), *before, *addresses, *scalars, *after)
 
     def key(self, scalars: Scalars) -> Key:
@@ -175,17 +189,17 @@ class Launch:
             it and (it.dtype, it.aligned, len(it.strides), it.tensors) for it in self._layouts
         )
         wide = max(scalars) >= self._wide_from
-        return types, tuple(map(type, scalars)), wide, *self._settings.items()
+        return Key(types, tuple(map(type, scalars)), wide, tuple(self._settings.items()))
 
-    def _bind(self, scalars: Scalars, first: Tensor) -> tuple[Any, ...]:
+    def _bind(self, scalars: Scalars, tensors: Sequence[object]) -> _Bound:
         """Looks up what every call needs, since Triton keeps it behind slow properties."""
-        _, _, wide, *_ = key = self.key(scalars)
-        with torch.cuda.device(device := first.get_device()):
+        key = self.key(scalars)
+        with torch.cuda.device(device := cast("Tensor", tensors[0]).get_device()):
             binary = self.kernel.binary(device, key)
         before = binary.function, binary.packed_metadata, None, None, None  # and no hooks
         after = [None] * (len(self.kernel.jit.arg_names) - len(self._layouts) - len(scalars))
         has_siblings = torch.cuda.device_count() > 1
-        self._bound[wide] = (
+        bound = self._bound[key.wide] = (
             device,
             has_siblings,
             binary.run.__call__,
@@ -193,7 +207,7 @@ class Launch:
             before,
             after,
         )
-        return self._bound[wide]
+        return bound
 
 
 class Kernel:
@@ -201,20 +215,20 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.jit = triton.jit(function)
-        self.binaries: dict[tuple[int, Key], Any] = {}
+        self.binaries: dict[tuple[int, Key], CompiledKernel] = {}
 
     def __call__(
         self,
         programs: int,
         operands: Sequence[Tensor | Matrix | None],
         scalars: Scalars,
-        **settings: Any,
+        **settings: Setting,
     ) -> None:
         """The simple way. Where the host's time counts, keep a `Launch`."""
         tensors = [it.data if isinstance(it, Matrix) else it for it in operands]
         Launch(self, [*map(layout_of, operands)], **settings)(programs, scalars, *tensors)
 
-    def binary(self, device: int, key: Key) -> Any:
+    def binary(self, device: int, key: Key) -> CompiledKernel:
         binary = self.binaries.get((device, key))
         if binary is None:
             binary = self.compile(key)
@@ -223,13 +237,15 @@ class Kernel:
             binary = self.binaries.setdefault((device, key), binary)
         return binary
 
-    def compile(self, key: Key, target: Any = None) -> Any:
+    def compile(self, key: Key, target: GPUTarget | None = None) -> CompiledKernel:
         """Compiles one specialisation, for the current GPU unless a `GPUTarget` is given."""
-        operand_types, scalar_types, wide, *settings = key
+        operand_types, scalar_types, wide, settings = key
         integer = "i64" if wide else "i32"
-        constants = {name: value for name, value in settings if name.isupper()}
+        constants: dict[str, Setting | None] = {
+            name: value for name, value in settings if name.isupper()
+        }
         options = {name: value for name, value in settings if not name.isupper()}
-        signature: dict[str, Any] = dict.fromkeys(self.jit.arg_names, "constexpr")
+        signature: dict[str, object] = dict.fromkeys(self.jit.arg_names, "constexpr")
         attributes = {}
         for place, (name, described) in enumerate(zip(signature, operand_types, strict=False)):
             if described is None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from triton_ops.launch import (
     Launch,
     Layout,
+    Setting,
     between,
     ceil_div,
     describe,
@@ -97,7 +98,7 @@ def _prepare_pool(
     ]
     slots, cols = tile_shape(width, vec, _WARPS)
     gpu = describe(x.device)
-    settings = {"VEC": vec, "REDUCE": reduce, "num_warps": _WARPS}
+    settings: dict[str, Setting] = {"VEC": vec, "REDUCE": reduce, "num_warps": _WARPS}
     settings |= {"OVERLAP": gpu.overlaps_launches, "launch_pdl": gpu.overlaps_launches}
     runs = {"COLS": cols, "SLOTS": slots, "UNROLL": _UNROLL, "THREADS": 32 * _WARPS}
     # Finding a scattered row costs each slot a pass over a block of ids. So the slots are few, and

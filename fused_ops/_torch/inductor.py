@@ -1,7 +1,6 @@
 """The private interfaces of Inductor, apart from the others because they are slow to import."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import torch._functorch.config
@@ -10,24 +9,31 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg, Match
+from torch.fx.node import Argument
+
+from fused_ops._torch import Overload
 
 __all__ = ["Ignored", "KeywordArg"]
+
+Pattern = CallFunction
+Inputs = list[torch.Tensor | int | torch.SymInt | None]
+Rewrite = Callable[[fx.Graph], None]
 
 # Sees the functional ATen graph: the forward pass in inference, both passes in training.
 _HOOK = "joint_custom_pre_pass"
 
 
 class _Pass(CustomGraphPass):
-    def __init__(self, rewrite: Callable[[fx.Graph], None], theirs: Any) -> None:
+    def __init__(self, rewrite: Rewrite, theirs: Rewrite | Sequence[Rewrite] | None) -> None:
         self.rewrite = rewrite
-        self.theirs = theirs if isinstance(theirs, (list, tuple)) else [theirs] if theirs else []
+        self.theirs = theirs if isinstance(theirs, Sequence) else [theirs] if theirs else []
 
     def __call__(self, graph: fx.Graph) -> None:
         for earlier in self.theirs:
             earlier(graph)
         self.rewrite(graph)
 
-    def uuid(self) -> Any:
+    def uuid(self) -> Hashable:
         """Part of the cache's key. None turns it off, as a pass with no key of its own must."""
         keys = [it.uuid() if isinstance(it, CustomGraphPass) else None for it in self.theirs]
         return None if None in keys else ("fused_ops", *keys)
@@ -35,10 +41,10 @@ class _Pass(CustomGraphPass):
 
 def compile_with_pass(
     module: fx.GraphModule,
-    inputs: Any,
+    inputs: Inputs,
     mode: str | None,
-    options: dict[str, Any] | None,
-    rewrite: Callable[[fx.Graph], None],
+    options: dict[str, object] | None,
+    rewrite: Rewrite,
 ) -> Callable[..., object]:
     """Inductor, with `rewrite` after any pass of the caller's."""
     settings = dict(torch._inductor.list_mode_options(mode)) if mode else {}
@@ -53,18 +59,18 @@ def compile_with_pass(
 assert_async = torch._assert_async
 
 
-def call(targets: Any, *args: Any, **kwargs: Any) -> CallFunction:
+def call(target: Overload, *args: object) -> Pattern:
     """A pattern for a call whose result may have any number of users."""
-    return CallFunction(targets, *args, _users=MULTIPLE, **kwargs)
+    return CallFunction(target, *args, _users=MULTIPLE)
 
 
-def match(pattern: CallFunction, node: Any) -> dict[str, Any] | None:
-    """The values of the pattern's KeywordArgs. Keywords that it does not name are not compared."""
+def match(pattern: Pattern, node: Argument) -> dict[str, fx.Node] | None:
+    """The pattern's KeywordArgs, which are nodes or constants. Other keywords are not compared."""
     found = pattern.match(node) if isinstance(node, fx.Node) else None
     return found.kwargs if isinstance(found, Match) else None
 
 
-def insert_call(before: fx.Node, target: Any, *args: Any) -> fx.Node:
+def insert_call(before: fx.Node, target: Callable[..., object], *args: Argument) -> fx.Node:
     """A new node, with the fake value and the provenance that later passes expect."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from torch import fx
 
-from fused_ops._torch.inductor import compile_with_pass
+from fused_ops._torch.inductor import Inputs, compile_with_pass
 from fused_ops.compiler import rewrite
 from fused_ops.compiler.negative_indices import refuse_negative_indices
 from fused_ops.compiler.rewrite import Decision
@@ -26,7 +26,7 @@ _report: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar(
 
 def backend(
     module: fx.GraphModule,
-    example_inputs: list[object],
+    example_inputs: Inputs,
     *,
     mode: str | None = None,
     options: dict[str, object] | None = None,

@@ -1,15 +1,17 @@
 """Facts about the nodes of a functional ATen graph. None of them adds a guard on a size."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TypeGuard, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import Argument
 
 from fused_ops._checks import FLOATS, INDICES
 
+Shape = Sequence[int | torch.SymInt | None]
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 _RESHAPES = (aten.view.default, aten.reshape.default, aten.unsqueeze.default)
@@ -23,15 +25,18 @@ _SAME_IF_SAME_SHAPE = (
 )
 
 
-def value(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, Node) else node
+def value(node: Argument) -> Tensor:
+    """The fake tensor of a node that has one; else whatever it holds, or the argument itself."""
+    return cast("Tensor", node.meta.get("val") if isinstance(node, Node) else node)
 
 
-def len_of(node: Node) -> Any:
+def len_of(node: Node) -> int | torch.SymInt:
     return value(node).shape[0]
 
 
-def is_tensor(node: Any, shape: Sequence[Any], dtypes: Sequence[torch.dtype] = FLOATS) -> bool:
+def is_tensor(
+    node: Argument, shape: Shape, dtypes: Sequence[torch.dtype] = FLOATS
+) -> TypeGuard[Node]:
     """Whether it surely has `shape`, where None stands for any size, and one of `dtypes`."""
     tensor = value(node)
     return (
@@ -51,7 +56,7 @@ def is_row_major(node: Node) -> bool:
     return statically_known_true(value(node).stride(-1) == 1)
 
 
-def origin(node: Any) -> Any:
+def origin(node: Node) -> Node:
     """Looks through copies and views that change nothing."""
     while isinstance(node, Node) and node.target in _SAME_IF_SAME_SHAPE:
         if not is_tensor(node.args[0], value(node).shape, [value(node).dtype]):
@@ -60,7 +65,7 @@ def origin(node: Any) -> Any:
     return node
 
 
-def broadcast_index(node: Any, shape: Sequence[Any]) -> Node | None:
+def broadcast_index(node: Node, shape: Shape) -> Node | None:
     """The index vector of which `node`, of `shape` [E, F], holds a copy in each column."""
     node = origin(node)
     if not is_tensor(node, shape, INDICES) or node.target not in (
@@ -68,7 +73,7 @@ def broadcast_index(node: Any, shape: Sequence[Any]) -> Node | None:
         aten.repeat.default,
     ):
         return None
-    column = origin(node.args[0])
+    column = origin(node.all_input_nodes[0])
     if not is_tensor(column, (shape[0], 1), INDICES) or column.target not in _RESHAPES:
         return None
     return column.args[0] if is_tensor(column.args[0], shape[:1], INDICES) else None

@@ -1,15 +1,16 @@
 """Recognising a neighbour sum, in the spellings that reach Inductor after its decompositions."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.fx import Node
 
 from fused_ops._checks import FLOATS, INDICES
-from fused_ops._torch.inductor import Ignored, KeywordArg, call, match
+from fused_ops._torch.inductor import Ignored, KeywordArg, Pattern, call, match
 from fused_ops.compiler.nodes import (
     CAST,
+    Shape,
     aten,
     broadcast_index,
     is_row_major,
@@ -89,15 +90,17 @@ def find_neighbour_sum(node: Node) -> NeighbourSum | None:
     return found
 
 
-def _rows_of_zeros(node: Any) -> int | Node | None:
+def _rows_of_zeros(node: Node) -> int | Node | None:
     node = origin(node)
     if node.target in (CAST, torch.ops.prims.device_put.default):
-        return _rows_of_zeros(node.args[0])
+        return _rows_of_zeros(node.all_input_nodes[0])
     zeros = match(_ZEROS, node)
-    return None if zeros is None else zeros["size"][0]
+    return None if zeros is None else cast("list[int | Node]", zeros["size"])[0]
 
 
-def _indexing(spellings: list[Any], node: Node) -> tuple[dict[str, Any], Index] | None:
+def _indexing(
+    spellings: list[tuple[Pattern, bool, bool]], node: Node
+) -> tuple[dict[str, Node], Index] | None:
     """The parts of a gather or scatter of whole rows of a floating matrix."""
     for pattern, is_vector, wraps in spellings:
         parts = match(pattern, node)
@@ -107,9 +110,9 @@ def _indexing(spellings: list[Any], node: Node) -> tuple[dict[str, Any], Index] 
             parts["a"], (None, value(node).shape[1])
         ):
             continue
-        index = parts["index"]
+        index: Node | None = parts["index"]
         if not is_vector:
-            index = broadcast_index(index, (value(index).shape[0], value(node).shape[1]))
+            index = broadcast_index(parts["index"], (value(index).shape[0], value(node).shape[1]))
         if is_tensor(index, (None,), INDICES):
             return parts, Index(index, wraps)
     return None
@@ -119,7 +122,7 @@ def _is_scaled(node: Node) -> bool:
     return bool(node.kwargs.get("alpha", 1) != 1)
 
 
-def _operands(pattern: Any, node: Node) -> Iterator[tuple[Any, Any]]:
+def _operands(pattern: Pattern, node: Node) -> Iterator[tuple[Node, Node]]:
     """Both orders of the operands of a sum or product."""
     parts = match(pattern, node)
     if parts is not None and not _is_scaled(node):
@@ -127,25 +130,25 @@ def _operands(pattern: Any, node: Node) -> Iterator[tuple[Any, Any]]:
         yield from ((a, b), (b, a))
 
 
-def _rows(node: Any, shape: tuple[Any, Any]) -> Message | None:
+def _rows(node: Node, shape: Shape) -> Message | None:
     """x[src], perhaps cast."""
     node = origin(node)
     if not is_tensor(node, shape):
         return None
-    cast = match(_CAST, node)
-    gather = _indexing(_GATHERS, origin(cast["a"]) if cast else node)
+    converted = match(_CAST, node)
+    gather = _indexing(_GATHERS, origin(converted["a"]) if converted else node)
     if gather is None:
         return None
-    return Message(origin(gather[0]["a"]), gather[1], value(node).dtype if cast else None)
+    return Message(origin(gather[0]["a"]), gather[1], value(node).dtype if converted else None)
 
 
-def _message(node: Any, shape: tuple[Any, Any]) -> Message | None:
+def _message(node: Node, shape: Shape) -> Message | None:
     node = origin(node)
     if not is_tensor(node, shape):
         return None
     for left, right in _operands(_MUL, node):
         if getattr(right, "target", None) is aten.expand.default:
-            right = right.args[0]
+            right = right.all_input_nodes[0]
         if (rows := _rows(left, shape)) and is_tensor(right, (shape[0], 1)):
             return rows._replace(weight=right)
     relu = match(_RELU, node)
@@ -155,7 +158,7 @@ def _message(node: Any, shape: tuple[Any, Any]) -> Message | None:
     return _gated(node, shape) or _rows(node, shape)
 
 
-def _gated(node: Node, shape: tuple[Any, Any]) -> Message | None:
+def _gated(node: Node, shape: Shape) -> Message | None:
     """What autograd makes of `relu(x_j + e)`: where(that <= 0, 0, grad[dst])."""
     where = match(_WHERE, node)
     closed = where and match(_CLOSED, origin(where["closed"]))
@@ -177,14 +180,15 @@ def _with_self_term(found: NeighbourSum) -> NeighbourSum:
     for summed, term in _operands(_ADD, total):
         if summed is not found.result:
             continue
-        for own, scale in ((term, 1.0), *_operands(_MUL, term)):
+        readings: list[tuple[Node, float | Node]] = [(term, 1.0), *_operands(_MUL, term)]
+        for own, scale in readings:
             stored = own is found.message.x or getattr(own, "op", None) == "placeholder"
             if stored and is_tensor(own, shape) and _is_scale(scale, total):
                 return found._replace(result=total, own=own, scale=scale)
     return found
 
 
-def _is_scale(scale: Any, total: Node) -> bool:
+def _is_scale(scale: float | Node, total: Node) -> bool:
     if isinstance(scale, (int, float)):
         return 0.5 <= scale <= 2**24  # where 1 + (scale - 1) gives it back in float32
     one_element = any(is_tensor(scale, [1] * dims) for dims in range(3))

@@ -4,15 +4,17 @@ The graph is functional, so the replaced nodes may have other users: they then s
 """
 
 import functools
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple, cast
 
 import torch
 from torch import fx
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from fused_ops._checks import TYPE_NAMES
 from fused_ops._library import check_gpu
+from fused_ops._torch import Overload
 from fused_ops._torch.inductor import KeywordArg, call, insert_call, match, size_hint
 from fused_ops.compiler.nodes import CAST, Identities, aten, is_tensor, len_of, origin, value
 from fused_ops.compiler.patterns import Index, NeighbourSum, find_neighbour_sum
@@ -55,7 +57,7 @@ def _fuse_column_sum(node: Node) -> bool:
     x = value(parts["x"])
     if (
         x.dim() >= 2
-        and list(parts["dims"] or ()) in ([0], [-x.dim()])
+        and list(cast("list[int] | None", parts["dims"]) or ()) in ([0], [-x.dim()])
         and not _why_no_kernel(x.device)
         and is_tensor(parts["x"], x.shape)
         and is_tensor(node, x.shape[1:])
@@ -91,7 +93,7 @@ def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str
 
 def _is_computed_in_place(attr: Node | None) -> bool:
     """Whether Inductor would compute these edge features in its scatter, and not store them."""
-    node = origin(attr)
+    node = attr and origin(attr)
     if node is None or node.op != "call_function" or len(node.users) > 1:
         return False
     return node.target not in (aten.mm.default, aten.addmm.default)
@@ -130,16 +132,15 @@ def _add_in_float64(scatter: Node) -> None:
     def widened(node: Node) -> Node:
         return insert(CAST, node, torch.float64) if value(node).is_floating_point() else node
 
-    wide = insert(scatter.target, *fx.map_arg(scatter.args, widened))
+    wide = insert(cast("Overload", scatter.target), *fx.map_arg(scatter.args, widened))
     scatter.replace_all_uses_with(insert(CAST, wide, dtype))
 
 
 def _sort(found: NeighbourSum, with_ids: bool) -> tuple[Node, Node]:
     """edge_index and csr."""
     insert = functools.partial(insert_call, found.result)
-    num_rows, num_cols = found.num_rows, len_of(found.message.x)
-    if not isinstance(num_cols, int):
-        num_cols = insert(aten.sym_size.int, found.message.x, 0)
+    num_rows, size = found.num_rows, len_of(found.message.x)
+    num_cols = size if isinstance(size, int) else insert(aten.sym_size.int, found.message.x, 0)
     rows = [_row(found.message.src, num_cols, insert), _row(found.dst, num_rows, insert)]
     edges = insert(aten.cat.default, rows)
     return edges, insert(_ops.sort_edges.default, edges, num_rows, num_cols, False, with_ids, False)
@@ -148,7 +149,7 @@ def _sort(found: NeighbourSum, with_ids: bool) -> tuple[Node, Node]:
 def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> tuple[Node, str]:
     message, insert = found.message, functools.partial(insert_call, found.result)
     x = insert(CAST, message.x, message.cast) if message.cast else message.x
-    operands: dict[str, Any] = {"attr": message.attr, "relu": message.relu}
+    operands: dict[str, Argument] = {"attr": message.attr, "relu": message.relu}
     if message.weight:
         operands["weight"] = insert(aten.select.int, message.weight, 1, 0)
     if message.gate:
@@ -160,12 +161,12 @@ def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> tuple[Node, str
         else:
             operands["self_eps"] = found.scale - 1.0
     given = [name for name, it in operands.items() if it is not None and it is not False]
-    leading: Any = x, *edges, None, found.num_rows, False, TYPE_NAMES[value(found.result).dtype]
-    fused = insert(Aggregate.op, *Aggregate(*leading, **operands).values())
+    leading = x, *edges, None, found.num_rows, False, TYPE_NAMES[value(found.result).dtype]
+    fused = insert(Aggregate.op, *Aggregate(*leading, **operands).values())  # type: ignore[arg-type]
     return fused, f"aggregate({', '.join(['x', *given])})"
 
 
-def _row(index: Index, size: int | Node, insert: Any) -> Node:
+def _row(index: Index, size: int | Node, insert: Callable[..., Node]) -> Node:
     """The index as an int64 row of an edge_index."""
     vector = insert(CAST, index.vector, torch.int64)
     if index.wraps:

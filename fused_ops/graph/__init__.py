@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fused_ops import _torch
 from fused_ops._checks import check_edge_index, check_limit, is_count, require
+from fused_ops._torch import tracers
 from fused_ops.graph import stored
 
 _ops = torch.ops.fused_ops
@@ -42,7 +43,7 @@ class Graph:
     def __init__(self, edge_index: Tensor, size: int | tuple[int, int]) -> None:
         require(check_edge_index(edge_index))
         pair = _size_pair(size)
-        if _torch.cannot_hold_our_operators():
+        if tracers.cannot_hold_our_operators():
             vars(self).update(vars(sort_for_one_call(edge_index.clone(), pair, with_ids=True)))
             return
         if edge_index.is_cuda and can_keep(edge_index):
@@ -144,7 +145,7 @@ def sort_for_one_call(
     edge_index: Tensor, size: tuple[int, int], with_ids: bool, sorted_axis: int | None = None
 ) -> Graph:
     """It holds the caller's tensor, so autograd sees any write before the backward pass."""
-    if _torch.cannot_hold_our_operators():
+    if tracers.cannot_hold_our_operators():
         csr = edge_index  # what stands in for them reads no csr
     else:
         csr = _sort_edges(edge_index, size[1], size[0], False, with_ids, sorted_axis == 1)
@@ -200,8 +201,8 @@ def can_keep(tensor: Tensor) -> bool:
     Under CUDA graph capture nothing is computed yet, and a replay would use what was freed.
     """
     return (
-        _torch.runs_plainly()
-        and not _torch.is_observed()
+        tracers.runs_plainly()
+        and not tracers.is_observed()
         and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

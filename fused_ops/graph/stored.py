@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_ops import _torch
 from fused_ops._checks import check_edge_index, check_limit
+from fused_ops._torch import tracers
 
 _FORMAT = 1
 
@@ -54,7 +55,7 @@ def _trainable(tensor: Tensor) -> Tensor:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    ordinary = type(tensor) is Tensor and _torch.runs_plainly()
+    ordinary = type(tensor) is Tensor and tracers.runs_plainly()
     return ordinary and not tensor.is_meta and not _torch.is_being_loaded(tensor)
 
 

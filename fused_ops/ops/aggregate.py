@@ -9,7 +9,7 @@ from fused_ops._checks import TYPE_NAMES, Refusal, parse_float_type
 from fused_ops._library import triton_module
 from fused_ops.graph import Graph, sorted_edges
 from fused_ops.ops.gate import GATE_DIMS, NO_GATE, Gate
-from fused_ops.ops.neighbours import FlatSelfTerm, Neighbours, edges_along
+from fused_ops.ops.neighbours import FlatSelfTerm, Neighbours
 from fused_ops.ops.operator import Derivatives, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.scatter import count_ties, scatter
@@ -42,13 +42,6 @@ def aggregation(
 ) -> "Aggregate":
     """The call for a sum or a mean."""
     return Aggregate(*leading_arguments(nodes, graph, dtype), reduction == "mean", *message)
-
-
-def sum_along(
-    x: Tensor, cols: Tensor, rows: Tensor, num_rows: int, dtype: torch.dtype
-) -> "Aggregate":
-    """The call for the plain sum along the edges `cols -> rows`."""
-    return Aggregate(x, *edges_along(cols, rows, x.shape[-2], num_rows), TYPE_NAMES[dtype])
 
 
 def leading_arguments(

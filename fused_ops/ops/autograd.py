@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fused_ops import _torch
-from fused_ops._torch import Results, Route
+from fused_ops._torch import Results, dispatcher, tracers
+from fused_ops._torch.dispatcher import Route
 from fused_ops.ops.operator import Derivatives, Operator
 
 
@@ -23,7 +24,7 @@ class Unsaved(NamedTuple):
     dtype: torch.dtype
 
 
-class _Context(_torch.Context):
+class _Context(dispatcher.Context):
     wanted: set[str]
     slots: list[object]  # then the results; with an Unsaved or None for each tensor
     tensor_places: list[int]
@@ -36,19 +37,19 @@ def differentiable(
     """A function of the route, whether there may be tangents, and the arguments."""
     names, caches, result_names = kind.names, kind.caches, kind.result_names
     last, num_results = (
-        len(names) - 1 if _torch.ends_in_a_list(kind.op) else None,
+        len(names) - 1 if dispatcher.ends_in_a_list(kind.op) else None,
         len(result_names),
     )
     # The results are counted from the end, after a list of any length.
-    named_tensors = [*_torch.tensor_arguments(kind.op), *enumerate(result_names, -num_results)]
+    named_tensors = [*dispatcher.tensor_arguments(kind.op), *enumerate(result_names, -num_results)]
 
     def arguments(slots: Sequence[object]) -> Sequence[object]:
         return slots if last is None else [*slots[:last], list(slots[last:])]
 
     def forward(ctx: _Context, route: Route, tangents: bool, *slots: object) -> Results:
         values = arguments(slots)
-        if tangents and _torch.transforms_active():
-            with torch.enable_grad(), _torch.tangents_enabled():  # for the levels further out
+        if tangents and tracers.transforms_active():
+            with torch.enable_grad(), dispatcher.tangents_enabled():  # for the levels further out
                 out = below_autograd(route, values)
         else:
             out = below_autograd(route, values)
@@ -93,7 +94,7 @@ def differentiable(
     def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         call, found = restored(ctx, ctx.saved_places, ctx.saved_tensors), Derivatives()
         if grads[0] is not None or any(it is not None for it in grads):
-            with _torch.skipping_idle_autograd():
+            with dispatcher.skipping_idle_autograd():
                 found = call.backward(ctx.wanted, *grads)
         if last is None:
             return None, None, *map(found.get, names)
@@ -104,17 +105,19 @@ def differentiable(
         given = zip(kind.names, arguments(tangents), strict=False)
         leaves = _torch.pytree.tree_leaves
         present = {name: it for name, it in given if any(t is not None for t in leaves(it))}
-        with _torch.tangents_enabled():
-            primals = [_torch.primal(t) if t.is_floating_point() else t for t in ctx.saved_tensors]
+        with dispatcher.tangents_enabled():
+            primals = [
+                dispatcher.primal(t) if t.is_floating_point() else t for t in ctx.saved_tensors
+            ]
             return restored(ctx, ctx.tensor_places, primals).jvp(cast("Derivatives", present))
 
     methods: list[Callable[..., object]] = [forward, backward, jvp]
     namespace = {it.__name__: staticmethod(it) for it in methods}
-    function = type(kind.__name__, (_torch.Function,), namespace)
+    function = type(kind.__name__, (dispatcher.Function,), namespace)
 
     def apply(route: Route, tangents: bool, values: Sequence[object]) -> Results:
         if last is not None:
             values = *values[:last], *cast("list[Tensor]", values[last])
-        return _torch.apply(function, route, tangents, *values)
+        return dispatcher.apply(function, route, tangents, *values)
 
     return apply

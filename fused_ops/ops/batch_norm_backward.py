@@ -5,7 +5,14 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from fused_ops._checks import INDICES, Refusal, check_floats, check_shape, check_tensor, require
+from fused_ops._checks import (
+    Refusal,
+    check_floats,
+    check_live_rows,
+    check_shape,
+    check_tensor,
+    require,
+)
 from fused_ops._library import triton_module
 from fused_ops.ops.col_sum import col_sum
 from fused_ops.ops.operator import Derivatives, Operator, accumulator
@@ -25,11 +32,7 @@ def check_batch(x: Tensor, live_rows: Tensor | None, **vectors: Tensor | None) -
             return refusal
         if it.dtype not in dtypes:
             return Refusal(f"{name} must be float32 or have the dtype of x, got {it.dtype}")
-    if live_rows is None:
-        return None
-    if live_rows.dtype not in INDICES or live_rows.numel() != 1:
-        return Refusal("live_rows must be one int64 or int32")
-    return check_tensor("live_rows", live_rows, device)
+    return check_live_rows(live_rows, device)
 
 
 class Jacobian:

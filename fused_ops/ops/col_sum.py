@@ -5,9 +5,9 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from fused_ops import _torch
 from fused_ops._checks import FLOATS, check_tensor, require
 from fused_ops._library import triton_module
+from fused_ops._torch import tracers
 from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.register import library, register
 from fused_ops.ops.traceable import traceable
@@ -42,7 +42,7 @@ class ColSum(Operator):
             raise ValueError("x must have at least one dimension")
         if isinstance(ks, int) and ks < 1:
             raise ValueError(f"ks must be at least 1, got {ks}")
-        if self.dtype is not None and _torch.garbles_dtypes():
+        if self.dtype is not None and tracers.garbles_dtypes():
             raise ValueError(
                 "AOTInductor cannot pass col_sum a dtype before torch 2.12; cast x instead"
             )

@@ -14,6 +14,7 @@ from torch.nn import functional
 from fused_ops import _torch
 from fused_ops._checks import Refusal, check_floats, parse_float_type, require
 from fused_ops._library import cpu_capability, triton_module
+from fused_ops._torch import tracers
 from fused_ops.graph import Graph
 from fused_ops.ops.aggregate import Aggregate, aggregation, leading_arguments
 from fused_ops.ops.operator import Operator, accumulator
@@ -140,7 +141,7 @@ def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
     x, (eps, x_dst), (first, second, _) = nodes.x, nodes.self_term or (None, None), mlp
     tensors = [it for it in (x, x_dst, *first, *second) if it is not None]
     if (
-        _torch.transforms_active()
+        tracers.transforms_active()
         or torch.jit.is_tracing()
         or (
             torch.is_grad_enabled()

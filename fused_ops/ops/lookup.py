@@ -21,7 +21,8 @@ from fused_ops._checks import (
 )
 from fused_ops._library import triton_module
 from fused_ops._torch import Results
-from fused_ops.ops.aggregate import sum_along
+from fused_ops.ops.gate import NO_GATE
+from fused_ops.ops.neighbours import edges_along, gated_sum
 from fused_ops.ops.operator import Derivatives, Operator, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.traceable import traceable
@@ -133,7 +134,8 @@ class LookupBackward(Operator):
             kernels.sum_by_code(grad, codes, sizes, out)
         elif count == 1:  # a neighbour sum, along edges from each row to its code
             rows = torch.arange(len(codes), dtype=codes.dtype, device=codes.device)
-            out.copy_(sum_along(grad, rows, codes[:, 0], len(out), out.dtype).run())
+            edges = edges_along(rows, codes[:, 0], len(grad), len(out))
+            out.copy_(gated_sum(grad, edges, out.dtype, None, None, NO_GATE))
         else:
             half = count // 2
             top = sum(sizes[:half])

@@ -14,7 +14,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from fused_ops import _torch
-from fused_ops._torch import Results
+from fused_ops._torch import Results, dispatcher, tracers
 
 # Gradients or tangents, by the name of their argument. Those of a `Tensor[]` are a list.
 Derivatives = dict[str, Tensor]
@@ -121,11 +121,11 @@ class Operator:
 
     def dispatch(self) -> Results:
         """The one way to a kernel."""
-        if not _torch.is_watched():
+        if not tracers.is_watched():
             values: Sequence[object] = type(self).read_values(self)
             if type(values[0]) is Tensor:
-                return _torch.call_plainly(self.op, values)
-        if _torch.cannot_hold_our_operators():
+                return dispatcher.call_plainly(self.op, values)
+        if tracers.cannot_hold_our_operators():
             return self.decompose()
         if torch.compiler.is_compiling():
             return self.op(*self.values())
@@ -140,7 +140,7 @@ OPERATORS: list[type[Operator]] = []
 def introduce(kind: type[Operator], values: Sequence[object]) -> list[object]:
     """Gives the rules to the parts of torch that are too slow to import before they are in use."""
     if kind.flops is not Operator.flops:
-        _torch.count_flops(kind.op, lambda *args, out_val: kind(*args).flops())
+        tracers.count_flops(kind.op, lambda *args, out_val: kind(*args).flops())
     if "torch.distributed.tensor" not in sys.modules:
         return list(values)
     sharding = importlib.import_module("fused_ops.ops.sharding")

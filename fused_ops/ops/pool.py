@@ -15,6 +15,7 @@ from fused_ops._checks import (
     check_features,
     check_floats,
     check_limit,
+    check_live_rows,
     check_operand,
     check_shape,
     check_tensor,
@@ -75,15 +76,6 @@ def _check_rows(batch: Tensor, x: Tensor) -> Refusal | None:
     return check_shape("batch", batch.shape, x, (x.shape[-2],))
 
 
-def _check_live_rows(live_rows: Tensor | None, like: Tensor) -> Refusal | None:
-    if live_rows is None:
-        return None
-    refusal = check_tensor("live_rows", live_rows, like.device)
-    if refusal is None and (live_rows.dtype not in INDICES or live_rows.numel() != 1):
-        return Refusal("live_rows must be one int64 or int32")
-    return refusal
-
-
 @register(torch.ops.fused_ops.pool.default)
 class Pool(Operator):
     """Also returns among how many rows each result's gradient is shared, at least 1.
@@ -107,7 +99,7 @@ class Pool(Operator):
             or _check_batch(self.graph_ids, x)
             or _check_rows(self.graph_ids, x)
             or check_limit(self.size, "graphs")
-            or _check_live_rows(self.live_rows, x)
+            or check_live_rows(self.live_rows, x.device)
         )
         if self.reduce not in ("sum", "mean", *EXTREMES):
             raise ValueError(f"reduce must be 'sum', 'mean', 'max' or 'min', got {self.reduce!r}")
@@ -175,7 +167,7 @@ class Unpool(Operator):
         require(
             check_features("grad", grad)
             or _check_batch(self.graph_ids, grad)
-            or _check_live_rows(self.live_rows, grad)
+            or check_live_rows(self.live_rows, grad.device)
         )
         (*leading, size, width), num_rows = grad.shape, self.graph_ids.shape[0]
         if self.counts is not None:

@@ -12,7 +12,7 @@ from typing_extensions import dataclass_transform
 from fused_ops import _torch
 from fused_ops._checks import require
 from fused_ops._library import check_gpu
-from fused_ops._torch import Results
+from fused_ops._torch import Results, dispatcher, tracers
 from fused_ops.ops.autograd import differentiable
 from fused_ops.ops.operator import OPERATORS, Operator, introduce
 
@@ -26,7 +26,7 @@ def register(op: _torch.Overload) -> Callable[[type[Kind]], type[Kind]]:
 
     def decorate(kind: type[Kind]) -> type[Kind]:
         dataclasses.dataclass(kind, eq=False, repr=False)
-        kind.op, kind.names = op, _torch.argument_names(op)
+        kind.op, kind.names = op, dispatcher.argument_names(op)
         kind.read_values = attrgetter(*kind.names)
         OPERATORS.append(kind)
         if kind.allocate is Operator.allocate:  # a composite, which has no kernel of its own
@@ -57,42 +57,44 @@ def _register_kernels(kind: type[Operator]) -> None:
             call.launch(*out or ())
         return out  # type: ignore[return-value]
 
-    def below_autograd(route: _torch.Route, values: Sequence[object]) -> Results:
+    def below_autograd(route: dispatcher.Route, values: Sequence[object]) -> Results:
         # Redispatching to a Python kernel would only convert the arguments to C++ and back.
-        return on_cuda(*values) if route.to_cuda else _torch.below_autograd(op, route, values)
+        return on_cuda(*values) if route.to_cuda else dispatcher.below_autograd(op, route, values)
 
     function = differentiable(kind, below_autograd)
     differentiates = hasattr(kind, "backward")
     decomposes = kind.decompose is not Operator.decompose
 
-    def with_autograd(keys: _torch.Keys, *values: object) -> Results:
-        route = _torch.route_of(keys)
+    def with_autograd(keys: dispatcher.Keys, *values: object) -> Results:
+        route = dispatcher.route_of(keys)
         # A traced graph opens dual levels without telling Python.
-        tangents = route.is_intercepted or _torch.may_carry_tangent()
+        tangents = route.is_intercepted or tracers.may_carry_tangent()
         if route.is_intercepted:
-            if decomposes and _torch.cannot_hold_our_operators():
+            if decomposes and tracers.cannot_hold_our_operators():
                 return kind(*values).decompose()
             values = tuple(introduce(kind, values))
-        if tangents or _torch.records_gradient(values):
+        if tangents or dispatcher.records_gradient(values):
             if differentiates:
                 return function(route, tangents, values)
-            if _torch.records_gradient(values) or _torch.has_tangent(values):
+            if dispatcher.records_gradient(values) or dispatcher.has_tangent(values):
                 return kind(*values).decompose()
         return below_autograd(route, values)
 
-    def restoring_errors(keys: _torch.Keys, *values: object) -> Results:
-        return below_autograd(_torch.route_of(keys), values)
+    def restoring_errors(keys: dispatcher.Keys, *values: object) -> Results:
+        return below_autograd(dispatcher.route_of(keys), values)
 
     library.impl(op, lambda *values: kind(*values).allocate(), "Meta")
     library.impl(op, on_cuda, "CUDA")
     if differentiates or decomposes:
         library.impl(op, with_autograd, "Autograd", with_keyset=True)
-    if _torch.LOSES_VALUE_ERRORS:  # a call that skips autograd still passes this key
+    if dispatcher.LOSES_VALUE_ERRORS:  # a call that skips autograd still passes this key
         library.impl(op, restoring_errors, "BackendSelect", with_keyset=True)
 
 
 def _register_batching(kind: type[Operator]) -> None:
-    def rule(info: _torch.VmapInfo, dims: Sequence[object], *values: object) -> tuple[Results, int]:
+    def rule(
+        info: dispatcher.VmapInfo, dims: Sequence[object], *values: object
+    ) -> tuple[Results, int]:
         call = kind(*values)
         size, moved = info.batch_size, {}
 

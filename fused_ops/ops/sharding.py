@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor.experimental import register_sharding
 
 from fused_ops import _torch
+from fused_ops._torch import dispatcher
 
 Strategy = tuple[list[Placement], list[Placement | None]]
 
@@ -40,7 +41,7 @@ def _placement(given: int | str | None) -> Placement:
 def register(op: _torch.Overload, num_results: int, kind: Callable[..., Call]) -> None:
     @register_sharding(op)
     def strategies(*values: object) -> list[Strategy]:
-        named = list(zip(_torch.argument_names(op), values, strict=False))
+        named = list(zip(dispatcher.argument_names(op), values, strict=False))
         return [
             (
                 [_placement(it) for it in results],

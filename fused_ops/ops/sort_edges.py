@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from fused_ops import _torch
 from fused_ops._checks import Refusal, check_edge_index, check_limit, check_tensor, require
 from fused_ops._library import triton_module
+from fused_ops._torch import tracers
 from fused_ops.ops.operator import Operator
 from fused_ops.ops.register import library, register
 
@@ -68,7 +68,7 @@ class SortEdges(Operator):
         triton_module("sort_edges").sort_edges(self.edge_index, *how, csr, snapshot)
 
 
-_torch.merge_traced_calls(SortEdges.op, library)
+tracers.merge_traced_calls(SortEdges.op, library)
 
 
 @register(_ops.snapshot_edges.default)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch_geometric.nn import MessagePassing
 
-from fused_ops import _torch
+from fused_ops._torch import nn_modules
 from fused_ops.pyg.layers import Patched
 from fused_ops.pyg.report import Calls, Outcome, Report, Row, recording
 
@@ -28,7 +28,7 @@ def explain(model: nn.Module, run: Callable[[], object]) -> Report:
             run()
         rows = [row for name, it in model.named_modules() for row in _rows(name, it, calls)]
         backend = sys.modules.get("fused_ops.compiler")
-        if backend is not None and any(map(_torch.is_compiled, model.modules())):
+        if backend is not None and any(map(nn_modules.is_compiled, model.modules())):
             with _undone(model), backend.reporting() as decisions:
                 run()
             for name, operator, reason in decisions:
@@ -51,7 +51,7 @@ def _undone(model: nn.Module) -> Iterator[None]:
             if any(map(nn.parameter.is_lazy, tensors)):  # its first call must complete it
                 continue
             stack.callback(_restore, vars(module), vars(module).copy())
-            buffers = _torch.buffers(module)
+            buffers = nn_modules.buffers(module)
             stack.callback(_restore, buffers, buffers.copy())
             for name, it in buffers.items():
                 buffers[name] = it if it is None else copies.setdefault(id(it), it.clone())

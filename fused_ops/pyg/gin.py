@@ -5,8 +5,8 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 
-from fused_ops import _torch
 from fused_ops._checks import Refusal, check_floats, check_operand, check_shape
+from fused_ops._torch import dispatcher, nn_modules, tracers
 from fused_ops.graph import Graph
 from fused_ops.ops.gin_layer import (
     IN_TRAINING,
@@ -54,7 +54,7 @@ def plan_gine(
 
 
 def _is_unsavable(edge_attr: Tensor, x: Tensor) -> bool:
-    return edge_attr.is_inference() and _torch.records_gradient((x,))
+    return edge_attr.is_inference() and dispatcher.records_gradient((x,))
 
 
 def _plan(
@@ -67,12 +67,12 @@ def _plan(
     reduction, kind, state = read_reduction(layer), type(layer), layer.__dict__
     if isinstance(reduction, Refusal):
         return reduction
-    if not _torch.is_from(stock.forward, stock):
+    if not nn_modules.is_from(stock.forward, stock):
         return Refusal("its forward was replaced")
     for name, owner in (("message", stock), ("update", pyg.MessagePassing)):
-        if name in state or not _torch.is_from(getattr(kind, name), owner):
+        if name in state or not nn_modules.is_from(getattr(kind, name), owner):
             return Refusal(f"its {name} is overridden")
-    eps = _torch.part(layer, "eps")
+    eps = nn_modules.tensor(layer, "eps")
     if isinstance(eps, Tensor) and eps.dim() > 2:
         return Refusal("eps has more than two dimensions")
     if size is not None and not isinstance(size, (tuple, list)):
@@ -90,11 +90,11 @@ def _plan(
 def _plan_sparse(layer: pyg.GINConv, x: Features, adj_t: Tensor) -> Planned:
     """A sparse matrix is multiplied, so its values are weights."""
     multiplies = type(layer).message_and_aggregate
-    if "message_and_aggregate" in layer.__dict__ or not _torch.is_from(multiplies, pyg.GINConv):
+    if "message_and_aggregate" in layer.__dict__ or not nn_modules.is_from(multiplies, pyg.GINConv):
         return Refusal("its message_and_aggregate is overridden")
     if not layer.fuse or layer.flow != "source_to_target":
         return Refusal("this layer does not take a sparse adj_t as a matrix product")
-    if _torch.is_exporting():
+    if tracers.is_exporting():
         return Refusal("export cannot see the entries of a sparse adj_t")
     if adj_t.dim() != 2 or adj_t.layout not in (torch.sparse_csr, torch.sparse_coo):
         return Refusal("adj_t is not a two-dimensional CSR or COO matrix")
@@ -118,7 +118,7 @@ def _plan_sparse(layer: pyg.GINConv, x: Features, adj_t: Tensor) -> Planned:
 
 
 def run(layer: pyg.MessagePassing, plan: Plan, message: Message) -> Tensor:
-    nodes, network = plan.nodes, _torch.part(layer, "nn")
+    nodes, network = plan.nodes, nn_modules.part(layer, "nn")
     dtype = _dtype_for(network, nodes, message)
     mlp = _whole_network(network, plan, message, dtype)
     if isinstance(mlp, str):
@@ -149,11 +149,11 @@ def _whole_network(
         eps = plan.nodes.self_term and plan.nodes.self_term.eps
         if x.requires_grad or (isinstance(eps, Tensor) and eps.requires_grad):
             return IN_TRAINING
-        if (linear := first_linear(network)) is not None and _torch.part(
+        if (linear := first_linear(network)) is not None and nn_modules.tensor(
             linear, "weight"
         ).requires_grad:
             return IN_TRAINING
-    if not torch.compiler.is_compiling() and _torch.has_function_modes():
+    if not torch.compiler.is_compiling() and tracers.has_function_modes():
         return "a function mode is active"
     if x.is_cuda and x.shape[-1] > WIDEST_ON_A_GPU:  # before the slower look
         return TORCH_IS_FASTER

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from fused_ops import _torch
 from fused_ops._checks import check_floats
+from fused_ops._torch import dispatcher
 from fused_ops.ops.terms import Message
 
 Function = Callable[..., object]
@@ -59,7 +60,7 @@ class Tape:
         self._shape = (*x.shape[:-2], index.shape[0], x.shape[-1])
         self._steps: list[Step] = []
         self._grad_mode, self._versions = torch.is_grad_enabled(), [(x, _torch.version(x))]
-        self._saving_hooks = _torch.saved_tensors_hooks()
+        self._saving_hooks = dispatcher.saved_tensors_hooks()
 
     def play(self, message: Callable[[Tensor], Tensor]) -> Step | Tensor:
         """The step that `message` returns, if nothing but that ever needed a real value."""
@@ -122,7 +123,7 @@ class Tape:
         def make() -> Lazy:
             return _torch.tensor_without_data(Lazy, self._shape, dtype, self.x.device)
 
-        linked = _torch.records_gradient((parent, *step.operands))
+        linked = dispatcher.records_gradient((parent, *step.operands))
         lazy: Lazy = _Link.apply(make, step, parent, *step.operands) if linked else make()  # type: ignore[assignment]
         lazy.tape, lazy.step, step.lazy = self, step, weakref.ref(lazy)
         step.dtype = dtype
@@ -131,7 +132,7 @@ class Tape:
 
     def _saving_as_at_first(self) -> contextlib.AbstractContextManager[object]:
         """A checkpoint inside `message` must not count what the steps before it save."""
-        if _torch.saved_tensors_hooks() == self._saving_hooks:
+        if dispatcher.saved_tensors_hooks() == self._saving_hooks:
             return contextlib.nullcontext()
         hooks = self._saving_hooks or (Tensor.detach, lambda tensor: tensor)
         return torch.autograd.graph.saved_tensors_hooks(*hooks)
@@ -144,16 +145,18 @@ class Tape:
             )
 
 
-class _Link(_torch.Function):
+class _Link(dispatcher.Function):
     """Ties a lazy value into autograd's graph, for a custom Function that takes it unannounced."""
 
     @staticmethod
-    def forward(ctx: _torch.Context, make: Callable[[], Tensor], step: Step, *_: Tensor) -> Tensor:
+    def forward(
+        ctx: dispatcher.Context, make: Callable[[], Tensor], step: Step, *_: Tensor
+    ) -> Tensor:
         vars(ctx)["step"] = step
         return make()
 
     @staticmethod
-    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: dispatcher.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         step = vars(ctx)["step"]
         parent = step.parent.compute(False) if isinstance(step.parent, Step) else step.parent
         return None, None, *torch.func.vjp(step.function, parent, *step.operands)[1](grad)
@@ -193,7 +196,7 @@ class Lazy(Tensor):
         cls, function: Function, types: object, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         """C++ callers arrive here, below autograd, so they must not decide what is recorded."""
-        with _torch.above_autograd():
+        with dispatcher.above_autograd():
             _torch.pytree.tree_map_only(Lazy, lambda it: it.tape.realise(), (args, kwargs))
         return _call_with_real(function, args, kwargs)
 

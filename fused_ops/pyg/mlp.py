@@ -1,7 +1,7 @@
 """Reading a layer's `nn`. Types must match exactly and have no hooks, or it might do more."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fused_ops import _torch
+from fused_ops._torch import nn_modules, tracers
 from fused_ops.ops.batch_norm import BatchNorm, batch_norm
 from fused_ops.ops.batch_norm_backward import check_batch
 from fused_ops.ops.gin_layer import Linear, Mlp
@@ -26,19 +27,19 @@ _LEAST_ON_A_CPU, _LEAST_ON_A_GPU = 1 << 16, 1 << 24
 
 
 def _plain_class(part: Part) -> type | None:
-    kind = _torch.class_of(part)
+    kind = nn_modules.class_of(module := cast("nn.Module", part))
     # The class comes first: a lazy module's hook removes itself, which would break Dynamo's guard.
-    return (
-        None if kind not in _KNOWN or _torch.has_own_hooks(cast("nn.Module", part), kind) else kind
-    )
+    return None if kind not in _KNOWN or nn_modules.has_own_hooks(module, kind) else kind
 
 
 def first_linear(module: Part) -> nn.Linear | None:
     """The Linear that the input goes straight into."""
-    kind = None if _torch.has_global_hooks() else _plain_class(module)
+    kind = None if nn_modules.has_global_hooks() else _plain_class(module)
     if kind is nn.Sequential or kind is pyg.MLP:
         holder = cast("nn.Module", module)
-        parts = _torch.children(holder if kind is nn.Sequential else _torch.part(holder, "lins"))
+        parts = nn_modules.children(
+            holder if kind is nn.Sequential else nn_modules.part(holder, "lins")
+        )
         return first_linear(parts[0]) if parts else None
     return cast("nn.Linear", module) if kind in _LINEARS else None
 
@@ -51,14 +52,19 @@ def read_mlp(module: Part, x: Tensor) -> tuple[Mlp, Norms] | None:
     for kind, part in _stages(module):
         if kind in _LINEARS and (rectified or not linears):
             linear = cast("nn.Module", part)
-            linears.append(Linear(_torch.part(linear, "weight"), _torch.part(linear, "bias")))
+            linears.append(
+                Linear(nn_modules.tensor(linear, "weight"), nn_modules.tensor(linear, "bias"))
+            )
             norms.append(None)
             rectified = False
         elif kind is nn.ReLU and linears:
             rectified = True
         elif kind is nn.BatchNorm1d and linears and not rectified and norms[-1] is None:
             norms[-1] = norm = cast("nn.BatchNorm1d", part)
-            mean, variance = _torch.part(norm, "running_mean"), _torch.part(norm, "running_var")
+            mean, variance = (
+                nn_modules.tensor(norm, "running_mean"),
+                nn_modules.tensor(norm, "running_var"),
+            )
             # On more dimensions a batch norm takes the nodes for its channels.
             if norm.training or mean is None or variance is None or x.dim() != 2:
                 return None
@@ -79,7 +85,7 @@ def with_norms(mlp: Mlp, norms: Norms) -> Mlp:
 def _with_norm(linear: Linear, norm: nn.BatchNorm1d | None) -> Linear:
     if norm is None:
         return linear
-    weight, bias, mean, variance = (_torch.part(norm, name) for name in _NORM_PARTS[:-1])
+    weight, bias, mean, variance = (nn_modules.tensor(norm, name) for name in _NORM_PARTS[:-1])
     scale = torch.rsqrt(variance.to(accumulator(variance.dtype)) + norm.eps)
     scale = scale if weight is None else scale * weight
     shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
@@ -90,8 +96,8 @@ def run_with_our_norms(module: Part, x: Tensor) -> Tensor:
     """`module(x)`, where a batch norm and a ReLU after it are one call, if that is faster."""
     least = _LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU
     # Few networks widen their input by more than this, and looking costs time too.
-    is_theirs = torch.compiler.is_compiling() or _torch.is_observed()  # to fuse
-    if is_theirs or x.numel() < least // 16 or _torch.has_function_modes():
+    is_theirs = torch.compiler.is_compiling() or tracers.is_observed()  # to fuse
+    if is_theirs or x.numel() < least // 16 or tracers.has_function_modes():
         return module(x)
     stages = _stages(module)[::-1]
     while stages:
@@ -107,14 +113,14 @@ def run_with_our_norms(module: Part, x: Tensor) -> Tensor:
 def _fits(norm: nn.BatchNorm1d, x: Tensor, least: int) -> bool:
     if not _torch.is_ordinary(x) or x.dim() != 2 or x.numel() < least:
         return False
-    vectors = {name: _torch.part(norm, name) for name in _NORM_PARTS[:-1]}
+    vectors = {name: nn_modules.tensor(norm, name) for name in _NORM_PARTS[:-1]}
     ordinary = all(it is None or _torch.is_ordinary(it) for it in vectors.values())
     return ordinary and check_batch(x, None, **vectors) is None
 
 
 def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
     """What the module does around `F.batch_norm`."""
-    weight, bias, *running = (_torch.part(norm, name) for name in _NORM_PARTS)
+    weight, bias, *running = (nn_modules.tensor(norm, name) for name in _NORM_PARTS)
     mean, variance, count = running if norm.track_running_stats or not norm.training else [None] * 3
     if not norm.training and mean is not None:
         return batch_norm(x, mean, variance, weight, bias, eps=norm.eps, relu=relu)
@@ -127,7 +133,7 @@ def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
 
 def _stages(module: Part) -> list[Stage]:
     """What `module` applies, in order, less what does nothing."""
-    if _torch.has_global_hooks():
+    if nn_modules.has_global_hooks():
         return [(None, module)]
     stages, waiting = [], [module]
     while waiting:
@@ -142,8 +148,9 @@ def _stages(module: Part) -> list[Stage]:
 
 
 def _parts_of_mlp(mlp: pyg.MLP) -> list[Part] | None:
-    linears, parts = _torch.children(_torch.part(mlp, "lins")), []
-    norms, act = _torch.children(_torch.part(mlp, "norms")), _torch.part(mlp, "act")
+    linears = nn_modules.children(nn_modules.part(mlp, "lins"))
+    parts: list[Part] = []
+    norms, act = nn_modules.children(nn_modules.part(mlp, "norms")), nn_modules.part(mlp, "act")
     acts = [] if act is None else [act]
     if mlp.supports_norm_batch:
         return None
@@ -157,8 +164,8 @@ def _parts_of_mlp(mlp: pyg.MLP) -> list[Part] | None:
 
 
 # The parts of each, or None where it must run itself.
-_CONTAINERS: dict[type | None, Callable[..., list[Part] | None]] = {
-    nn.Sequential: _torch.children,
+_CONTAINERS: dict[type | None, Callable[..., Sequence[Part] | None]] = {
+    nn.Sequential: nn_modules.children,
     nn.Identity: lambda _: [],
     nn.Dropout: lambda it: None if it.training and it.p > 0 else [],
     pyg.BatchNorm: lambda it: None if it.allow_single_element and it.training else [it.module],

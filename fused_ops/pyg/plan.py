@@ -13,6 +13,7 @@ from torch_geometric.nn import MessagePassing, aggr
 from fused_ops import _torch
 from fused_ops._checks import Refusal, check_features, require
 from fused_ops._library import check_gpu
+from fused_ops._torch import dispatcher, nn_modules, tracers
 from fused_ops.graph import Graph, flipped
 from fused_ops.graph.sharing import shared_graph
 from fused_ops.ops.aggregate import reduce_neighbours
@@ -62,7 +63,7 @@ class Plan(NamedTuple):
         """
         x, size, self_term = self.nodes
         if message.relu or self.reduction in ("max", "min"):
-            reads_x = _torch.records_gradient((x, *message))
+            reads_x = dispatcher.records_gradient((x, *message))
         else:
             reads_x = message.weight is not None and message.weight.requires_grad
         eps, x_dst = self_term or (0.0, x)
@@ -78,10 +79,11 @@ class Plan(NamedTuple):
 
 def read_reduction(layer: MessagePassing) -> str | Refusal:
     """How the layer reduces its messages, if nothing else sees or changes them."""
-    if _torch.cannot_hold_our_operators():
+    if tracers.cannot_hold_our_operators():
         return Refusal("it is being traced for TorchScript or ONNX")
-    module, state = _torch.part(layer, "aggr_module"), layer.__dict__
-    kind = _torch.class_of(module)
+    module: aggr.Aggregation = nn_modules.part(layer, "aggr_module")
+    state = layer.__dict__
+    kind = nn_modules.class_of(module)
     if kind not in _REDUCTIONS:
         return Refusal(f"the aggregation is {kind.__name__}")
     if state["_explain"]:
@@ -91,11 +93,13 @@ def read_reduction(layer: MessagePassing) -> str | Refusal:
     for hooks in _HOOKS:
         if state[hooks]:
             return Refusal("it has a propagate, message or aggregate hook")
-    if _torch.has_own_hooks(module, kind) or not _torch.is_from(kind.reduce, aggr.Aggregation):
+    if nn_modules.has_own_hooks(module, kind) or not nn_modules.is_from(
+        kind.reduce, aggr.Aggregation
+    ):
         return Refusal("its aggregation module has a hook, or a method of it was replaced")
     own = type(layer)
     for name in ("aggregate", "_index_select"):
-        if name in state or not _torch.is_from(getattr(own, name), MessagePassing):
+        if name in state or not nn_modules.is_from(getattr(own, name), MessagePassing):
             return Refusal(f"its {name} is overridden")
     # Dynamo misreads our descriptor on the class, so look only where a subclass may differ.
     inherited = (own.stock_class if "stock_class" in own.__dict__ else own).propagate

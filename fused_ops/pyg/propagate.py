@@ -8,8 +8,8 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import is_sparse
 
-from fused_ops import _torch
 from fused_ops._checks import Refusal
+from fused_ops._torch import tracers
 from fused_ops.graph import Graph
 from fused_ops.pyg.lazy import Step, Tape
 from fused_ops.pyg.plan import check_x, read_plan, read_reduction, stock_edges
@@ -73,7 +73,7 @@ def propagate(
 
 
 def _read_layer(layer: MessagePassing, edges: object) -> str | Refusal:
-    if not _torch.runs_plainly() or _torch.may_carry_tangent():
+    if not tracers.runs_plainly() or tracers.may_carry_tangent():
         return Refusal("it is being compiled, traced or transformed")
     reduction = read_reduction(layer)
     if isinstance(reduction, Refusal):

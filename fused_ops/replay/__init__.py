@@ -14,11 +14,11 @@ from typing import Generic, ParamSpec, TypeVar, overload
 from torch import nn
 
 from fused_ops import pyg
+from fused_ops.pyg import Model
 from fused_ops.pyg.report import Report, Row
 from fused_ops.replay import models
 from fused_ops.replay.replayer import Replayer, bypassed
 
-Model = TypeVar("Model", bound=nn.Module)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fused_ops._library import check_gpu
-from fused_ops._torch import internals
+from fused_ops._torch import capturing
 from fused_ops.replay.trace import Unreplayable
 
 Made = TypeVar("Made")
@@ -101,7 +101,7 @@ def _on_the_side(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, pool: internals.PoolHandle) -> Iterator[None]:
+def _capturing(graph: torch.cuda.CUDAGraph, pool: capturing.PoolHandle) -> Iterator[None]:
     """Relaxed, so that Triton may load a kernel, and a loader's thread may pin memory."""
     graph.capture_begin(pool, capture_error_mode="relaxed")
     try:
@@ -111,12 +111,12 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: internals.PoolHandle) -> Itera
         try:
             graph.capture_end()
         except RuntimeError:
-            internals.abandon_pool(torch.cuda.current_device(), pool)
+            capturing.abandon_pool(torch.cuda.current_device(), pool)
         raise
     graph.capture_end()
 
 
-def _empty_graph(pool: internals.PoolHandle) -> torch.cuda.CUDAGraph:
+def _empty_graph(pool: capturing.PoolHandle) -> torch.cuda.CUDAGraph:
     with _capturing(graph := torch.cuda.CUDAGraph(), pool):
         return graph
 

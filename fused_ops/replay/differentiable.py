@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_ops import _torch
-from fused_ops._torch import internals
+from fused_ops._torch import capturing, dispatcher
 from fused_ops.replay import cuda_graphs
 from fused_ops.replay.program import Sizes
 from fused_ops.replay.recording import Bundle, Recording, live_part
@@ -106,7 +105,7 @@ class DifferentiableRecording(Recording):
         return [next(found) if it.requires_grad else None for it in sources]
 
 
-class _Context(_torch.Context):
+class _Context(dispatcher.Context):
     recording: DifferentiableRecording
     counts: Sizes
     sources: Sequence[Tensor]
@@ -121,7 +120,7 @@ class _Replay(torch.autograd.Function):
         ctx: _Context, recording: DifferentiableRecording, counts: Sizes, *sources: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.recording, ctx.counts, ctx.sources = recording, counts, sources
-        ctx.versions = internals.versions(sources)
+        ctx.versions = capturing.versions(sources)
         ctx.draws = cuda_graphs.generator(recording.arena.device).get_state()
         results, ctx.ticket = recording.forward(sources, counts)
         pairs = zip(results, recording.program.results, strict=True)
@@ -131,7 +130,7 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        recording, versions = ctx.recording, internals.versions(ctx.sources)
+        recording, versions = ctx.recording, capturing.versions(ctx.sources)
         if all(it is None for it in grads):
             return (None,) * (2 + len(versions))
         copied = len(recording.program.inputs)  # a replay has its own copy of those

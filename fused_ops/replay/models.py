@@ -5,15 +5,15 @@ Pickled models refer to `capture` and `new_captured` here, so these must not mov
 
 import copy
 import inspect
-from typing import ClassVar, SupportsIndex, TypeVar
+from typing import ClassVar, SupportsIndex
 
 import torch
 from torch import nn
 
 from fused_ops import pyg
+from fused_ops.pyg import Model
 from fused_ops.replay.replayer import Replayer
 
-Model = TypeVar("Model", bound=nn.Module)
 _REPLAYER = "_fused_ops_replayer"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fused_ops._torch import internals
+from fused_ops._torch import capturing
 from fused_ops.replay.trace import Function
 
 
@@ -38,7 +38,7 @@ _RENAMED = _AUGMENTED | {"requires_grad_": "set_requires_grad"}
 
 
 def name_of(function: Function) -> str:
-    if (operator := internals.operator_name(function)) is not None:
+    if (operator := capturing.operator_name(function)) is not None:
         return operator
     name, home = function.__name__, getattr(function, "__module__", None) or "torch"
     if name in ("__get__", "__set__"):
@@ -55,7 +55,7 @@ def written(
 ) -> object:
     """The arguments that a call writes in place."""
     if "::" in name:
-        return internals.written_arguments(function, args, kwargs)
+        return capturing.written_arguments(function, args, kwargs)
     if name in ("batch_norm", "instance_norm"):
         trains = kwargs.get("training", kwargs.get("use_input_stats", True))
         return (args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")) if trains else ()

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fused_ops import _torch, pyg
-from fused_ops._torch import internals
+from fused_ops._torch import capturing
 from fused_ops.replay import cuda_graphs, optimizers
 from fused_ops.replay.arguments import Arguments, Attribute
 from fused_ops.replay.observer import Observer, users_line
@@ -44,7 +44,7 @@ class Observation:
             observer.refuse("it changes its arguments", "move or edit the batch before the call")
         if draws != _host_draws(device):
             observer.refuse("it draws random numbers on the host", "draw them on the device")
-        for module in filter(internals.has_hooks, self._modules.values()):
+        for module in filter(capturing.has_hooks, self._modules.values()):
             cause = f"a {type(module).__name__} has a hook, which a replay would not call"
             observer.refuse(cause, "remove the hook")
         self.obstacle = observer.obstacle
@@ -76,7 +76,7 @@ class Observation:
                 result = function(*args, **kwargs)
             finally:
                 sys.setprofile(None)
-            with internals.no_function_modes():
+            with capturing.no_function_modes():
                 observer.trace.result = _torch.pytree.tree_map(observer.describe, result)
         return result
 
@@ -85,7 +85,7 @@ class Observation:
             if event == "return" and frame is self._inside:
                 self._inside, self._observer.is_paused = None, False
         elif event == "call" and not self._observer.is_paused:
-            with internals.no_function_modes():
+            with capturing.no_function_modes():
                 self._on_call(frame)
 
     def _on_call(self, frame: types.FrameType) -> None:
@@ -140,7 +140,7 @@ class Observation:
 def _repeatably_and_eagerly() -> Iterator[None]:
     """These calls are part of the training run, so they too must give the same bits every time."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(internals.deterministic_where_possible())
+        stack.enter_context(capturing.deterministic_where_possible())
         stack.enter_context(cuda_graphs.uncollected())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fused_ops import _torch
-from fused_ops._torch import internals
+from fused_ops._torch import capturing
 from fused_ops.ops.gin_aggregate import GinAggregate
 from fused_ops.pyg.lazy import Lazy
 from fused_ops.replay import names
@@ -64,7 +64,7 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self.trace, self.is_paused = Trace(device), False
         self.obstacle: Unreplayable | None = None
-        self._settings = internals.settings(device)[2]
+        self._settings = capturing.settings(device)[2]
         self.ledger = Ledger(self._note_size)
         self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         # How to compute a value again from the arguments alone, for those where that is cheap.
@@ -75,7 +75,7 @@ class Observer(TorchFunctionMode):
 
     def alias(self, tensor: Tensor) -> Tensor:
         """Makes the next input."""
-        with internals.no_function_modes():
+        with capturing.no_function_modes():
             alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
             value = self._add(alias)
         self._recipes[value] = value
@@ -112,7 +112,7 @@ class Observer(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if Lazy in types and internals.subclasses_take_functions():
+        if Lazy in types and capturing.subclasses_take_functions():
             return NotImplemented  # it takes over, and we see whatever it computes
         name = names.name_of(function)
         if self.is_paused or self.obstacle or name in names.QUERIES:
@@ -147,7 +147,7 @@ class Observer(TorchFunctionMode):
         return result
 
     def modes(self) -> Modes:
-        grad, autocast, rest = internals.settings(self.trace.device)
+        grad, autocast, rest = capturing.settings(self.trace.device)
         if rest != self._settings:
             self.refuse("it changes one of torch's settings", OUTSIDE)
         return Modes(grad, autocast)
@@ -173,7 +173,7 @@ class Observer(TorchFunctionMode):
         index, shape = len(self.trace.values), tuple(tensor.shape)
         pairs = zip(sources, operands, strict=True)
         memory = next(
-            (it.memory for source, it in pairs if internals.is_alias(tensor, source)), index
+            (it.memory for source, it in pairs if capturing.is_alias(tensor, source)), index
         )
         value = Value(index, shape, tensor.dtype, tensor.device, tensor.requires_grad, memory)
         self.trace.values.append(value)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from fused_ops._torch import internals
+from fused_ops._torch import capturing
 
 
 def why_not_replayed(optimizer: Optimizer) -> str | None:
     label = type(optimizer).__name__
     if type(optimizer) not in (Adam, AdamW, SGD):
         return f"it steps {label}, and only torch's Adam, AdamW and SGD are replayed"
-    if internals.has_step_hooks(optimizer):
+    if capturing.has_step_hooks(optimizer):
         return f"{label} has a step hook"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return f"{label} is differentiable"

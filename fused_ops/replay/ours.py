@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fused_ops import _torch
+from fused_ops._torch import dispatcher
 from fused_ops.ops.col_sum import col_sum
 from fused_ops.ops.lookup import Lookup
 from fused_ops.ops.operator import OPERATORS, Operator, accumulator
@@ -42,7 +42,7 @@ def biased_linear(x: Tensor, weight: Tensor, bias: Tensor, is_centred: bool = Fa
     return _Bias.apply(functional.linear(x, weight, bias.detach()), bias, is_centred)
 
 
-class _Context(_torch.Context):
+class _Context(dispatcher.Context):
     bias: tuple[torch.dtype, bool]
 
 

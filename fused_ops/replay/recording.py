@@ -10,8 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from fused_ops import _torch
-from fused_ops._torch import internals
+from fused_ops._torch import capturing, dispatcher
 from fused_ops.replay.cuda_graphs import Arena
 from fused_ops.replay.program import Program, Sizes, padded_shape
 from fused_ops.replay.trace import Dim, Value
@@ -41,7 +40,7 @@ class Bundle:
             places = [(it.shape, it.stride(), at) for it, at in zip(dense, starts, strict=True)]
             self.flats.append(flat := sources[0].new_empty(length))
             self._layouts.append((list(group), places))
-            internals.copy_all([flat.as_strided(*it) for it in places], sources)
+            capturing.copy_all([flat.as_strided(*it) for it in places], sources)
 
     def copies(self) -> dict[int, Tensor]:
         found: dict[int, Tensor] = {}
@@ -80,7 +79,7 @@ class Recording:
     def _stage(self, tensors: list[Tensor], counts: Sizes) -> None:
         if tensors:
             pairs = zip(self._inputs, self.program.inputs, strict=True)
-            internals.copy_all([live_part(it, value, counts) for it, value in pairs], tensors)
+            capturing.copy_all([live_part(it, value, counts) for it, value in pairs], tensors)
         for dim, count in self._counts.items():
             if self._sent.get(dim) != counts[dim]:
                 count.fill_(counts[dim])
@@ -127,17 +126,17 @@ class WholeRecording(Recording):
     def __call__(self, tensors: list[Tensor], counts: Sizes) -> Sequence[Tensor]:
         parameters, ours = self._parameters, [*self._found.values()]
         theirs = cast("list[Tensor]", [parameters[at].grad for at in self._found])
-        with self.arena.taken(), _torch.without_autograd():
+        with self.arena.taken(), dispatcher.without_autograd():
             self._stage(tensors, counts)
             if ours:
-                internals.copy_all(ours, theirs)
+                capturing.copy_all(ours, theirs)
             for step in self.program.steps:
                 step.send_rates()
             self._graph.replay()
             padded, bundle = self._graph.made
             results, grads = self._copies_of(padded, counts), bundle.copies()
             if ours:  # they were added to in place
-                internals.copy_all(theirs, ours)
+                capturing.copy_all(theirs, ours)
         for at in self._replaced:
             parameters[at].grad = grads.get(at)
         torch.autograd.graph.increment_version(self._written)

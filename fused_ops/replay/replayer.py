@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from fused_ops import _torch
-from fused_ops._torch import internals
+from fused_ops._torch import capturing, tracers
 from fused_ops.replay import cuda_graphs
 from fused_ops.replay.arguments import Arguments
 from fused_ops.replay.observation import Observation
@@ -53,17 +52,17 @@ class Replayer:
     def __call__(
         self, function: Function, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        if torch.compiler.is_compiling() or _torch.is_observed() or bypassed.get():
+        if torch.compiler.is_compiling() or tracers.is_observed() or bypassed.get():
             return function(*args, **kwargs)
         arguments = Arguments(args, kwargs)
         device = cuda_graphs.device_for(arguments.tensors)
         if device is None:
             self._give_way(_ON_THE_CPU)
             return function(*args, **kwargs)
-        key = (*arguments.key, device, *internals.settings(device))
+        key = (*arguments.key, device, *capturing.settings(device))
         try:
             cuda_graphs.require_usable(device)
-            if (interloper := internals.interloper()) is not None:
+            if (interloper := capturing.interloper()) is not None:
                 raise Unreplayable(f"it is called under {interloper}", "call it without that")
             miss = None
             for at, (its_key, variant) in enumerate(self.variants):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_ops import _torch
-from fused_ops._torch import internals
+from fused_ops._torch import capturing
 from fused_ops.replay import buckets
 from fused_ops.replay.arguments import Arguments
 from fused_ops.replay.cuda_graphs import Arena
@@ -54,7 +54,7 @@ class Variant:
         """The batch's sizes, or what keeps the call from being replayed."""
         if (changed := self._change(arguments)) is not None:
             return keeps_changing(changed)
-        if internals.any_has_hooks(self._parameters):
+        if capturing.any_has_hooks(self._parameters):
             raise Unreplayable("a parameter has a hook", "capture the model instead")
         sizes = [size for it in arguments.tensors for size in it.shape]
         counts = {dim: sizes[at] for dim, at in self._places.items()}

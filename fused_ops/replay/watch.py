@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fused_ops._torch import internals
+from fused_ops._torch import capturing
 from fused_ops.replay.arguments import PLAIN, contents, stores_of
 from fused_ops.replay.places import Place, Reading
 
@@ -49,7 +49,7 @@ class Watch:
             return
         kind, hold = type(value), functools.partial(self._hold, in_model=in_model, depth=depth + 1)
         if isinstance(value, nn.Module):
-            self._seen.update({id(it): it for it in internals.bookkeeping(value)})
+            self._seen.update({id(it): it for it in capturing.bookkeeping(value)})
             self._hold(Place(kind.__name__, vars(value).values(), vars(value)), True, 0)
         elif isinstance(value, Optimizer):
             self._add_optimizer(value)

@@ -4,7 +4,7 @@ This module imports neither PyG nor NumPy; its siblings do, when the first loade
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils import data
@@ -38,7 +38,7 @@ class DataLoader(data.DataLoader):
         exclude_keys: Sequence[str] | None = None,
         *,
         device: torch.device | str | int | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         require_pyg("for its DataLoader")
         from fused_ops.pyg.loader.collation import NamingCollater

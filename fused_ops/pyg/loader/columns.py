@@ -5,15 +5,16 @@ would treat any other choice of graphs alike, and can then give what PyG would m
 """
 
 import abc
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from fused_ops.pyg.loader.counts import Choice, Counts
 
-Value = Any  # attributes are of any type, and PyG's slices and increments nest as they do
+Value = TypeVar("Value")  # of an attribute; PyG's slices and increments nest as it does
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 
@@ -21,7 +22,8 @@ class Unpackable(Exception):
     """Ends the packing; `pack` returns its text as the reason."""
 
 
-class Chunk(NamedTuple):
+@dataclasses.dataclass
+class Chunk(Generic[Value]):
     """An attribute of some graphs, and what PyG made of it.
 
     The data set's first graph is repeated at the end. That ties the types and shapes of all chunks
@@ -30,7 +32,7 @@ class Chunk(NamedTuple):
 
     name: str  # for messages
     key: Hashable
-    cat_dims: Callable[[str, list[Value]], Iterable[int | None]]
+    cat_dims: Callable[[str, Sequence[object]], Iterable[int | None]]
     values: list[Value]
     collated: Value
     slices: Value
@@ -45,22 +47,22 @@ class Chunk(NamedTuple):
             raise self.refuse(f"varies in {what}: {first} and {others[0]}")
 
 
-class Column(abc.ABC):
+class Column(abc.ABC, Generic[Value]):
     # Whether a batch's value may hold tensors that are not yet on the batch's device.
     needs_moving = False
 
     @abc.abstractmethod
-    def add(self, chunk: Chunk) -> None: ...
+    def add(self, chunk: Chunk[Value]) -> None: ...
 
     @abc.abstractmethod
     def finish(self, counts: Counts, allocate: Allocate) -> None: ...
 
     @abc.abstractmethod
-    def take(self, choice: Choice) -> tuple[Value, Value, Value]:
+    def take(self, choice: Choice) -> tuple[object, object, object]:
         """The value, the slices and the increments."""
 
     @abc.abstractmethod
-    def by_size(self, function: Callable[[int], Tensor]) -> Value:
+    def by_size(self, function: Callable[[int], Tensor]) -> object:
         """`function` of the column of `Counts` that has the sizes, nested like the attribute."""
 
     def leaves(self) -> Iterable["Column"]:

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor, TensorFrame
 
-from fused_ops.pyg.loader.columns import Allocate, Chunk, Column, Value
+from fused_ops.pyg.loader.columns import Allocate, Chunk, Column
 from fused_ops.pyg.loader.counts import Choice, Counts
 from fused_ops.pyg.loader.tensors import Tensors
 
+Entries = Mapping[Hashable, object]  # or a list, whose keys are its places
 _IMMUTABLE = str, int, float, complex, np.number, np.bool_, type(None)
 # A batch that began with one of these would be no list.
 _JOINED = Tensor, int, float, SparseTensor, TensorFrame
@@ -24,21 +25,21 @@ def column_for(chunk: Chunk) -> Column:
     return Tensors(chunk) if isinstance(chunk.collated, Tensor) else Objects()
 
 
-class Nested(Column):
+class Nested(Column[Entries]):
     """A dict, or a list of tensors, which PyG collates entry by entry."""
 
-    def __init__(self, chunk: Chunk) -> None:
+    def __init__(self, chunk: Chunk[Entries]) -> None:
         self._is_dict = isinstance(chunk.slices, dict)
         self._columns = {at: column_for(entry) for at, entry in self._entries(chunk)}
 
-    def _entries(self, chunk: Chunk) -> Iterator[tuple[Hashable, Chunk]]:
+    def _entries(self, chunk: Chunk[Entries]) -> Iterator[tuple[Hashable, Chunk]]:
         chunk.require_one("its entries", map(_outline, chunk.values))
         for at in chunk.slices if self._is_dict else range(len(chunk.slices)):
             name, key = f"{chunk.name}[{at!r}]", at if self._is_dict else chunk.key
             results = chunk.collated[at], chunk.slices[at], chunk.incs[at]
             yield at, Chunk(name, key, chunk.cat_dims, [it[at] for it in chunk.values], *results)
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk[Entries]) -> None:
         for at, entry in self._entries(chunk):
             self._columns[at].add(entry)
 
@@ -46,22 +47,22 @@ class Nested(Column):
         for column in self._columns.values():
             column.finish(counts, allocate)
 
-    def take(self, choice: Choice) -> tuple[Value, Value, Value]:
+    def take(self, choice: Choice) -> tuple[object, object, object]:
         taken = [column.take(choice) for column in self._columns.values()]
         value, slices, incs = (self._nest([it[place] for it in taken]) for place in range(3))
         return value, slices, incs
 
-    def by_size(self, function: Callable[[int], Tensor]) -> Value:
+    def by_size(self, function: Callable[[int], Tensor]) -> object:
         return self._nest([column.by_size(function) for column in self._columns.values()])
 
     def leaves(self) -> list[Column]:
         return [leaf for column in self._columns.values() for leaf in column.leaves()]
 
-    def _nest(self, entries: list[Value]) -> Value:
+    def _nest(self, entries: list[object]) -> object:
         return dict(zip(self._columns, entries, strict=True)) if self._is_dict else entries
 
 
-class Objects(Column):
+class Objects(Column[object]):
     """Strings, arrays and all else that PyG only puts in a list."""
 
     def __init__(self) -> None:
@@ -99,12 +100,12 @@ def _outline(value: object) -> str:
     return "none"
 
 
-def _unshared(value: Value) -> Value:
+def _unshared(value: object) -> object:
     """A copy of containers, arrays and tensors. Other objects may be huge or equal only to
     themselves, and are shared as PyG shares them."""
     if isinstance(value, _IMMUTABLE):
         return value
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value)(map(_unshared, value))
     if type(value) is dict:
         return {key: _unshared(it) for key, it in value.items()}

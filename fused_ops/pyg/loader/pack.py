@@ -12,8 +12,8 @@ from torch_geometric.data import Batch, Data, Dataset, HeteroData
 from torch_geometric.data.data import BaseData
 from tqdm import tqdm
 
-from fused_ops import _torch
 from fused_ops._library import check_gpu
+from fused_ops._torch import dispatcher
 from fused_ops.pyg.loader.collation import collate
 from fused_ops.pyg.loader.columns import Unpackable
 from fused_ops.pyg.loader.counts import Counts
@@ -102,7 +102,7 @@ class Pack:
         batch = self._new_batch()
         slices: dict[Hashable, object] = {}
         incs: dict[Hashable, object] = {}
-        with _torch.without_autograd():  # nothing that is packed requires a gradient
+        with dispatcher.without_autograd():  # nothing that is packed requires a gradient
             for store, packed in zip(batch.stores, self._stores, strict=True):
                 packed.fill(store, slices, incs, choice)
         batch._num_graphs, batch._slice_dict, batch._inc_dict = len(choice.graphs), slices, incs

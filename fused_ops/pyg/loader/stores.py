@@ -1,7 +1,7 @@
 """The attributes of one of PyG's stores: all of a `Data`, or one type of node or edge."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
 from fused_ops.ops.gather_segments import GatherSegments
-from fused_ops.pyg.loader.columns import Allocate, Chunk, Column, Unpackable, Value
+from fused_ops.pyg.loader.columns import Allocate, Chunk, Column, Unpackable
 from fused_ops.pyg.loader.containers import Objects, column_for
 from fused_ops.pyg.loader.counts import Choice, Counts
 
@@ -54,7 +54,7 @@ class PackedStore:
         if self._key is not None:
             slices, incs = slices.get(self._key), incs.get(self._key)
 
-        def cat_dims(key: str, values: list[Value]) -> list[int | None]:
+        def cat_dims(key: str, values: Sequence[object]) -> list[int | None]:
             triples = zip(graphs, values, stores, strict=False)
             return [graph.__cat_dim__(key, value, store) for graph, value, store in triples]
 
@@ -96,8 +96,8 @@ class PackedStore:
     def fill(
         self,
         store: BaseStorage,
-        slices: dict[Hashable, Value],
-        incs: dict[Hashable, Value],
+        slices: dict,
+        incs: dict,
         choice: Choice,
     ) -> None:
         """Fills a store of an empty batch, and its part of the batch's slices and increments."""

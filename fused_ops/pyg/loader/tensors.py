@@ -13,10 +13,10 @@ from fused_ops.pyg.loader.counts import Choice, Counts
 _TRAITS = "dtype", "ndim", "device", "layout", "requires_grad"
 
 
-class Tensors(Column):
+class Tensors(Column[Tensor]):
     """The graphs' values end to end, without their increments."""
 
-    def __init__(self, chunk: Chunk) -> None:
+    def __init__(self, chunk: Chunk[Tensor]) -> None:
         self.device: torch.device = chunk.collated.device
         self.parts: list[Tensor] = []
         self._sizes: list[Tensor] = []
@@ -31,7 +31,7 @@ class Tensors(Column):
         self._slice_shape = [*chunk.collated.shape]
         self._slice_shape[self._dim] = 1
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk[Tensor]) -> None:
         chunk.require_one("type", (type(it).__name__ for it in chunk.values))
         if isinstance(chunk.values[0], Tensor):
             for trait in _TRAITS:
@@ -50,7 +50,7 @@ class Tensors(Column):
         self._sizes.append(slices.diff())
         self._steps.append(incs.diff(dim=0))
 
-    def _require_undoable(self, chunk: Chunk, incs: Tensor) -> None:
+    def _require_undoable(self, chunk: Chunk[Tensor], incs: Tensor) -> None:
         if getattr(chunk.values[0], "dtype", chunk.collated.dtype) not in INTEGERS:
             raise chunk.refuse("is incremented, but does not hold integers")
         pairs = zip(self._step_shape[::-1], self._slice_shape[::-1], strict=False)
@@ -103,7 +103,7 @@ class Tensors(Column):
         return function(self._size_column)
 
 
-def _require_plain(chunk: Chunk, tensor: Tensor) -> None:
+def _require_plain(chunk: Chunk[Tensor], tensor: Tensor) -> None:
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         raise chunk.refuse(f"is of type {type(tensor).__name__}, which holds more than its values")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fused_ops import _torch
+from fused_ops._torch import dispatcher, nn_modules, tracers
 
 PoolHandle = torch.cuda._POOL_HANDLE
 no_function_modes = torch._C.DisableTorchFunction  # a context
@@ -30,7 +31,7 @@ def written_arguments(
     op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[object]:
     overload = op if isinstance(op, _torch.Overload) else getattr(op, op.overloads()[0])  # type: ignore[attr-defined]
-    given = dict(zip(_torch.argument_names(overload), args, strict=False), **kwargs)
+    given = dict(zip(dispatcher.argument_names(overload), args, strict=False), **kwargs)
     return [given.get(it.name) for it in overload._schema.arguments if it.is_write]
 
 
@@ -69,13 +70,13 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 def interloper() -> str | None:
     """Something in the caller's surroundings that must see each operator."""
-    if _torch.may_carry_tangent() or _torch.is_watched() or _torch.has_function_modes():
+    if tracers.may_carry_tangent() or tracers.is_watched() or tracers.has_function_modes():
         return "a tracer, a transform or a mode of torch"
-    if _torch.saved_tensors_hooks() is not None:
+    if dispatcher.saved_tensors_hooks() is not None:
         return "a checkpoint or a hook on saved tensors"
     if torch.is_anomaly_enabled():
         return "anomaly detection"
-    return "a hook on all modules" if _torch.has_global_hooks() else None
+    return "a hook on all modules" if nn_modules.has_global_hooks() else None
 
 
 def settings(device: torch.device) -> tuple[bool, torch.dtype | None, Hashable]:

@@ -1,0 +1,149 @@
+"""Schemas, and a call's way through the dispatcher and autograd."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._functorch.autograd_function import VmapInfo
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from fused_ops._torch import RELEASE, Overload, Results
+from fused_ops._torch.tracers import is_watched, may_carry_tangent, transforms_active
+
+__all__ = ["VmapInfo"]
+
+Keys = torch._C.DispatchKeySet
+without_autograd = torch._C._AutoDispatchBelowAutograd  # a context
+# From this release a C++ std::invalid_argument reaches Python as a RuntimeError.
+LOSES_VALUE_ERRORS = RELEASE >= (2, 15)
+_PLAIN_ARGUMENTS = {Tensor, nn.Parameter, type(None), bool, int, float, str, torch.dtype}
+_Key = torch._C.DispatchKey
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset - Keys(_Key.BackendSelect)
+
+
+class Function(torch.autograd.function._SingleLevelFunction):
+    """Unlike autograd.Function it acts on one torch.func level at a time, as torch's own operators
+    do, so it can be used inside the dispatcher."""
+
+    apply: Callable[..., Results]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+class Context(torch.autograd.function.FunctionCtx):
+    """What a Function's methods are given, for the type checker."""
+
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, ...]
+
+
+def argument_names(op: Overload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def tensor_arguments(op: Overload) -> list[tuple[int, str]]:
+    """The places and names of those that are a tensor, or may be one."""
+    arguments = enumerate(op._schema.arguments)
+    return [(n, it.name) for n, it in arguments if str(it.type) in ("Tensor", "Optional[Tensor]")]
+
+
+def ends_in_a_list(op: Overload) -> bool:
+    return str(op._schema.arguments[-1].type) == "List[Tensor]"
+
+
+class Route(NamedTuple):
+    """Where a call goes after autograd."""
+
+    keys: Keys
+    is_intercepted: bool  # by a dispatch mode or a tensor subclass
+    to_cpu: bool
+    to_cuda: bool
+
+
+_routes: dict[int, Route] = {}
+
+
+def route_of(keys: Keys) -> Route:
+    """Cached, since each question to a key set costs as much as all of this."""
+    route = _routes.get(bits := keys.raw_repr())
+    if route is None:
+        keys = keys & _AFTER_AUTOGRAD
+        first = keys.highestPriorityTypeId()
+        route = _routes[bits] = Route(
+            keys, keys.has(_Key.Python), first == _Key.CPU, first == _Key.CUDA
+        )
+    return route
+
+
+def has_tangent(args: Sequence[object]) -> bool:
+    return transforms_active() or any(
+        isinstance(arg, Tensor)
+        and (forward_ad._current_level >= 0 or type(arg) is FunctionalTensor)
+        and forward_ad.unpack_dual(arg, level=0).tangent is not None
+        for arg in args
+    )
+
+
+def records_gradient(args: Sequence[object]) -> bool:
+    """Of tensors, and of lists of them."""
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def skipping_idle_autograd() -> AbstractContextManager[object]:
+    """Where it could record nothing, calls in this context skip our Python Autograd kernels."""
+    idle = not (torch.is_grad_enabled() or may_carry_tangent() or is_watched())
+    return without_autograd() if idle else nullcontext()
+
+
+def call_plainly(op: Overload, args: Sequence[object]) -> Results:
+    """`op(*args)`, which skips our Python Autograd kernel where that could only pass it on."""
+    if (
+        records_gradient(args)
+        or may_carry_tangent()
+        or not _PLAIN_ARGUMENTS.issuperset(map(type, args))
+        or torch._C._is_torch_function_mode_enabled()
+    ):
+        return op(*args)
+    with without_autograd():
+        return op(*args)
+
+
+def below_autograd(op: Overload, route: Route, args: Sequence[object]) -> Results:
+    try:
+        with without_autograd():
+            return op.redispatch(route.keys, *args)
+    except RuntimeError as error:
+        # Short of memory, the C++ kernels fail only on a bad argument.
+        if LOSES_VALUE_ERRORS and route.to_cpu and "memory" not in str(error):
+            raise ValueError(str(error)) from None
+        raise
+
+
+def apply(function: type[Function], *args: object) -> Results:
+    if not transforms_active():
+        return function.apply(*args)
+    with enable_single_level_autograd_function():
+        return function.apply(*args)
+
+
+def tangents_enabled() -> AbstractContextManager[object]:
+    """A context that undoes Function's switching off of forward AD, which outer levels need."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def primal(tensor: Tensor) -> Tensor:
+    return forward_ad.unpack_dual(tensor, level=0).primal
+
+
+def above_autograd() -> AbstractContextManager[object]:
+    """A context in which autograd records again, inside `__torch_dispatch__`."""
+    keys = torch._C._dispatch_tls_local_exclude_set()
+    keys = keys.remove(_Key.AutogradFunctionality).remove(_Key.ADInplaceOrView)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys)
+
+
+def saved_tensors_hooks() -> tuple[Callable[[Tensor], object], Callable[..., Tensor]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)

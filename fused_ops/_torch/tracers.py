@@ -1,0 +1,108 @@
+"""What is following the call that runs now: a compiler, a tracer, a transform or a mode."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+from fused_ops._torch import RELEASE, Overload
+
+transforms_active = torch._C._are_functorch_transforms_active
+_is_jit_tracing, _count_dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+
+
+def may_carry_tangent() -> bool:
+    return forward_ad._current_level >= 0 or transforms_active()
+
+
+def is_watched() -> bool:
+    """By a compiler, a tracer or a dispatch mode."""
+    return torch.compiler.is_compiling() or _is_jit_tracing() or _count_dispatch_modes() > 0
+
+
+def runs_plainly() -> bool:
+    """Whether tensors made now are ordinary ones, which may be kept for a later call.
+
+    They are not under a tracer, a torch.func transform or selective checkpointing.
+    """
+    if torch.compiler.is_compiling() or transforms_active():
+        return False
+    return not _count_dispatch_modes() or not any(
+        type(mode).__module__.startswith("torch.") and "flop_counter" not in type(mode).__module__
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def is_exporting() -> bool:
+    """In torch 2.11 the public function is also true under `torch.compile`; 2.16 has no flag."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def cannot_hold_our_operators() -> bool:
+    """ONNX cannot, and TorchScript's tracer would freeze the sizes that we pass as integers."""
+    return (
+        torch.onnx.is_in_onnx_export() if torch.compiler.is_compiling() else torch.jit.is_tracing()
+    )
+
+
+def has_function_modes() -> bool:
+    """But for the one that sets the default device, and the one through which `capture` looks."""
+    return torch._C._is_torch_function_mode_enabled() and any(
+        type(mode).__name__ not in ("DeviceContext", "Observer")
+        for mode in torch.overrides._get_current_function_mode_stack()
+    )
+
+
+def is_observed() -> bool:
+    """By `capture`, which records the functions that run now, and fuses them further itself."""
+    return torch._C._is_torch_function_mode_enabled() and any(
+        type(mode).__name__ == "Observer"
+        for mode in torch.overrides._get_current_function_mode_stack()
+    )
+
+
+def count_flops(op: Overload, formula: Callable[..., int]) -> None:
+    """Teaches the active FlopCounterModes. Their module imports Triton, so it is not done ahead."""
+    for mode in _python_dispatch._get_current_dispatch_mode_stack():
+        if type(mode).__name__ == "_FlopCounterMode":
+            vars(mode)["counter"].flop_registry.setdefault(op.overloadpacket, formula)
+
+
+def merge_traced_calls(op: Overload, library: torch.library.Library) -> None:
+    """Makes a traced graph call `op(tensor, *scalars)` once for each distinct set of arguments.
+
+    Inductor merges repeated calls only in training graphs. Under functionalization a write makes a
+    new value, so the same value is proof of the same contents.
+    """
+
+    def dispatch(
+        mode: FunctionalTensorMode,
+        func: Overload,
+        types: Sequence[type],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> Tensor:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+        tensor, *scalars = args
+        tracer = get_proxy_mode()  # a subgraph has its own, and cannot use its parent's nodes
+        if tracer is None or not isinstance(tensor, FunctionalTensor):
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        value = tensor.from_functional()
+        calls = vars(mode).setdefault("fused_ops_calls", {})
+        key = (func, tracer, id(value), *map(str, scalars))
+        if key not in calls:
+            calls[key] = value, mode.__torch_dispatch__(func, types, args, kwargs)
+        return calls[key][1]
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, dispatch, lib=library)
+
+
+def garbles_dtypes() -> bool:
+    """Whether a call is being compiled by the AOTInductor that passes operators a wrong dtype."""
+    inductor = sys.modules.get("torch._inductor.virtualized") if RELEASE < (2, 12) else None
+    return inductor is not None and inductor.V.aot_compilation
