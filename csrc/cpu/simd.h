@@ -41,7 +41,7 @@ FUSED_OPS_INLINE Vec<T, N> splat(T value) {
 template <int N>
 FUSED_OPS_INLINE Vec<uint32_t, N> zero_extend(Vec<uint16_t, N> v) {
   using Wide = Vec<uint32_t, N>;
-  // GCC 12 turns the generic form into two half-width extensions and a shuffle.
+  // GCC 12 extends each half of the generic form by itself, and then joins them.
 #if FUSED_OPS_VECTOR_BYTES >= 64
   if constexpr (N == 16) return Wide(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(v)));
 #endif
@@ -49,8 +49,9 @@ FUSED_OPS_INLINE Vec<uint32_t, N> zero_extend(Vec<uint16_t, N> v) {
   if constexpr (N == 8) return Wide(_mm256_cvtepu16_epi32(__m128i(v)));
 #endif
 #ifdef __x86_64__
-  if constexpr (N == 4) {
-    return Wide(_mm_unpacklo_epi16(_mm_cvtsi64_si128(int64_t(v)), _mm_setzero_si128()));
+  if constexpr (N == 2 || N == 4) {
+    const __m128i halves = _mm_cvtsi64_si128(bits_as<int64_t>(v));
+    return bits_as<Wide>(_mm_unpacklo_epi16(halves, _mm_setzero_si128()));
   }
 #endif
   return __builtin_convertvector(v, Wide);
