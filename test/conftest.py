@@ -73,6 +73,14 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def replaying(device):
+    from replay_samples import replaying_on  # imports PyG, which not every torch can
+
+    with replaying_on(device):
+        yield
+
+
+@pytest.fixture
 def architecture():
     return 90
 
