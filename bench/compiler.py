@@ -69,6 +69,9 @@ def main(bench: Benchmark) -> None:
                 start = time.perf_counter()
                 steps[contender]()
                 compile_seconds.append(f"{time.perf_counter() - start:.1f}")
+            if x.is_cuda:
+                compiled = compile_module(copy.deepcopy(model), "reduce-overhead")
+                steps["reduce-overhead"] = timed(compiled, x, edges, dtype, training)
             case = {"model": kind, "graph": graph, "mode": mode} | labels
             row = bench.compare(
                 "The compile backend", case, steps, exact, 2e-3 if training else 1e-5

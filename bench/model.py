@@ -132,6 +132,8 @@ def tiny_layer(bench: Benchmark, mode: str) -> None:
     mlp = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
     layer = GINConv(mlp, train_eps="eps" in mode).to(x.device)
     layers = {"ours": fused_ops.patch(copy.deepcopy(layer)), "eager": layer}
+    if x.is_cuda:
+        layers["reduce-overhead"] = compile_module(copy.deepcopy(layer), "reduce-overhead")
     training = mode != "inference"
     exact = exact_step(layer, x, edges, training)
     for labels, dtype in bench.settings(["fp32"]):
