@@ -189,6 +189,8 @@ def measure(
 
     if device == "cuda":
         torch.cuda.synchronize()
+    if replays:
+        torch.cuda.empty_cache()  # which a CUDA graph cannot draw on
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     with turns.alone():
         timers = {
@@ -254,6 +256,7 @@ class Benchmark:
             torch.compiler.config.cache_key_tag = f"{threads} threads"
             for name in dtypes:
                 torch.compiler.reset()
+                torch.cuda.empty_cache()  # other scripts may be sharing the GPU
                 yield (
                     {"dtype": name} | ({"threads": threads} if self.device == "cpu" else {}),
                     DTYPES[name],
