@@ -7,7 +7,7 @@ import json
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import TextIO, TypedDict
 
 from tabulate import tabulate
 
@@ -57,9 +57,18 @@ def fingerprint() -> str:
     return digest.hexdigest()[:8]
 
 
+def _read_tables(file: TextIO) -> dict[str, Table]:
+    file.seek(0)
+    return json.loads(file.read() or "{}").get("tables", {})
+
+
 def measured(path: Path) -> set[str]:
     """The cases that have a result for this very code."""
-    tables = json.loads(path.read_text())["tables"].values() if path.exists() else ()
+    if not path.exists():
+        return set()
+    with open(path) as file:
+        fcntl.flock(file, fcntl.LOCK_SH)  # another script may be saving
+        tables = _read_tables(file).values()
     return {row["name"] for it in tables for row in it["rows"] if row.get("code") == fingerprint()}
 
 
@@ -68,8 +77,7 @@ def add_rows(path: Path, record: Record, name: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        file.seek(0)
-        saved = json.loads(file.read() or "{}").get("tables", {})
+        saved = _read_tables(file)
         for title, table in record["tables"].items():
             kept = [it for it in saved.get(title, table)["rows"] if it.get("name", name) != name]
             rows = kept + [it for it in table["rows"] if it["name"] == name]

@@ -1,6 +1,7 @@
 """The benchmarks' own machinery. Nothing here judges a time."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,6 +56,20 @@ def test_scripts_share_their_cases_and_resume(tmp_path):
     (added, kept), printed = rows("^(960|3800) 32 ")
     assert (added["name"], kept) == ("960 32 fp32", first)
     assert (printed.count("| 960 "), printed.count("| 3800 ")) == (1, 0)
+
+
+def test_results_are_whole_while_other_scripts_save_theirs(harness, tmp_path):
+    import tables
+
+    def save(place):
+        row = {"name": str(place), "place": place, "code": tables.fingerprint()}
+        tables.add_rows(path, {"tables": {"Times": {"rows": [row]}}}, str(place))
+        assert str(place) in tables.measured(path)
+
+    path = tmp_path / "machine/script.json"
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save, range(300)))
+    assert len(tables.measured(path)) == 300
 
 
 def test_training_learns_stock_and_captured(tmp_path):
