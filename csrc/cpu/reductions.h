@@ -43,7 +43,7 @@ struct Sum {
 // `value` where the message is the best one. NaN beats every number, and ties with NaN.
 template <class V>
 FUSED_OPS_INLINE V if_tied(V message, V best, V value) {
-  return (message == best) | (message != message) ? value : V{};
+  return ((message == best) | (message != message)) ? value : V{};
 }
 
 // The max, or the min.
