@@ -38,34 +38,6 @@ def test_dropping_one_model_frees_its_memory_and_spares_another():
     assert held[-1] <= held[1]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("whole_step", [True, False])
-def test_a_long_run_of_replays_leaves_memory_level(whole_step):
-    data, model = batches("cuda"), Paper(dropout=0.5).to("cuda", torch.float64)
-    optimizer = torch.optim.Adam(model.parameters())
-
-    def step(batch):
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(batch), batch.y)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    captured = fused_ops.capture(step if whole_step else model)
-
-    def held_after(epochs):
-        for batch in data * epochs:
-            (captured if whole_step else step)(batch.clone())
-        gc.collect()
-        on_gpu = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-        return on_gpu, len(gc.get_objects()), calls(captured, "replayed")
-
-    (gpu, objects, replays), (gpu_later, objects_later, replays_later) = map(held_after, (10, 300))
-    assert replays_later - replays == 300 * len(data)
-    assert gpu_later == gpu
-    assert objects_later - objects < 300  # fewer than one an epoch
-
-
 def saved_and_loaded(model):
     torch.save(model, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import threading
 
 import pytest
@@ -350,3 +351,23 @@ def test_other_streams_and_threads():
     [it.start() for it in workers], [it.join() for it in workers]
     assert_alike([found[at] for at in range(len(data))], [stock(it) for it in data])
     assert calls(ours, "replayed") == 3 * len(SIZES) - 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("whole_step", [True, False])
+def test_a_long_run_of_replays_leaves_memory_level(whole_step):
+    data, trainer = batches("cuda"), Trainer(Paper(dropout=0.5).to("cuda", torch.float64))
+    captured = fused_ops.capture(trainer.step if whole_step else trainer.model)
+    step = captured if whole_step else trainer.step
+
+    def held_after(epochs):
+        for batch in data * epochs:
+            step(batch.clone())
+        gc.collect()
+        on_gpu = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        return on_gpu, len(gc.get_objects()), calls(captured, "replayed")
+
+    (gpu, objects, replays), (gpu_later, objects_later, replays_later) = map(held_after, (10, 300))
+    assert replays_later - replays == 300 * len(data)
+    assert gpu_later == gpu
+    assert objects_later - objects < 300  # fewer than one an epoch
