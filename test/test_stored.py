@@ -1,12 +1,18 @@
-"""Files that released versions wrote, on the oldest torch that they supported, still open."""
+"""Files that released versions wrote still open.
 
+Those in 0.1 and 0.2 were written on torch 2.11, the oldest that we support, and those in 0.2.0 on
+torch 2.13.
+"""
+
+import pytest
 import torch
 from samples import ROOT, operator_calls
+from torch_geometric.loader import DataLoader as StockLoader
 
 import fused_ops
 from fused_ops import reference
 
-FIRST, SECOND = (ROOT / "test/stored" / it for it in ("0.1", "0.2"))
+FIRST, SECOND, THIRD = (ROOT / "test/stored" / name for name in ("0.1", "0.2", "0.2.0"))
 
 
 def test_a_graph_and_patched_layers():
@@ -38,7 +44,7 @@ def test_a_captured_function_and_a_loader():
     _, function, loader = torch.load(SECOND / "objects.pt", weights_only=False).values()
     torch.testing.assert_close(function(x, x), 3 * x)
     assert fused_ops.explain(function)[0].calls == 1
-    assert torch.equal(torch.cat([it.x for it in loader]), x.repeat(3, 1))
+    assert torch.equal(torch.cat([batch.x for batch in loader]), x.repeat(3, 1))
 
 
 def test_an_exported_program_of_the_later_operators():
@@ -51,3 +57,44 @@ def test_an_exported_program_of_the_later_operators():
     with operator_calls() as calls:
         torch.testing.assert_close(program(x, edge_index, batch, codes), expected)
     assert {"lookup", "aggregate_extreme", "batch_norm", "batch_norm_eval", "pool"} <= calls.keys()
+
+
+def test_models_and_a_function_that_had_been_called():
+    data = torch.load(THIRD / "data.pt")
+    objects = torch.load(THIRD / "objects.pt", weights_only=False)
+    for (how, name), model in objects["models"].items():
+        inputs = data["x"], data["edge_index" if name == "gcn" else "graph"]
+        torch.testing.assert_close(model(*inputs), data["outs"][name])
+        paths = {row.path for row in fused_ops.explain(model, *inputs)}
+        assert "fused aggregation" in paths
+        assert bool(paths & {"eager", "replayed"}) == (how == "capture")
+    pooled = objects["function"](data["x"], torch.zeros(6, dtype=torch.int64))
+    torch.testing.assert_close(pooled, data["x"].sum(0, keepdim=True))
+
+
+@pytest.mark.parametrize("name", ["list", "split", "transform"])
+def test_loaders_that_had_run_an_epoch(name):
+    ours, copy = (
+        torch.load(THIRD / "objects.pt", weights_only=False)["loaders"][name] for _ in "ab"
+    )
+    options = {key: getattr(copy, key) for key in ("follow_batch", "exclude_keys", "generator")}
+    stock = StockLoader(copy.dataset, batch_sampler=copy.batch_sampler, **options)
+    for batch, expected in zip(ours, stock, strict=True):
+        assert batch.keys() == expected.keys()
+        assert batch.get("name") == expected.get("name")
+        torch.testing.assert_close(*(each.to_dict() | {"name": 0} for each in (batch, expected)))
+    assert name == "transform" or ours.why_not_packed is None
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch opens no program of a later torch")
+def test_programs_exported_for_inference_and_with_gradients():
+    x, edge_index, attr, weight, graph, outs = torch.load(THIRD / "data.pt").values()
+    inference = torch.export.load(THIRD / "inference.pt2").module()
+    torch.testing.assert_close(inference(x, edge_index), outs["gin"])
+
+    leaves = [tensor.requires_grad_() for tensor in (x, attr, weight)]
+    h = reference.gine_aggregate(x, edge_index, attr, 0.5, edge_weight=weight, reduce="mean")
+    expected = reference.gin_aggregate(h, edge_index, reduce="min").sum(0)
+    out = torch.export.load(THIRD / "trainable.pt2").module()(x, graph, attr, weight)
+    results = [(each, torch.autograd.grad(each.sum(), leaves)) for each in (out, expected)]
+    torch.testing.assert_close(*results)
