@@ -1,5 +1,7 @@
 import io
 import pickle
+from copy import deepcopy
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -25,14 +27,9 @@ def test_is_a_snapshot(device, dtype):
     assert torch.equal(graph.edge_index, edges)
 
 
-def saved_and_loaded(graph):
-    torch.save(graph, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
 COPIES = {
     "pickle": lambda graph: pickle.loads(pickle.dumps(graph)),
-    "torch.save": saved_and_loaded,
+    "torch.save": lambda graph: torch.load(io.BytesIO(saved_by_torch(graph)), weights_only=True),
     "pytree": lambda graph: tree_map(torch.clone, graph),
     "to": lambda graph: graph.to("cpu").to(graph.device),
 }
@@ -90,20 +87,82 @@ def test_a_copy_stays_prepared(device, how):
     assert calls == {"aggregate": 2}
 
 
-@given(st.data(), st.integers(0, 30), st.booleans())
-def test_a_flipped_bit_is_found_on_loading(device, data, bit, from_release_0_1):
-    state = Graph(random_edges(9, 9, 100, device), 9).prepare_backward().__getstate__()
-    if from_release_0_1:
-        del state["by_source"], state["checksums"]
+def saved_by_torch(value, **options):
+    torch.save(value, file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+def saved_in_the_oldest_format(value):
+    return saved_by_torch(value, _use_new_zipfile_serialization=False)
+
+
+def loaded_by_torch(**options):
+    return lambda saved: torch.load(io.BytesIO(saved), **options)
+
+
+def loaded_in_inference_mode(saved):
+    with torch.inference_mode():
+        return torch.load(io.BytesIO(saved))
+
+
+ROUTES = {
+    "pickle": (pickle.dumps, pickle.loads),
+    "torch.load": (saved_by_torch, loaded_by_torch()),
+    "any object": (saved_by_torch, loaded_by_torch(weights_only=False)),
+    "oldest format": (saved_in_the_oldest_format, loaded_by_torch()),
+    "oldest format, to the host": (saved_in_the_oldest_format, loaded_by_torch(map_location="cpu")),
+    "oldest format, inference mode": (saved_in_the_oldest_format, loaded_in_inference_mode),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("num_edges", [0, 30])
+def test_an_intact_graph_loads_by_every_route(device, route, num_edges):
+    (save, load), edges = ROUTES[route], random_edges(9, 9, num_edges, device)
+    graph = Graph(edges, 9).prepare_backward()
+    for loaded in load(save([graph, graph.to(device)])):  # the two share their arrays
+        x = dyadic(9, 4, device=device).requires_grad_()
+        results = [
+            (out := gin_aggregate(x, each), torch.autograd.grad(out, x, x))
+            for each in (loaded.to(device), edges)
+        ]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@given(data=st.data(), bit=st.integers(0, 7))
+def test_a_flipped_bit_in_the_file_is_found_on_loading(device, route, data, bit):
+    (save, load), graph = ROUTES[route], Graph(random_edges(9, 9, 100, device), 9)
+    saved = bytearray(save(graph.prepare_backward()))
+    arrays = [value for value in graph.__getstate__().values() if torch.is_tensor(value)]
+    array = data.draw(st.sampled_from(arrays)).cpu().numpy().tobytes()
+    saved[saved.index(array) + data.draw(st.integers(0, len(array) - 1))] ^= 1 << bit
+    with pytest.raises(ValueError, match="this saved Graph is damaged"):
+        load(bytes(saved))
+
+
+@pytest.mark.parametrize("route", ["deepcopy", "mmap", "worker"])
+def test_the_other_routes_check_too(route, tmp_path, monkeypatch):
+    graph = Graph(random_edges(9, 9, 30), 9)
+    state = graph.__getstate__()
+    state["by_target"][-1] ^= 1
+    monkeypatch.setattr(Graph, "__getstate__", lambda _: state)
+    torch.save(graph, tmp_path / "graph.pt")
+    load = {
+        "deepcopy": lambda: deepcopy(graph),
+        "mmap": lambda: torch.load(tmp_path / "graph.pt", mmap=True),
+        "worker": lambda: pickle.loads(ForkingPickler.dumps(graph)),
+    }[route]
+    with pytest.raises(ValueError, match="this saved Graph is damaged"):
+        load()
+
+
+@given(st.data(), st.integers(0, 30))
+def test_a_flipped_bit_is_found_without_checksums(device, data, bit):
+    state = Graph(random_edges(9, 9, 100, device), 9).__getstate__()
+    del state["by_source"], state["checksums"]  # as format 0.1 has it
     Graph.__new__(Graph).__setstate__(state)
-    array = data.draw(st.sampled_from([it for it in state.values() if torch.is_tensor(it)]))
+    array = state[data.draw(st.sampled_from(["edge_index", "by_target"]))]
     array.view(-1)[data.draw(st.integers(0, array.numel() - 1))] ^= 1 << bit
     with pytest.raises(ValueError, match="this saved Graph is damaged"):
         Graph.__new__(Graph).__setstate__(state)
-
-
-def test_the_oldest_file_format_of_torch():
-    edges = random_edges(9, 9, 30)
-    torch.save(Graph(edges, 9), file := io.BytesIO(), _use_new_zipfile_serialization=False)
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert torch.equal(loaded.edge_index, edges)

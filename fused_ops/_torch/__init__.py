@@ -3,7 +3,9 @@
 This module has those of tensors and streams.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from traceback import walk_stack
 from typing import TypeVar
 
 import torch
@@ -44,9 +46,25 @@ def allows_tf32() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
-def is_being_loaded(tensor: Tensor) -> bool:
-    """torch.load fills the tensors of its oldest file format after it has unpickled them all."""
-    return getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
+def when_loaded(tensors: Sequence[Tensor], callback: Callable[[], None]) -> None:
+    """Calls `callback` as soon as tensors that were just unpickled have their values.
+
+    That is at once, except in torch.load's oldest file format, which fills them last of all.
+    """
+    old_loader = torch.serialization._legacy_load.__code__
+    if not tensors or all(frame.f_code is not old_loader for frame, _ in walk_stack(None)):
+        return callback()
+    unfilled = {tensor.untyped_storage() for tensor in tensors}
+
+    def fill(storage: torch.UntypedStorage, read: Callable[..., object], *args: object) -> None:
+        vars(storage).pop("_set_from_file", None)
+        read(*args)
+        unfilled.remove(storage)
+        if not unfilled:
+            callback()
+
+    for storage in unfilled:
+        vars(storage)["_set_from_file"] = functools.partial(fill, storage, storage._set_from_file)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -102,9 +102,12 @@ class Graph:
         return stored.write(self._edge_index, self.size, self._by_target, by_source)
 
     def __setstate__(self, state: stored.State) -> None:
-        with _outside_inference_mode():
-            self._edge_index, self._extent, self._by_target, by_source = stored.read(state)
-        self._keep_by_source(by_source)
+        def restore() -> None:
+            with _outside_inference_mode():
+                self._edge_index, self._extent, self._by_target, by_source = stored.read(state)
+            self._keep_by_source(by_source)
+
+        _torch.when_loaded(stored.arrays_with_values(state), restore)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Graph":
         graph = Graph.__new__(Graph)

@@ -5,7 +5,6 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from fused_ops import _torch
 from fused_ops._checks import check_edge_index, check_limit
 from fused_ops._torch import tracers
 
@@ -50,19 +49,24 @@ def read(state: State) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     )
 
 
+def arrays_with_values(state: State) -> list[Tensor]:
+    arrays = [value for value in state.values() if isinstance(value, Tensor)]
+    return [array for array in arrays if array.numel() and _has_values(array)]
+
+
 def _trainable(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_inference() else tensor
 
 
 def _has_values(tensor: Tensor) -> bool:
     ordinary = type(tensor) is Tensor and tracers.runs_plainly()
-    return ordinary and not tensor.is_meta and not _torch.is_being_loaded(tensor)
+    return ordinary and not tensor.is_meta
 
 
 def _checksums(state: State) -> list[int]:
     """Any one changed entry changes a sum. Sorting again would undo a loader's workers' help."""
     arrays = *state["edge_index"], state["by_target"], state.get("by_source")
-    sums = [torch.ops.fused_ops.col_sum(it) for it in arrays if it is not None]
+    sums = [torch.ops.fused_ops.col_sum(array) for array in arrays if array is not None]
     return [*state["size"], *torch.stack(sums).tolist()]
 
 
