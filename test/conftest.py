@@ -6,7 +6,9 @@ import inspect
 import os
 import pkgutil
 import re
+import sys
 
+import fallbacks
 import numpy as np
 import pytest
 import torch
@@ -126,6 +128,15 @@ if not hasattr(torch.jit, "script"):
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport():
         return _needs_torchscript((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A patched layer that runs the stock code fails its test, unless the test expects that."""
+    if "torch_geometric.nn" not in sys.modules or item.path.name.startswith("test_capture"):
+        return (yield)
+    with fallbacks.forbidden():
+        return (yield)
 
 
 def pytest_runtest_setup(item):

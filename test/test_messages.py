@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from fallbacks import expect_fallback
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import operator_calls, random_edges, run_python
@@ -168,6 +169,7 @@ def test_a_vector_as_long_as_both_edges_and_features_weights_the_features():
 
 
 @pytest.mark.parametrize("kept", [0, 1, 2])
+@expect_fallback()
 def test_a_value_that_is_kept_is_the_real_tensor(device, kept):
     def run(change):
         seen = []
@@ -195,7 +197,7 @@ def test_message_runs_once_and_sees_the_layer_as_it_is(device):
     layer, inputs = patch(Counting(None)), operands(device)
     for layer.with_features in (True, False, True):
         layer.calls = []
-        with operator_calls() as calls:
+        with operator_calls() as calls, expect_fallback(when=not layer.with_features):
             layer(*inputs)
         assert (layer.calls, calls["aggregate"]) == ([layer], layer.with_features)
 
@@ -222,6 +224,63 @@ def test_x_may_be_written_before_the_backward_pass(device, aggr):
     with operator_calls() as calls:
         torch.testing.assert_close(gradients(patch(layer)), expected)
     assert calls
+
+
+class Identity(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x)
+    backward = staticmethod(lambda _, grad: grad)
+
+
+class StraightThrough(torch.autograd.Function):
+    """It never reads the value to which it passes the gradient."""
+
+    forward = staticmethod(lambda _, unread, value: value.clone())
+    backward = staticmethod(lambda _, grad: (grad, None))
+
+
+@expect_fallback()
+def test_a_residual_after_a_custom_function(device):
+    layer = patch(Layer(lambda x_j, w, e: Identity.apply(w * x_j)))
+    x, w = torch.tensor([[1.0], [10]], device=device), torch.ones(2, 1, device=device)
+    x += layer(x, torch.tensor([[0, 1], [1, 0]], device=device), w.requires_grad_(), None)
+    x.sum().backward()
+    assert w.grad.flatten().tolist() == [1, 10]
+
+
+CUSTOM_USES = {
+    "returned": lambda value, e: Identity.apply(value),
+    "saved": lambda value, e: Square.apply(value),
+    "never read": lambda value, e: StraightThrough.apply(value, e),
+    "also used itself": lambda value, e: value * Identity.apply(value),
+}
+
+
+@pytest.mark.parametrize("use", CUSTOM_USES)
+@pytest.mark.parametrize("written", ["x", "w", "e"])
+@expect_fallback()
+def test_a_write_after_a_custom_function_changes_no_gradient(device, use, written):
+    def gradients(layer, write):
+        inputs = {"x": x * 1, "edges": edges, "w": w * 1, "e": e * 1}
+        out = layer(*inputs.values())
+        if write:
+            inputs[written].zero_()
+        leaves = x, w, e
+        first = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
+        total = sum(grad.square().sum() for grad in first)
+        return first, torch.autograd.grad(total, leaves)
+
+    def function(x_j, w, e):
+        return CUSTOM_USES[use](w[:, None] * (x_j + e).relu(), e)
+
+    x, edges, w, e = operands(device)
+    expected = gradients(Layer(function), write=False)
+    try:
+        actual = gradients(patch(Layer(function)), write=True)
+    except RuntimeError:  # which is right only where the stock layer refuses too
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            gradients(Layer(function), write=True)
+    else:
+        torch.testing.assert_close(actual, expected)
 
 
 def test_a_call_leaves_no_garbage():
@@ -312,7 +371,7 @@ TOOLS = {
 def test_other_tools_get_the_stock_code(ogb, tool):
     ours, stock, inputs = ogb
     inputs = tuple(it.detach().float() if it.is_floating_point() else it for it in inputs)
-    with operator_calls() as calls:
+    with operator_calls() as calls, expect_fallback(when=tool != "script"):  # which runs no Python
         out = TOOLS[tool](ours.float(), inputs)(*inputs)
     torch.testing.assert_close(out, stock.float()(*inputs))
     assert tool == "trace" or not calls  # a trace is checked against an eager call

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from fallbacks import expect_fallback
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import edge_lists, operator_calls, random_edges
@@ -24,8 +25,13 @@ def mlp(*middle, last=()):
     return nn.Sequential(nn.Linear(4, 6), *middle, nn.ReLU(), nn.Linear(6, 3), *last)
 
 
-def check(stock, path, *inputs, patched=None, graph=None, tolerance=1e-4, **keywords):
+def check(stock, path, *inputs, **options):
     """A patched copy of `stock` takes `path`, and gives the same values and gradients."""
+    with expect_fallback(when=path == STOCK):
+        compare(stock, path, *inputs, **options)
+
+
+def compare(stock, path, *inputs, patched=None, graph=None, tolerance=1e-4, **keywords):
     patched = patched or patch(copy.deepcopy(stock))
     ours = inputs if graph is None else (inputs[0], graph, *inputs[2:])
     with operator_calls() as calls:
@@ -189,6 +195,7 @@ def test_the_path_is_decided_at_each_call(device, inputs):
     check(stock, AGGREGATION, *inputs, patched=patched)
 
 
+@expect_fallback()
 def test_an_explainer_finds_the_same_mask():
     model, x, edges = pyg.GIN(4, 4, 2), torch.randn(9, 4), random_edges(9, 9, 30)
     task = {"mode": "regression", "task_level": "node"}
@@ -208,13 +215,15 @@ def test_torchscript_gets_stock_code(how, gine):
     inputs = torch.randn(9, 4), random_edges(9, 9, 30), *[torch.randn(30, 4)] * gine
     expected = layer(*inputs)
     patch(layer)
-    module = torch.jit.script(layer) if how == "script" else torch.jit.trace(layer, inputs)
+    with expect_fallback(when=how == "trace"):  # a script runs no Python
+        module = torch.jit.script(layer) if how == "script" else torch.jit.trace(layer, inputs)
     torch.jit.save(module, io.BytesIO())
     assert "fused_ops::" not in str(module.inlined_graph)
     torch.testing.assert_close(module(*inputs), expected)
     assert explain(layer, *inputs)[0].path == AGGREGATION
 
 
+@expect_fallback()
 def test_onnx_export_gets_stock_code(monkeypatch):
     monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
     layer, inputs = patch(pyg.GINConv(mlp())), (torch.randn(9, 4), random_edges(9, 9, 30))

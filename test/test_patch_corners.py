@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from fallbacks import expect_fallback
 from samples import operator_calls, random_edges
 from test_patch import AGGREGATION, STOCK, check, mlp
 from torch import nn
@@ -46,7 +47,9 @@ def test_a_sparse_adj_t_follows_aggr_and_exports():
         (torch.randn(9, 4), torch.randn(9, 9).relu().to_sparse_csr()),
     )
     ours, _ = both(layer)
-    torch.testing.assert_close(torch.export.export(ours, inputs).module()(*inputs), layer(*inputs))
+    with expect_fallback():
+        program = torch.export.export(ours, inputs)
+    torch.testing.assert_close(program.module()(*inputs), layer(*inputs))
     layer.aggr = "mean"
     check(layer, STOCK, *inputs)
 

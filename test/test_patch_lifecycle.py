@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from expecttest import assert_expected_inline
+from fallbacks import expect_fallback
 from samples import operator_calls, random_edges, run_python
 from torch import nn
 
@@ -117,11 +118,13 @@ def test_heterogeneous_models(device, how):
         return model
 
     patched = build(*((patch, keep) if how == "patch, to_hetero" else (keep, patch))).to(device)
-    torch.testing.assert_close(patched(x, edges), build(keep, keep).to(device)(x, edges))
-    paths = {row.path for row in explain(patched, x, edges)}
+    with expect_fallback(when=how == "bases"):
+        torch.testing.assert_close(patched(x, edges), build(keep, keep).to(device)(x, edges))
+        paths = {row.path for row in explain(patched, x, edges)}
     assert paths == {"stock" if how == "bases" else "fused aggregation"}
 
 
+@expect_fallback()
 def test_explain_prints_a_table():
     model = pyg.Sequential(
         "x, edges",

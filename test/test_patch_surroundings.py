@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from fallbacks import expect_fallback
 from samples import operator_calls, random_edges, run_python
 from torch import nn
 from torch.nn.utils import parametrize
@@ -43,7 +44,11 @@ def test_a_method_replaced_on_its_class(monkeypatch, owner, name, compiled):
     ours, before = patch(copy.deepcopy(stock)), stock(*SMALL)
     assert explain(ours, *SMALL)[0].path == "fused layer"
     monkeypatch.setattr(owner, name, doubling(getattr(owner, name)))
-    out = (torch.compile(ours, backend="eager") if compiled else ours)(*SMALL)
+    # Under the compiler only the layer's own forward is fused, and eagerly its messages too.
+    in_the_layer = compiled and owner is pyg.GINConv
+    in_the_sum = name in ("propagate", "message", "aggregate") or issubclass(owner, pyg.Aggregation)
+    with expect_fallback(when=in_the_layer or in_the_sum):
+        out = (torch.compile(ours, backend="eager") if compiled else ours)(*SMALL)
     torch.testing.assert_close(out, stock(*SMALL))
     assert (out[1:] > before[1:]).all()
 
@@ -70,9 +75,10 @@ def test_a_method_wrapped_on_the_instance(name, wrapped_first):
     layer = pyg.GINConv(nn.Identity())
     setattr(layer, name, doubling(getattr(layer if wrapped_first else patch(layer), name)))
     path = "fused aggregation" if name == "forward" else "stock"
-    assert [row.path for row in explain(patch(layer), *SMALL)] == [path]
     expected = [2, 22, 440] if name == "forward" else [1, 12, 340]
-    assert layer(*SMALL).flatten().tolist() == expected
+    with expect_fallback(when=path == "stock"):
+        assert [row.path for row in explain(patch(layer), *SMALL)] == [path]
+        assert layer(*SMALL).flatten().tolist() == expected
     with operator_calls() as calls:
         assert unpatch(layer)(*SMALL).flatten().tolist() == expected
     assert not calls
@@ -133,7 +139,7 @@ def test_eps_written_before_the_backward_pass(device):
 def test_the_edge_network_of_gine_runs_once(rows, path):
     layer = patch(pyg.GINEConv(nn.Linear(1, 1), edge_dim=2))
     for _ in range(2):
-        with torch.autograd.profiler.profile() as profile:
+        with torch.autograd.profiler.profile() as profile, expect_fallback(when=path == "stock"):
             assert explain(layer, *SMALL, torch.ones(rows, 2))[0].path == path
         assert [it.name for it in profile.function_events].count("aten::linear") == 2
         layer.lin.register_forward_hook(lambda *_: None)

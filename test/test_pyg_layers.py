@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from fallbacks import expect_fallback
 from samples import operator_calls, random_edges
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -85,21 +86,28 @@ def test_the_table_has_every_layer():
     assert names - NEED_OTHER_PACKAGES <= LAYERS.keys()
 
 
-@pytest.mark.parametrize("name", [it for it in LAYERS if hasattr(pyg, it)])
-def test_patched_against_stock(device, name):
+SHIPPED = [name for name in LAYERS if hasattr(pyg, name)]
+
+
+def layer_and_inputs(name, device):
     def floats(*shape):
         return torch.rand(shape, device=device).requires_grad_()
 
-    if (name, device) == ("MeshCNNConv", "cuda"):
-        pytest.skip("PyG makes this layer's messages on the CPU")
-    message, arguments, signature = LAYERS[name]
+    _, arguments, signature = LAYERS[name]
     x, edges = floats(N, F), random_edges(N, N, E, device)
     given = {"x": x, "edges": edges, "weight": floats(E), "attr": floats(E, F), "pos": floats(N, 3)}
     given |= {"stacked": floats(N, 2, F), "types": edges[0] % 2, "kinds": edges.new_zeros(N)}
     given |= {"x_dict": {"a": x}, "edges_dict": {METADATA[1][0]: edges}}
     given["mesh"] = torch.stack([torch.randint(N, (4 * N,)), torch.arange(4 * N) // 4]).to(device)
-    inputs = [given[it] for it in signature.split()]
-    stock = getattr(pyg, name)(*copy.deepcopy(arguments)).to(device).eval()
+    layer = getattr(pyg, name)(*copy.deepcopy(arguments)).to(device).eval()
+    return layer, [given[key] for key in signature.split()]
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_patched_against_stock(device, name):
+    if (name, device) == ("MeshCNNConv", "cuda"):
+        pytest.skip("PyG makes this layer's messages on the CPU")
+    message, (stock, inputs) = LAYERS[name][0], layer_and_inputs(name, device)
     ours = patch(copy.deepcopy(stock))
 
     def results(layer):
@@ -109,8 +117,32 @@ def test_patched_against_stock(device, name):
             return [out]
         return out, torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
 
-    with operator_calls() as calls:
+    with operator_calls() as calls, expect_fallback(when=not message):
         torch.testing.assert_close(results(ours), results(stock), rtol=1e-4, atol=1e-4)
+        rows = explain(ours, *inputs)
     path = "fused aggregation" if message else "stock"
-    assert {(row.path, row.message) for row in explain(ours, *inputs)} == {(path, message)}
+    assert {(row.path, row.message) for row in rows} == {(path, message)}
     assert bool(calls["aggregate"]) == bool(message)
+
+
+class Caller(nn.Module):
+    """TorchScript chooses among a layer's overloads of `forward` only where it is called."""
+
+    def __init__(self, layer, inputs):
+        super().__init__()
+        self.layer, self.inputs = layer, tuple(inputs)
+
+    def forward(self):
+        return self.layer(*self.inputs)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_layer_that_scripts_still_does(name):
+    stock, inputs = layer_and_inputs(name, "cpu")
+    ours = patch(copy.deepcopy(stock))
+    try:
+        expected = torch.jit.script(Caller(stock, inputs))()
+    except Exception:
+        assert name not in ("GCNConv", "GCN2Conv", "SGConv", "SSGConv", "FAConv", "TransformerConv")
+        pytest.skip("PyG's own layer does not script")
+    torch.testing.assert_close(torch.jit.script(Caller(ours, inputs))(), expected)

@@ -162,7 +162,7 @@ def _whole_network(
         return "it is more than Linear, ReLU, Linear in inference"
     mlp, norms = found
     parameters = *mlp.first[:2], *mlp.second[:2]
-    for kept in {it.dtype for it in parameters if it is not None}:
+    for kept in {parameter.dtype for parameter in parameters if parameter is not None}:
         if autocast_dtype(x, kept) != dtype:
             return "its dtype is not that of the features"
     reason = _why_not_whole(plan.nodes, mlp, dtype)

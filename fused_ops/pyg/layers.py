@@ -6,7 +6,7 @@ Pickled models refer to `GINConv`, `GINEConv` and `new_patched` here, so these m
 import functools
 import types
 from collections.abc import Callable
-from typing import ClassVar, SupportsIndex
+from typing import TYPE_CHECKING, ClassVar, SupportsIndex
 
 import torch
 import torch_geometric.nn as pyg
@@ -49,7 +49,9 @@ def _propagate_if_patched(
 
 
 class Patched:
-    stock_class: ClassVar[type[pyg.MessagePassing]]
+    # TorchScript reads the annotations of the first base that has any, which must be the layer's.
+    if TYPE_CHECKING:
+        stock_class: ClassVar[type[pyg.MessagePassing]]
     propagate = _Propagate()
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
@@ -66,8 +68,8 @@ class _AnyLayer(Patched):
             return call(*args, **kwargs)
         record_call(self, "it does not pass messages")
         # Edges that the layer builds for itself die with the call; their sort is for the next.
-        given = (it for it in (*args, *kwargs.values()) if isinstance(it, Tensor))
-        token = sharing.origin.set(next((it for it in given if _is_edge_index(it)), None))
+        given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        token = sharing.origin.set(next(filter(_is_edge_index, given), None))
         try:
             return call(*args, **kwargs)
         finally:
@@ -132,6 +134,7 @@ class GINEConv(Patched, pyg.GINEConv):
         return pyg.GINEConv.forward(self, x, edge_index, edge_attr, size)
 
 
+_ORIGIN = "__module__", "__firstlineno__", "__doc__"
 # It grows with each class that is patched.
 FUSED: dict[type, type] = {pyg.GINConv: GINConv, pyg.GINEConv: GINEConv}
 
@@ -142,7 +145,9 @@ def patched_class(kind: type) -> type:
     if issubclass(kind, Patched) or not issubclass(kind, pyg.MessagePassing):
         return kind
     if kind not in FUSED:
-        namespace = {"stock_class": kind, "__module__": __name__, "__doc__": kind.__doc__}
+        # TorchScript finds a layer's overloads of `forward` in the source that these lead to.
+        origin = {name: vars(kind)[name] for name in _ORIGIN if name in vars(kind)}
+        namespace = {"stock_class": kind, "__qualname__": kind.__qualname__, **origin}
         FUSED[kind] = type(kind.__name__, (_AnyLayer, kind), namespace)
     return FUSED[kind]
 

@@ -38,6 +38,7 @@ class Step:
     dtype: torch.dtype
     real: Tensor | None = None
     lazy: "weakref.ref[Lazy] | None" = None
+    link: "weakref.ref[dispatcher.Context] | None" = None  # its node in autograd's graph
 
     def __init__(
         self, function: Function, parent: "Step | Tensor", operand: Tensor | None, message: Message
@@ -50,6 +51,18 @@ class Step:
         if isinstance(parent, Step):
             parent = parent.real if reuse and parent.real is not None else parent.compute(False)
         return self.function(parent, *self.operands)  # type: ignore[return-value]
+
+    def is_held(self) -> bool:
+        """Whether anything still refers to its lazy value, or to that value's gradient."""
+        return any(held is not None and held() is not None for held in (self.lazy, self.link))
+
+    def save_for_link(self) -> None:
+        """Gives a link that is in use copies of its inputs, which no later write can reach."""
+        link, self.link = self.link and self.link(), None
+        if link is not None:
+            parent = self.parent.real if isinstance(self.parent, Step) else self.parent
+            assert parent is not None
+            vars(link)["inputs"] = [tensor.clone() for tensor in (parent, *self.operands)]
 
 
 class Tape:
@@ -64,12 +77,11 @@ class Tape:
 
     def play(self, message: Callable[[Tensor], Tensor]) -> Step | Tensor:
         """The step that `message` returns, if nothing but that ever needed a real value."""
-        index = self.index
-        gather = Step(lambda x: x.index_select(-2, index), self.x, None, Message())
+        gather = Step(_gather, self.x, self.index, Message())
         out = message(self._wrap(gather, self.x, self.x.dtype))
         result = out.step if isinstance(out, Lazy) and out.tape is self else out
         del out
-        if self.is_real or any(it.lazy and it.lazy() is not None for it in self._steps):
+        if self.is_real or any(step.is_held() for step in self._steps):
             self.realise()
             return result.real if isinstance(result, Step) and result.real is not None else result
         self._check_versions()
@@ -109,15 +121,10 @@ class Tape:
         self.is_real = True
         with torch.set_grad_enabled(self._grad_mode), self._saving_as_at_first():
             for step in self._steps:
-                is_new = step.real is None
-                real = step.real = step.compute(reuse=True) if step.real is None else step.real
-                if step.lazy is not None and (lazy := step.lazy()) is not None:
-                    step.lazy = None
-                    # Later steps must build on the very tensor that the user may hold.
-                    if not _become(lazy, real if is_new else real.view_as(real)):
-                        step.lazy = weakref.ref(lazy)
-                    elif is_new:
-                        step.real = lazy
+                _realise(step)
+            # Only now have the links died that nothing but a lazy value held.
+            for step in self._steps:
+                step.save_for_link()
 
     def _wrap(self, step: Step, parent: Tensor, dtype: torch.dtype) -> "Lazy":
         def make() -> Lazy:
@@ -145,6 +152,22 @@ class Tape:
             )
 
 
+def _gather(x: Tensor, index: Tensor) -> Tensor:
+    return x.index_select(-2, index)
+
+
+def _realise(step: Step) -> None:
+    is_new = step.real is None
+    real = step.real = step.compute(reuse=True) if step.real is None else step.real
+    if step.lazy is not None and (lazy := step.lazy()) is not None:
+        step.lazy = None
+        # Later steps must build on the very tensor that the user may hold.
+        if not _become(lazy, real if is_new else real.view_as(real)):
+            step.lazy = weakref.ref(lazy)
+        elif is_new:
+            step.real = lazy
+
+
 class _Link(dispatcher.Function):
     """Ties a lazy value into autograd's graph, for a custom Function that takes it unannounced."""
 
@@ -152,14 +175,20 @@ class _Link(dispatcher.Function):
     def forward(
         ctx: dispatcher.Context, make: Callable[[], Tensor], step: Step, *_: Tensor
     ) -> Tensor:
-        vars(ctx)["step"] = step
+        vars(ctx)["function"], step.link = step.function, weakref.ref(ctx)
         return make()
 
     @staticmethod
     def backward(ctx: dispatcher.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        step = vars(ctx)["step"]
-        parent = step.parent.compute(False) if isinstance(step.parent, Step) else step.parent
-        return None, None, *torch.func.vjp(step.function, parent, *step.operands)[1](grad)
+        function, (parent, *operands) = vars(ctx)["function"], vars(ctx)["inputs"]
+        if function is _gather:
+            return None, None, torch.zeros_like(parent).index_add(-2, operands[0], grad), None
+        if function is torch.relu:
+            return None, None, grad.masked_fill(parent <= 0, 0)
+        # Autograd sums each gradient to its input's shape, and casts it.
+        if function is torch.mul:
+            return None, None, grad * operands[0], grad * parent
+        return None, None, grad, grad
 
 
 class Lazy(Tensor):
@@ -197,7 +226,7 @@ class Lazy(Tensor):
     ) -> object:
         """C++ callers arrive here, below autograd, so they must not decide what is recorded."""
         with dispatcher.above_autograd():
-            _torch.pytree.tree_map_only(Lazy, lambda it: it.tape.realise(), (args, kwargs))
+            _torch.pytree.tree_map_only(Lazy, lambda lazy: lazy.tape.realise(), (args, kwargs))
         return _call_with_real(function, args, kwargs)
 
 

@@ -114,7 +114,7 @@ def _fits(norm: nn.BatchNorm1d, x: Tensor, least: int) -> bool:
     if not _torch.is_ordinary(x) or x.dim() != 2 or x.numel() < least:
         return False
     vectors = {name: nn_modules.tensor(norm, name) for name in _NORM_PARTS[:-1]}
-    ordinary = all(it is None or _torch.is_ordinary(it) for it in vectors.values())
+    ordinary = all(each is None or _torch.is_ordinary(each) for each in vectors.values())
     return ordinary and check_batch(x, None, **vectors) is None
 
 
@@ -167,8 +167,10 @@ def _parts_of_mlp(mlp: pyg.MLP) -> list[Part] | None:
 _CONTAINERS: dict[type | None, Callable[..., Sequence[Part] | None]] = {
     nn.Sequential: nn_modules.children,
     nn.Identity: lambda _: [],
-    nn.Dropout: lambda it: None if it.training and it.p > 0 else [],
-    pyg.BatchNorm: lambda it: None if it.allow_single_element and it.training else [it.module],
+    nn.Dropout: lambda step: None if step.training and step.p > 0 else [],
+    pyg.BatchNorm: lambda step: (
+        None if step.allow_single_element and step.training else [step.module]
+    ),
     pyg.MLP: _parts_of_mlp,
 }
 _KNOWN = {*_CONTAINERS, *_LINEARS, nn.ReLU, nn.BatchNorm1d}

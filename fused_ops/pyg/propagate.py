@@ -40,8 +40,9 @@ def propagate(
     tapes: list[Tape] = []
 
     def message(**arguments: object) -> Step | Tensor:
-        name = next((name for name, it in arguments.items() if isinstance(it, _Gather)), None)
+        name = next((name for name, value in arguments.items() if type(value) is _Gather), None)
         if name is None:
+            record(layer, "stock", "it gathers no tensor")
             return layer.message(**arguments)
         gather = cast("_Gather", arguments[name])
         if refusal := check_x(layer, gather.x):
