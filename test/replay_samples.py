@@ -15,8 +15,8 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GINConv, MessagePassing, global_add_pool, global_mean_pool
 
 import fused_ops
-from fused_ops.replay import cuda_graphs
-from fused_ops.replay.recording import Bundle
+from fused_ops.replay.record import cuda_graphs
+from fused_ops.replay.record.recording import Bundle
 
 WIDTH, ATOMS, BONDS = 8, (7, 3, 4), (3, 2)
 

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torch
 
 from fused_ops._torch import capturing, tracers
-from fused_ops.replay import cuda_graphs
-from fused_ops.replay.arguments import Arguments
-from fused_ops.replay.observation import Observation
-from fused_ops.replay.observer import users_line
-from fused_ops.replay.program import Sizes
-from fused_ops.replay.trace import Function, Trace, Unreplayable
-from fused_ops.replay.variant import Variant, keeps_changing
-from fused_ops.replay.varying import difference
-from fused_ops.replay.watch import Watch
+from fused_ops.replay.guard.arguments import Arguments
+from fused_ops.replay.guard.variant import Variant, keeps_changing
+from fused_ops.replay.guard.watch import Watch
+from fused_ops.replay.observe.observation import Observation
+from fused_ops.replay.observe.observer import users_line
+from fused_ops.replay.observe.varying import difference
+from fused_ops.replay.pad.program import Sizes
+from fused_ops.replay.record import cuda_graphs
+from fused_ops.replay.trace import Function, GraphBreak, Trace
 
 bypassed = contextvars.ContextVar("bypassed", default=False)
 _MOST_VARIANTS, _MOST_NOTES, _MOST_TRACES = 8, 16, 6
@@ -27,7 +27,7 @@ _MOST_VARIANTS, _MOST_NOTES, _MOST_TRACES = 8, 16, 6
 _PATIENCE, _PERIOD = 8, 512
 # Observing or recording costs as much as many eager calls, so only replays earn the right to more.
 _CREDIT, _EARNED = 64, 1 / 128
-_ON_THE_CPU = Unreplayable("nothing is replayed on the CPU", "")
+_ON_THE_CPU = GraphBreak("nothing is replayed on the CPU", "")
 
 
 class _Note(NamedTuple):
@@ -36,7 +36,7 @@ class _Note(NamedTuple):
     key: Hashable
     watch: Watch
     traces: list[Trace]
-    obstacle: Unreplayable | None
+    obstacle: GraphBreak | None
 
 
 class Replayer:
@@ -47,7 +47,7 @@ class Replayer:
         self._arenas: dict[torch.device, cuda_graphs.Arena] = {}
         self._fruitless, self._credit = 0, float(_CREDIT)
         cause = "its plain arguments, or the number of graphs, keep changing"
-        self._miss = Unreplayable(cause, "pass tensors, and batches of one number of graphs")
+        self._miss = GraphBreak(cause, "pass tensors, and batches of one number of graphs")
 
     def __call__(
         self, function: Function, args: tuple[object, ...], kwargs: dict[str, object]
@@ -63,16 +63,16 @@ class Replayer:
         try:
             cuda_graphs.require_usable(device)
             if (interloper := capturing.interloper()) is not None:
-                raise Unreplayable(f"it is called under {interloper}", "call it without that")
+                raise GraphBreak(f"it is called under {interloper}", "call it without that")
             miss = None
             for at, (its_key, variant) in enumerate(self.variants):
                 if its_key == key:
-                    if not isinstance(counts := variant.admit(arguments), Unreplayable):
+                    if not isinstance(counts := variant.admit(arguments), GraphBreak):
                         self.variants.insert(0, self.variants.pop(at))
                         return self._replay(key, variant, arguments, counts)
                     miss = miss or counts
             notes = self._notes_for(key, miss)
-        except Unreplayable as obstacle:
+        except GraphBreak as obstacle:
             self._give_way(obstacle)
         else:
             return self._observe(function, arguments, key, device, notes)
@@ -88,12 +88,12 @@ class Replayer:
         bucket, device = variant.bucket_for(counts), variant.program.trace.device
         if bucket not in variant.recordings:
             self._notes_about(key)  # raises if a recording has failed before
-            self._spend(Unreplayable("its sizes keep growing", "use batches of similar sizes"))
+            self._spend(GraphBreak("its sizes keep growing", "use batches of similar sizes"))
             if device not in self._arenas:
                 self._arenas[device] = cuda_graphs.Arena(device)
             try:
                 variant.record(bucket, self._arenas[device])
-            except Unreplayable as obstacle:
+            except GraphBreak as obstacle:
                 # A copy has no traceback, which would keep the recording's memory.
                 self._notes.appendleft(_Note(key, variant.watch, [], copy.copy(obstacle)))
                 raise
@@ -114,11 +114,11 @@ class Replayer:
                     notes.append(note)
         return notes, outdated
 
-    def _notes_for(self, key: Hashable, miss: Unreplayable | None) -> list[_Note]:
+    def _notes_for(self, key: Hashable, miss: GraphBreak | None) -> list[_Note]:
         """Those that the call may be compared with. Raises unless it is worth observing."""
         notes, changed = self._notes_about(key)
         if sys.getprofile() is not None:
-            raise Unreplayable("it cannot be observed under a profiler", "start that later")
+            raise GraphBreak("it cannot be observed under a profiler", "start that later")
         self._fruitless += 1
         if (self._fruitless - 1) % _PERIOD >= _PATIENCE:
             raise copy.copy(self._miss)
@@ -128,7 +128,7 @@ class Replayer:
         self._miss = miss or self._miss
         return notes
 
-    def _spend(self, otherwise: Unreplayable) -> None:
+    def _spend(self, otherwise: GraphBreak) -> None:
         if self._credit < 1:
             raise copy.copy(otherwise)
         self._credit -= 1
@@ -155,7 +155,7 @@ class Replayer:
         if len(traces) > 1:
             try:
                 self.variants.insert(0, (key, Variant(observation, traces)))
-            except Unreplayable as found:
+            except GraphBreak as found:
                 obstacle = copy.copy(found)
             else:
                 del self.variants[_MOST_VARIANTS:]
@@ -166,7 +166,7 @@ class Replayer:
             self._give_way(obstacle)
         return observation.result
 
-    def _give_way(self, obstacle: Unreplayable) -> None:
+    def _give_way(self, obstacle: GraphBreak) -> None:
         cause, remedy = obstacle.args
         if not remedy:  # nor is there anything to warn of
             self.eager_calls[cause] += 1

@@ -18,7 +18,7 @@ class Line(NamedTuple):
     number: int
 
 
-class Unreplayable(Exception):
+class GraphBreak(Exception):
     """Why a call runs eagerly. It never reaches the user but as a warning."""
 
     def __init__(self, cause: str, remedy: str, line: Line | None = None) -> None:
@@ -39,7 +39,21 @@ class Dim:
         return f"n{self.index}"
 
 
-DERIVED = Dim(-1)  # it varies, but no argument has it
+@dataclasses.dataclass(frozen=True, repr=False)
+class Selected(Dim):
+    """The number of true entries in `mask`, which only the device knows."""
+
+    mask: "Value"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Joined(Dim):
+    """The length of a concatenation of `parts`, at least one of which varies."""
+
+    parts: tuple[int | Dim, ...]
+
+
+DERIVED = Dim(-1)  # varies in a way that we do not follow, as the length of a sort's result does
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,11 +137,11 @@ class Call(NamedTuple):
             return self._replace(args=(*self.args[:place], value, *self.args[place + 1 :]))
         return self._replace(kwargs={**self.kwargs, name: value})
 
-    def refusal(self, cause: str, remedy: str = OUTSIDE) -> Unreplayable:
-        return Unreplayable(f"`{self.name}` {cause}", remedy, self.line)
+    def graph_break(self, cause: str, remedy: str = OUTSIDE) -> GraphBreak:
+        return GraphBreak(f"`{self.name}` {cause}", remedy, self.line)
 
-    def no_rule(self, remedy: str = OUTSIDE) -> Unreplayable:
-        return self.refusal("has no rule for padding with these arguments", remedy)
+    def no_rule(self, remedy: str = OUTSIDE) -> GraphBreak:
+        return self.graph_break("has no rule for padding with these arguments", remedy)
 
 
 class Fact(NamedTuple):

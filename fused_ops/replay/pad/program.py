@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from fused_ops import _torch
-from fused_ops.replay import constants, index_rules, optimizers, rules
-from fused_ops.replay.fusion import fuse
-from fused_ops.replay.names import DROPPABLE
-from fused_ops.replay.padding import Padder
+from fused_ops.replay.fuse import constants
+from fused_ops.replay.fuse.patterns import fuse
+from fused_ops.replay.observe.names import DROPPABLE
+from fused_ops.replay.pad import index_rules, rules
+from fused_ops.replay.pad.padder import Padder
+from fused_ops.replay.record import optimizers
 from fused_ops.replay.trace import (
     Call,
     Dim,
+    GraphBreak,
     Modes,
     Trace,
-    Unreplayable,
     Value,
     dims_in,
     evaluate,
@@ -32,7 +34,7 @@ _LEAST = 2  # torch treats sizes of 0 and 1 apart: they broadcast, and batch nor
 
 class Program:
     def __init__(self, trace: Trace) -> None:
-        """Of a trace that has its dims. Raises `Unreplayable`."""
+        """Of a trace that has its dims. Raises `GraphBreak`."""
         self.trace, self.is_step = trace, trace.is_step()
         self.results = values_in(_torch.pytree.tree_leaves(trace.result))
         self.is_differentiable = not self.is_step and any(it.requires_grad for it in self.results)
@@ -106,27 +108,29 @@ class Program:
         for call in self.calls:
             written = {it.memory for it in call.writes}
             if written & inputs:
-                raise call.refusal("writes to an argument", "write to a clone")
+                raise call.graph_break("writes to an argument", "write to a clone")
             if call.name == "set_data":
-                raise call.refusal("replaces a tensor's storage", "use `copy_`")
+                raise call.graph_break("replaces a tensor's storage", "use `copy_`")
             # A backward pass may have to repeat the forward one, which must then find the same.
             if written & state and self.is_differentiable and "batch_norm" not in call.name:
-                raise call.refusal("writes to the model's state", "capture the whole step instead")
+                raise call.graph_break(
+                    "writes to the model's state", "capture the whole step instead"
+                )
             if call.name in index_rules.SORTS and any(map(Value.padded_axes, call.results)):
-                raise call.refusal("makes a Graph whose size varies", "make it before the call")
+                raise call.graph_break("makes a Graph whose size varies", "make it before the call")
         if any(it.device != trace.device for it in self.results):
-            raise Unreplayable("it returns a tensor on the host", "make that outside the call")
+            raise GraphBreak("it returns a tensor on the host", "make that outside the call")
         if any(it.requires_grad != value.requires_grad for value, it in trace.state.items()):
-            raise Unreplayable("it leaves a tensor's requires_grad changed", "change that outside")
+            raise GraphBreak("it leaves a tensor's requires_grad changed", "change that outside")
         if self.is_step and self._returns_a_graph():
             cause = "it deals with gradients, and also returns a tensor that may need its own"
-            raise Unreplayable(cause, "detach that tensor, or capture the model instead")
+            raise GraphBreak(cause, "detach that tensor, or capture the model instead")
         reaches_out = any(it.requires_grad for it in trace.inputs) or not all(
             it.is_leaf for it in trace.state.values()
         )
         if self.is_step and reaches_out:
             cause = "its backward pass reaches an argument, or a tensor that was computed outside"
-            raise Unreplayable(cause, "detach that tensor")
+            raise GraphBreak(cause, "detach that tensor")
 
     def _returns_a_graph(self) -> bool:
         """A result that a backward pass has been through has none, so it may come detached."""
@@ -170,14 +174,14 @@ class Program:
             with _under(call.modes, self.trace.device):
                 made = tensors_in(call.function(*args, **kwargs))
         except Exception as error:
-            raise call.refusal(f"could not be recorded ({first_line(error)})") from error
+            raise call.graph_break(f"could not be recorded ({first_line(error)})") from error
         if len(made) < len(call.results):
-            raise call.refusal("gives no tensor when it is recorded")
+            raise call.graph_break("gives no tensor when it is recorded")
         for value, tensor in zip(call.results, made, strict=False):
             tensors[value], was_observed = tensor, value.index < len(self.trace.shapes)
             expected = value.dtype, value.device, padded_shape(value, capacities)
             if was_observed and (tensor.dtype, tensor.device, tensor.shape) != expected:
-                raise call.refusal("gives another kind of tensor when it is padded")
+                raise call.graph_break("gives another kind of tensor when it is padded")
 
 
 def padded_shape(value: Value, sizes: Sizes) -> tuple[int, ...]:

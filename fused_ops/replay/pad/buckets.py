@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from fused_ops.replay.padding import SPARE
+from fused_ops.replay.pad.padder import SPARE
 
 Bucket = tuple[int, ...]  # a size for each dim
 MOST = 6  # for one program

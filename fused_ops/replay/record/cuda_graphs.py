@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fused_ops._library import check_gpu
 from fused_ops._torch import capturing
-from fused_ops.replay.trace import Unreplayable
+from fused_ops.replay.trace import GraphBreak
 
 Made = TypeVar("Made")
 _one_at_a_time = threading.Lock()
@@ -37,9 +37,9 @@ def device_for(tensors: Iterable[Tensor]) -> torch.device | None:
 
 def require_usable(device: torch.device) -> None:
     if (refusal := check_gpu(device.index)) is not None:
-        raise Unreplayable(refusal.reason.rstrip("."), "use another GPU, or mend the installation")
+        raise GraphBreak(refusal.reason.rstrip("."), "use another GPU, or mend the installation")
     if torch.cuda.is_current_stream_capturing():
-        raise Unreplayable("it is called while a CUDA graph is recorded", "use one or the other")
+        raise GraphBreak("it is called while a CUDA graph is recorded", "use one or the other")
 
 
 def generator(device: torch.device) -> torch.Generator:

@@ -10,7 +10,7 @@ from fused_ops._torch import dispatcher
 from fused_ops.ops.col_sum import col_sum
 from fused_ops.ops.lookup import Lookup
 from fused_ops.ops.operator import OPERATORS, Operator, accumulator
-from fused_ops.replay.names import name_of
+from fused_ops.replay.observe.names import name_of
 from fused_ops.replay.trace import Call
 
 _KINDS = {name_of(it.op): it for it in OPERATORS}

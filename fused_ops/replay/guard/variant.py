@@ -8,25 +8,25 @@ from torch import Tensor
 
 from fused_ops import _torch
 from fused_ops._torch import capturing
-from fused_ops.replay import buckets
-from fused_ops.replay.arguments import Arguments
-from fused_ops.replay.cuda_graphs import Arena
-from fused_ops.replay.differentiable import DifferentiableRecording
-from fused_ops.replay.observation import Observation
-from fused_ops.replay.places import is_same
-from fused_ops.replay.program import Program, Sizes, first_line
-from fused_ops.replay.recording import Recording, WholeRecording
-from fused_ops.replay.trace import OUTSIDE, Dim, Trace, Unreplayable, Value, evaluate
-from fused_ops.replay.varying import with_dims
+from fused_ops.replay.guard.arguments import Arguments
+from fused_ops.replay.guard.places import is_same
+from fused_ops.replay.observe.observation import Observation
+from fused_ops.replay.observe.varying import with_dims
+from fused_ops.replay.pad import buckets
+from fused_ops.replay.pad.program import Program, Sizes, first_line
+from fused_ops.replay.record.cuda_graphs import Arena
+from fused_ops.replay.record.differentiable import DifferentiableRecording
+from fused_ops.replay.record.recording import Recording, WholeRecording
+from fused_ops.replay.trace import OUTSIDE, Dim, GraphBreak, Trace, Value, evaluate
 
 _requires_grad = operator.attrgetter("requires_grad")
 
 
 class Variant:
     def __init__(self, last: Observation, traces: Sequence[Trace]) -> None:
-        """Raises `Unreplayable`."""
+        """Raises `GraphBreak`."""
         if (changed := last.watch.change()) is not None:
-            raise Unreplayable(f"it changes `{changed}`", OUTSIDE)
+            raise GraphBreak(f"it changes `{changed}`", OUTSIDE)
         self.watch, self._attributes, self._pinned = last.watch, last.attributes, last.pinned
         self.program = program = Program(trace := with_dims(traces))
         self.recordings: dict[buckets.Bucket, Recording] = {}
@@ -50,22 +50,22 @@ class Variant:
     def _storage_now(self) -> tuple[list[int], list[bool]]:
         return [*map(Tensor.data_ptr, self.held)], [*map(_requires_grad, self.held)]
 
-    def admit(self, arguments: Arguments) -> Sizes | Unreplayable:
+    def admit(self, arguments: Arguments) -> Sizes | GraphBreak:
         """The batch's sizes, or what keeps the call from being replayed."""
         if (changed := self._change(arguments)) is not None:
             return keeps_changing(changed)
         if capturing.any_has_hooks(self._parameters):
-            raise Unreplayable("a parameter has a hook", "capture the model instead")
+            raise GraphBreak("a parameter has a hook", "capture the model instead")
         sizes = [size for it in arguments.tensors for size in it.shape]
         counts = {dim: sizes[at] for dim, at in self._places.items()}
         if sizes != [counts[it] if isinstance(it, Dim) else it for it in self._sizes]:
-            return Unreplayable("its shapes keep changing", "vary the numbers of rows alone")
+            return GraphBreak("its shapes keep changing", "vary the numbers of rows alone")
         if any(counts[dim] < least for dim, least in self.program.dims.items()):
-            raise Unreplayable("a batch has too few rows or edges", "use larger ones")
+            raise GraphBreak("a batch has too few rows or edges", "use larger ones")
         for formula, outcome, line in self._facts:
             if type(outcome)(_value_of(formula, arguments, counts)) != outcome:  # type: ignore[call-arg]
                 cause = "it depends on a size or a number that keeps changing"
-                return Unreplayable(cause, "decide with `torch.where`", line)
+                return GraphBreak(cause, "decide with `torch.where`", line)
         return counts
 
     def _change(self, arguments: Arguments) -> str | None:
@@ -86,7 +86,7 @@ class Variant:
         return buckets.choose([counts[it] for it in self.program.dims], self.recordings)
 
     def record(self, bucket: buckets.Bucket, arena: Arena) -> None:
-        """Raises `Unreplayable`."""
+        """Raises `GraphBreak`."""
         if len(self.recordings) >= buckets.MOST:
             del self.recordings[min(self.recordings, key=sum)]
         program = self.program
@@ -97,7 +97,7 @@ class Variant:
                 self.recordings[bucket] = kind(program, capacities, arena)
         except RuntimeError as error:  # in the backward pass, or for want of memory
             cause = f"it could not be recorded ({first_line(error)})"
-            raise Unreplayable(cause, "leave it uncaptured") from error
+            raise GraphBreak(cause, "leave it uncaptured") from error
 
     def replay(self, bucket: buckets.Bucket, arguments: Arguments, counts: Sizes) -> object:
         inputs = [arguments.tensors[it.index] for it in self.program.inputs]
@@ -118,5 +118,5 @@ def _value_of(term: object, arguments: Arguments, counts: Sizes) -> object:
     )
 
 
-def keeps_changing(what: str) -> Unreplayable:
-    return Unreplayable(f"{what} keeps changing", "hold it in a tensor, and write that in place")
+def keeps_changing(what: str) -> GraphBreak:
+    return GraphBreak(f"{what} keeps changing", "hold it in a tensor, and write that in place")

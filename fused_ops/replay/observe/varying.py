@@ -9,15 +9,15 @@ import itertools
 from collections.abc import Sequence
 
 from fused_ops import _torch
-from fused_ops.replay.sizes import size_of
+from fused_ops.replay.observe.sizes import size_of
 from fused_ops.replay.trace import (
     DERIVED,
     Call,
     Dim,
     Fact,
     Formula,
+    GraphBreak,
     Trace,
-    Unreplayable,
     dims_in,
     map_given,
 )
@@ -25,25 +25,23 @@ from fused_ops.replay.trace import (
 _PLAIN_SIZES = "work sizes out from `x.size(0)` with + - * // %, or with tensors"
 
 
-def difference(old: Trace, new: Trace) -> Unreplayable | None:
+def difference(old: Trace, new: Trace) -> GraphBreak | None:
     """Why the two cannot be served by one recording."""
     for key, fact in new.data_facts.items():
         if key not in old.data_facts or old.data_facts[key].outcome != fact.outcome:
             cause = "it reads a number that differs from one batch to the next"
-            return Unreplayable(cause, "keep that number in a tensor", fact.line)
+            return GraphBreak(cause, "keep that number in a tensor", fact.line)
     for before, now in itertools.zip_longest(old.calls, new.calls):
         if before is None or now is None or not _are_alike(before, now):
             remedy = f"pass changing numbers as tensors, and {_PLAIN_SIZES}"
-            return (now or before).refusal("differs from one call to the next", remedy)
+            return (now or before).graph_break("differs from one call to the next", remedy)
     for before, (value, now) in zip(old.state.values(), new.state.items(), strict=False):
         if before is not now:
             cause = "takes a tensor that is new at each call, and was not made by torch's functions"
             user = next((it for it in new.calls if value in it.operands()), None)
-            return Unreplayable(f"it {cause}", "pass it as an argument", user and user.line)
+            return GraphBreak(f"it {cause}", "pass it as an argument", user and user.line)
     if _outline(old) != _outline(new):
-        return Unreplayable(
-            "its result differs in form from one call to the next", "return tensors"
-        )
+        return GraphBreak("its result differs in form from one call to the next", "return tensors")
     return None
 
 
@@ -75,7 +73,7 @@ def with_dims(traces: Sequence[Trace]) -> Trace:
         if used := set(dims_in(formula := _resolve(formula))):
             if DERIVED in used or not isinstance(outcome, bool):
                 cause = "a size that varies becomes a plain number, as in `len(x)` or `float(n)`"
-                raise Unreplayable(cause, _PLAIN_SIZES, line)
+                raise GraphBreak(cause, _PLAIN_SIZES, line)
             facts[repr(formula)] = Fact(formula, outcome, line)
     return dataclasses.replace(
         trace, values=[*trace.values], calls=calls, size_facts=facts, result=result

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import SupportsIndex
 
-from fused_ops.replay.names import words
+from fused_ops.replay.observe.names import words
 from fused_ops.replay.trace import Formula, Function, Value
 
 Note = Callable[[Formula, object], None]

@@ -12,8 +12,14 @@ from torch.nn import functional
 from fused_ops._checks import FLOATS, TYPE_NAMES
 from fused_ops.ops.batch_norm import BatchNorm, BatchNormEval
 from fused_ops.ops.pool import Pool
-from fused_ops.replay.lookback import Lookback
-from fused_ops.replay.ours import biased_linear, calling, fields, lookup_columns, with_fields
+from fused_ops.replay.fuse.lookback import Lookback
+from fused_ops.replay.fuse.operators import (
+    biased_linear,
+    calling,
+    fields,
+    lookup_columns,
+    with_fields,
+)
 from fused_ops.replay.trace import Call, Trace, Value, values_in
 
 Pattern = Callable[[Lookback, Call], Call | None]

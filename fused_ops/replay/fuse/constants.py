@@ -18,16 +18,16 @@ def fold(calls: Iterable[Call], trace: Trace, constants: dict[Value, Tensor]) ->
         operands, stays = call.operands(), all(it.device == device for it in call.results)
         if any(it.device != device and it not in constants for it in operands):
             cause = f"takes a tensor that is not on {device}"
-            raise call.refusal(cause, "move it there before the call")
+            raise call.graph_break(cause, "move it there before the call")
         if any(it.device == device for it in operands):
             if not stays:
-                raise call.refusal("waits for a result", "move the tensor outside the call")
+                raise call.graph_break("waits for a result", "move the tensor outside the call")
             yield call
         elif stays and not operands and not call.name.endswith("tensor"):
             yield call
         elif any(dims_in(call.given())):
             cause = "makes a tensor on the host from a size that varies"
-            raise call.refusal(cause, "pass `device=`, or use the size as it is")
+            raise call.graph_break(cause, "pass `device=`, or use the size as it is")
         else:
             call = substitute(call, constants)
             made = tensors_in(call.function(*call.args, **call.kwargs))

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fused_ops.replay.names import words
-from fused_ops.replay.padding import Padder
+from fused_ops.replay.observe.names import words
+from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.trace import (
     DERIVED,
     Call,
@@ -43,16 +43,16 @@ def apply(padder: Padder, call: Call) -> Call:
     if not any(dims_in((sizes, call.given()))):
         return call
     if DERIVED in sizes:
-        raise call.refusal("makes a size that varies, and is not that of any argument")
+        raise call.graph_break("makes a size that varies, and is not that of any argument")
     if call.name not in RULES:
-        raise call.refusal("has no rule for rows whose number varies")
+        raise call.graph_break("has no rule for rows whose number varies")
     if call.name not in _TAKE_SIZES and any(dims_in(call.given())):
-        raise call.refusal("takes a size that varies as a number", "make the size a tensor")
+        raise call.graph_break("takes a size that varies as a number", "make the size a tensor")
     return RULES[call.name](padder, call)
 
 
 def mixes_rows(call: Call) -> Exception:
-    return call.refusal("mixes rows whose number varies", "use a sum, a mean, a max or a pool")
+    return call.graph_break("mixes rows whose number varies", "use a sum, a mean, a max or a pool")
 
 
 @rule("t T mT transpose swapaxes permute movedim stack")
@@ -77,7 +77,7 @@ def _entry_by_entry(padder: Padder, call: Call) -> Call:
 @rule("add sub rsub mul eq ne lt le gt ge", takes_sizes=True)
 def _arithmetic(padder: Padder, call: Call) -> Call:
     if any(dims_in(call.kwargs)):
-        raise call.refusal("takes a size that varies as a keyword", "make the size a tensor")
+        raise call.graph_break("takes a size that varies as a keyword", "make the size a tensor")
     if any(dims_in(call.args)):
         dtype, device = call.results[0].dtype, padder.trace.device
         exact = dtype if dtype in (torch.float64, torch.int32) else torch.int64
@@ -108,7 +108,7 @@ def _not_always_finite(padder: Padder, call: Call) -> Call:
     if not call.writes or safe.args[0] is call.args[0]:
         return safe
     if "out" in call.kwargs:
-        raise call.refusal("has no rule for padding with `out`", "use its result instead")
+        raise call.graph_break("has no rule for padding with `out`", "use its result instead")
     (target,) = call.writes  # it has written the copy
     copy = padder.trace.new_value(target)
     padder.append(safe._replace(results=(copy,), writes=()))
@@ -118,7 +118,7 @@ def _not_always_finite(padder: Padder, call: Call) -> Call:
 @rule("one_hot")
 def _one_hot(padder: Padder, call: Call) -> Call:
     if call.get(1, "num_classes", -1) == -1:
-        raise call.refusal("waits for the largest class", "pass num_classes")
+        raise call.graph_break("waits for the largest class", "pass num_classes")
     return call.put(0, "tensor", padder.filled(call.tensor(0, "tensor"), 0))
 
 
@@ -287,7 +287,7 @@ def _loss(padder: Padder, call: Call) -> Call:
         raise call.no_rule("pass `reduction`")
     if "ignore_index" in options:
         if target.dtype is not torch.int64 or scores.padded_axes() != [0] or len(scores.shape) < 2:
-            raise call.refusal("has a rule for padding only with class indices", "pass those")
+            raise call.graph_break("has a rule for padding only with class indices", "pass those")
         return call.put(1, "target", padder.filled(target, options["ignore_index"]))
     if scores.shape != target.shape or (
         options.get("weight") is not None and "binary" not in call.name
@@ -305,5 +305,5 @@ def _loss(padder: Padder, call: Call) -> Call:
 @rule("backward autograd.grad")
 def _derivative(padder: Padder, call: Call) -> Call:
     if any(isinstance(it, Value) and it.padded_axes() for it in leaves(call.args[0])):
-        raise call.refusal("starts from rows whose number varies", "start from their sum")
+        raise call.graph_break("starts from rows whose number varies", "start from their sum")
     return call

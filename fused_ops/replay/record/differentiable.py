@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fused_ops._torch import capturing, dispatcher
-from fused_ops.replay import cuda_graphs
-from fused_ops.replay.program import Sizes
-from fused_ops.replay.recording import Bundle, Recording, live_part
+from fused_ops.replay.pad.program import Sizes
+from fused_ops.replay.record import cuda_graphs
+from fused_ops.replay.record.recording import Bundle, Recording, live_part
 from fused_ops.replay.trace import Value
 
 Grads = Sequence[Tensor | None]

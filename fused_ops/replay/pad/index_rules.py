@@ -6,9 +6,9 @@ import operator
 import torch
 from torch import Tensor
 
-from fused_ops.replay.ours import fields, with_fields
-from fused_ops.replay.padding import Padder
-from fused_ops.replay.rules import mixes_rows, rule
+from fused_ops.replay.fuse.operators import fields, with_fields
+from fused_ops.replay.pad.padder import Padder
+from fused_ops.replay.pad.rules import mixes_rows, rule
 from fused_ops.replay.trace import DERIVED, Call, Dim, Formula, Value, dims_in, values_in
 
 AGGREGATIONS = "fused_ops::aggregate", "fused_ops::aggregate_extreme", "fused_ops::gin_layer"
@@ -59,7 +59,7 @@ def _scatter(padder: Padder, call: Call) -> Call:
         _same_rows(call, source, index)
     size, is_padded = out.shape[axis], isinstance(source.shape[axis], Dim)
     if is_padded and not isinstance(size, Dim) and call.name == "scatter_reduce":
-        raise call.refusal(
+        raise call.graph_break(
             "has no spare row for padding", "use PyG's global pools or fused_ops.pool"
         )
     spare = Formula(operator.sub, (size, 1)) if is_padded and isinstance(size, Dim) else 0
@@ -93,12 +93,14 @@ def _subscript(padder: Padder, call: Call) -> Call:
         size, axis = x.shape[axis], axis + 1
         if isinstance(item, Value):
             if call.name == "setitem":
-                raise call.refusal("writes at a mask or at indices", "use masked_fill or index_add")
+                raise call.graph_break(
+                    "writes at a mask or at indices", "use masked_fill or index_add"
+                )
             items[place] = padder.gathering(item, size, wraps=True)
         elif item in (slice(None), slice(size), slice(0, size)):
             continue
         elif any(dims_in(item)):
-            raise call.refusal("takes a size that varies as an index", "use a pool or a gather")
+            raise call.graph_break("takes a size that varies as an index", "use a pool or a gather")
         elif isinstance(size, Dim):  # the first rows are live if there are enough of them
             padder.require(size, _rows_needed(call, item))
     return call.put(1, "", tuple(items))
@@ -109,7 +111,7 @@ def _rows_needed(call: Call, item: object) -> int:
         return item + 1
     if isinstance(item, slice) and item.stop is not None and min(item.start or 0, item.stop) >= 0:
         return item.stop
-    raise call.refusal("counts from the end of rows whose number varies")
+    raise call.graph_break("counts from the end of rows whose number varies")
 
 
 @rule("lookup_columns fused_ops::lookup")
@@ -150,10 +152,10 @@ def share_sorts(padder: Padder, call: Call, with_ids: bool) -> Call:
     if given["transposed"] or isinstance(x.shape[-1], Dim) or given.get("gate_x") is not None:
         raise mixes_rows(call)
     if DERIVED in (sources, targets, *edges.shape):
-        raise call.refusal("takes a size that varies, and is not that of any argument")
+        raise call.graph_break("takes a size that varies, and is not that of any argument")
     if edges.padded_axes() and not (isinstance(sources, Dim) and isinstance(targets, Dim)):
         cause = "has no spare nodes for edges whose number varies"
-        raise call.refusal(cause, "weight the edges instead")
+        raise call.graph_break(cause, "weight the edges instead")
     padded = given["edge_index"] = padder.edges(edges, sources, targets)
     if padded is not edges or csr not in (*padder.trace.inputs, *padder.trace.state):
         given["csr"] = padder.sort(padded, targets, sources, False, with_ids)

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fused_ops._torch import capturing
-from fused_ops.replay.arguments import PLAIN, contents, stores_of
-from fused_ops.replay.places import Place, Reading
+from fused_ops.replay.guard.arguments import PLAIN, contents, stores_of
+from fused_ops.replay.guard.places import Place, Reading
 
 _LIBRARIES = {"torch", "torch_geometric", "fused_ops", "triton", "numpy", *sys.stdlib_module_names}
 _LONGEST = 1024  # of a longer list or dict, such as a data set, only the length is watched

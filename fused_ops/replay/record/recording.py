@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fused_ops._torch import capturing, dispatcher
-from fused_ops.replay.cuda_graphs import Arena
-from fused_ops.replay.program import Program, Sizes, padded_shape
+from fused_ops.replay.pad.program import Program, Sizes, padded_shape
+from fused_ops.replay.record.cuda_graphs import Arena
 from fused_ops.replay.trace import Dim, Value
 
 _ALIGNMENT = 16  # elements; as in a tensor of its own, or an optimizer's loads would be narrow

@@ -13,12 +13,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fused_ops import _torch, pyg
 from fused_ops._torch import capturing
-from fused_ops.replay import cuda_graphs, optimizers
-from fused_ops.replay.arguments import Arguments, Attribute
-from fused_ops.replay.observer import Observer, users_line
-from fused_ops.replay.sizes import plain
+from fused_ops.replay.guard.arguments import Arguments, Attribute
+from fused_ops.replay.guard.watch import Watch, is_users
+from fused_ops.replay.observe.observer import Observer, users_line
+from fused_ops.replay.observe.sizes import plain
+from fused_ops.replay.record import cuda_graphs, optimizers
 from fused_ops.replay.trace import OUTSIDE, Call, Function, Value, values_in
-from fused_ops.replay.watch import Watch, is_users
 
 _THE_MODEL_ALONE = "capture the model instead, and leave the loop as it is"
 

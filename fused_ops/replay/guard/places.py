@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterable, Iterator
 
-from fused_ops.replay.arguments import PLAIN
+from fused_ops.replay.guard.arguments import PLAIN
 
 
 class Reading:

@@ -15,25 +15,25 @@ from fused_ops import _torch
 from fused_ops._torch import capturing
 from fused_ops.ops.gin_aggregate import GinAggregate
 from fused_ops.pyg.lazy import Lazy
-from fused_ops.replay import names
-from fused_ops.replay.arguments import PLAIN
-from fused_ops.replay.sizes import Ledger, plain, size_of, term
+from fused_ops.replay.guard.arguments import PLAIN
+from fused_ops.replay.guard.watch import is_users
+from fused_ops.replay.observe import names
+from fused_ops.replay.observe.sizes import Ledger, plain, size_of, term
 from fused_ops.replay.trace import (
     OUTSIDE,
     Call,
     Fact,
     Formula,
     Function,
+    GraphBreak,
     Line,
     Modes,
     Trace,
-    Unreplayable,
     Value,
     map_leaves,
     tensors_in,
     values_in,
 )
-from fused_ops.replay.watch import is_users
 
 _LITERALS = *PLAIN, numbers.Number, enum.Enum, torch.layout, torch.memory_format, type(...)
 
@@ -63,7 +63,7 @@ class Observer(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.trace, self.is_paused = Trace(device), False
-        self.obstacle: Unreplayable | None = None
+        self.obstacle: GraphBreak | None = None
         self._settings = capturing.settings(device)[2]
         self.ledger = Ledger(self._note_size)
         self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
@@ -71,7 +71,7 @@ class Observer(TorchFunctionMode):
         self._recipes: dict[Value, object] = {}
 
     def refuse(self, cause: str, remedy: str) -> None:
-        self.obstacle = self.obstacle or Unreplayable(cause, remedy, users_line())
+        self.obstacle = self.obstacle or GraphBreak(cause, remedy, users_line())
 
     def alias(self, tensor: Tensor) -> Tensor:
         """Makes the next input."""

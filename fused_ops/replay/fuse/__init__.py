@@ -1,0 +1,1 @@
+"""Rewrites a trace so that it launches fewer kernels."""

@@ -1,0 +1,1 @@
+"""Watches an eager call, and traces the torch functions that it makes."""

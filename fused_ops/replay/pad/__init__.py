@@ -1,0 +1,1 @@
+"""Turns a trace into a program that serves every batch up to a size."""

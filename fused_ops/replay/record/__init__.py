@@ -1,0 +1,1 @@
+"""Records a program into CUDA graphs, and replays them."""
