@@ -1,6 +1,7 @@
 """Data sets and assertions that the loader's tests share."""
 
 import numpy as np
+import pytest
 import torch
 import torch_geometric.loader
 from samples import random_edges
@@ -26,6 +27,18 @@ class InMemory(InMemoryDataset):
         self.data, self.slices = self.collate(graphs)
 
 
+class Fetched(list):
+    """It has its own `__getitem__`, so it is collated batch by batch."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+def unpacked(dataset, *arguments, **options):
+    with pytest.warns(UserWarning, match="cannot pack this data"):
+        return DataLoader(dataset, *arguments, **options)
+
+
 def packed(dataset, **options):
     loader = DataLoader(dataset, **options)
     assert loader.why_not_packed is None
@@ -40,6 +53,11 @@ def stock(loader):
     if not isinstance(loader.dataset, torch.utils.data.IterableDataset) and loader.batch_sampler:
         options |= {"batch_sampler": loader.batch_sampler, "batch_size": 1}
     return torch_geometric.loader.DataLoader(loader.dataset, **options)
+
+
+def both_ways(graphs, **options):
+    """A loader that packs the graphs, and one that does not."""
+    return packed(graphs, **options), unpacked(Fetched(graphs), **options)
 
 
 def assert_same(ours, theirs, where="batch"):
@@ -65,7 +83,9 @@ def assert_same(ours, theirs, where="batch"):
         assert np.array_equal(ours, theirs), where
 
 
-def assert_same_epoch(loader):
+def assert_same_epoch(loader, *others):
+    for other in others:
+        assert_same_epoch(other)
     epochs = []
     for source in (loader, stock(loader)):
         torch.manual_seed(1)

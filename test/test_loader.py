@@ -9,18 +9,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from loader_samples import (
+    Fetched,
     InMemory,
     assert_same,
     assert_same_epoch,
+    both_ways,
     molecules,
     packed,
     stock,
+    unpacked,
 )
 from samples import operator_calls, random_edges
 from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
 
-from fused_ops.pyg.loader import pack
+from fused_ops.pyg.loader import internals, pack
 
 # Each makes an attribute for a graph of n nodes and e edges.
 ATTRIBUTES = {
@@ -59,6 +62,7 @@ CONTAINERS = {
     "split": lambda graphs: InMemory(graphs + graphs).shuffle()[1:],
     "subset": lambda graphs: Subset(InMemory(graphs + graphs), range(0, 2 * len(graphs), 2)),
     "joined": lambda graphs: ConcatDataset([tuple(graphs), graphs[::-1]]),
+    "not packed": Fetched,
 }
 
 
@@ -81,7 +85,7 @@ def test_batches_are_those_of_pyg(container, device, data):
     ]
     some_keys = st.none() | st.lists(st.sampled_from([*keys, "absent"]))
     assert_same_epoch(
-        packed(
+        (unpacked if container == "not packed" else packed)(
             CONTAINERS[container](graphs),
             batch_size=data.draw(st.integers(1, 7)),
             shuffle=data.draw(st.booleans()),
@@ -114,7 +118,18 @@ def test_a_batch_takes_one_gather_an_attribute_and_no_collation(device):
     with operator_calls() as calls, pytest.MonkeyPatch.context() as patch:
         patch.delattr(Batch, "from_data_list")
         assert len(list(loader)) == 2
-    assert calls == {"gather_segments": 2 * len(["x", "edge_index", "y", "batch"])}
+    assert calls == {
+        "digest_watched": 1,
+        "gather_segments": 2 * len(["x", "edge_index", "y", "batch"]),
+    }
+
+
+def test_unpacked_graphs_need_none_of_pygs_work_for_each_graph(monkeypatch):
+    loader = unpacked(Fetched(molecules(9)), batch_size=4)
+    expected = list(stock(loader))
+    monkeypatch.delattr(Batch, "from_data_list")
+    monkeypatch.delattr(internals, "collate_attribute")
+    assert_same(list(loader), expected)
 
 
 def test_the_examples_of_pygs_rules():
@@ -159,8 +174,7 @@ def test_a_classes_own_rules(device, sizes, batch_size):
         for n, e in sizes
     ]
     options = {"shuffle": True, "follow_batch": ["left", "wide"], "device": device}
-    loader = packed(graphs, batch_size=batch_size, **options)
-    assert_same_epoch(loader)
+    assert_same_epoch(*both_ways(graphs, batch_size=batch_size, **options))
     first = next(iter(packed(graphs, batch_size=batch_size, device=device)))[0]
     assert first.pairs.tolist() == graphs[0].pairs.tolist()
 
@@ -172,11 +186,11 @@ class Noted(Data):
 
 
 def test_batches_share_nothing_that_a_constructor_makes():
-    loader = packed([Noted(torch.randn(it, 2)) for it in range(1, 5)], batch_size=2)
-    assert_same_epoch(loader)
-    first, second = loader
-    first._notes.append(1)
-    assert second._notes == []
+    for loader in both_ways([Noted(torch.randn(n, 2)) for n in range(1, 5)], batch_size=2):
+        assert_same_epoch(loader)
+        first, second = loader
+        first._notes.append(1)
+        assert second._notes == []
 
 
 def hetero(n, e):
@@ -194,7 +208,7 @@ def hetero(n, e):
 def test_heterogeneous_graphs(device, sizes, batch_size, exclude):
     options = {"follow_batch": ["edge_attr"], "exclude_keys": exclude, "device": device}
     graphs = [hetero(*it) for it in sizes]
-    assert_same_epoch(packed(graphs, batch_size=batch_size, shuffle=True, **options))
+    assert_same_epoch(*both_ways(graphs, batch_size=batch_size, shuffle=True, **options))
 
 
 def test_events_and_batches_of_batches(device):
@@ -204,7 +218,7 @@ def test_events_and_batches_of_batches(device):
     ]
     batches = [Batch.from_data_list(molecules(it)) for it in range(1, 8)]
     for dataset in (events, batches):
-        assert_same_epoch(packed(dataset, batch_size=3, shuffle=True, device=device))
+        assert_same_epoch(*both_ways(dataset, batch_size=3, shuffle=True, device=device))
 
 
 def test_excluded_attributes_may_be_irregular():
@@ -248,6 +262,7 @@ def test_writing_to_a_batch_or_to_the_data_set_changes_nothing_else(device, batc
         assert_same(batch._slice_dict, untouched._slice_dict)
         spoil([batch._slice_dict, batch._inc_dict])
     assert_same(graphs, before)
+    assert_same(list(loader), expected)
     for graph in graphs:
         spoil(graph.to_dict())
-    assert_same([kept, list(loader)], [expected, expected])
+    assert_same(kept, expected)

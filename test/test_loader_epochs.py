@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import pickle
 import tracemalloc
 
@@ -114,6 +115,27 @@ def test_a_trainer_can_make_it_again_with_another_sampler(device):
     ]
 
 
+def rebuilt_by_hand(loader):
+    parts = {name: getattr(loader, name) for name in ("batch_sampler", "collate_fn")}
+    return data.DataLoader(loader.dataset, **parts)
+
+
+def rebuilt_by_accelerate(loader):
+    accelerate = pytest.importorskip("accelerate")
+    return accelerate.Accelerator(cpu=True, device_placement=False).prepare(loader)
+
+
+@pytest.mark.parametrize("rebuild", [rebuilt_by_hand, rebuilt_by_accelerate])
+def test_a_plain_loader_made_of_its_parts_keeps_the_device_and_says_what_it_loses(rebuild):
+    plain = rebuild(packed(molecules(COUNT), batch_size=4, follow_batch=["x"], device="meta"))
+    with pytest.warns(UserWarning, match="is not packed.* Leave the loader out of") as caught:
+        batches = [*plain, *plain]
+    assert len(caught) == 1
+    assert [(len(batch), batch.x_batch.is_meta) for batch in batches] == [
+        (size, True) for size in (4, 4, 3) * 2
+    ]
+
+
 def test_copies_and_pickles_pack_again(device):
     loader = packed(molecules(COUNT), batch_size=4, shuffle=True, device=device)
     pickled = pickle.dumps(loader, protocol=0)
@@ -123,39 +145,33 @@ def test_copies_and_pickles_pack_again(device):
         assert twin.packed_on == loader.packed_on
 
 
-def test_a_data_set_that_grows_is_packed_again():
-    graphs = molecules(3)
-    loader = packed(graphs, batch_size=2)
-    graphs += molecules(4)
-    assert_same_epoch(loader)
-    assert loader.why_not_packed is None
-
-
 def test_a_split_packs_only_its_own_graphs_and_fills_no_cache():
     dataset = InMemory(molecules(COUNT))
     dataset[0]  # starts the cache, which splits share
     loader = packed(data.Subset(dataset[2:8], [0, 3]), batch_size=2)
-    assert len(loader._pack) == 2
+    assert len(loader._packer.pack) == 2
     assert sum(it is not None for it in dataset._data_list) == 1
 
 
 def test_a_batch_touches_nothing_as_long_as_the_data_set():
     loader = packed(molecules(10) * 300, batch_sampler=[[5, 2999]])
     list(loader)
+    batches = iter(loader)
     tracemalloc.start()
-    list(loader)
+    list(batches)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < np.zeros(3000).nbytes
 
 
-def test_only_slow_packing_shows_progress(capsys, monkeypatch):
-    monkeypatch.setattr(pack, "_QUIET_SECONDS", 600)
+@pytest.mark.parametrize("is_slow", [False, True])
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_only_slow_packing_shows_progress_and_only_on_a_terminal(is_slow, is_terminal, monkeypatch):
+    monkeypatch.setattr(pack, "_QUIET_SECONDS", 0 if is_slow else 600)
+    monkeypatch.setattr("sys.stderr", output := io.StringIO())
+    output.isatty = lambda: is_terminal
     packed(molecules(COUNT))
-    assert not capsys.readouterr().err
-    monkeypatch.setattr(pack, "_QUIET_SECONDS", 0)
-    packed(molecules(COUNT))
-    assert "11/11" in capsys.readouterr().err
+    assert "11/11" in output.getvalue() if is_slow and is_terminal else not output.getvalue()
 
 
 def test_importing_the_loader_imports_no_optional_package():

@@ -1,14 +1,24 @@
-"""What `DataLoader` leaves to PyG's collation, why, and the errors of graphs that do not fit."""
+"""What `DataLoader` does not pack, why, and the errors of graphs that do not fit."""
 
 import pytest
 import torch
+import torch_geometric.transforms as T
 from expecttest import assert_expected_inline
-from loader_samples import InMemory, assert_same, assert_same_epoch, molecule, molecules, stock
+from loader_samples import (
+    InMemory,
+    assert_same,
+    assert_same_epoch,
+    molecule,
+    molecules,
+    packed,
+    stock,
+    unpacked,
+)
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, Dataset, HeteroData
 
-from fused_ops.pyg.loader import DataLoader, pack
+from fused_ops.pyg.loader import DataLoader, datasets, pack
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +87,7 @@ ONES, EDGE = torch.ones(2), torch.tensor([[0], [1]])
 UNPACKABLE = {
     "InMemory has a transform": lambda: InMemory(molecules(6), jitter),
     "has a transform, which": lambda: Subset(InMemory(molecules(6), jitter), [1, 2, 3]),
+    "and may be random": lambda: InMemory(molecules(6), T.Compose([T.Constant(), jitter])),
     "OnDisk is not an InMemoryDataset": OnDisk,
     "may be on disk": lambda: ConcatDataset([molecules(2), OnDisk()]),
     "Augmented has its own get": lambda: Augmented(molecules(6)),
@@ -110,7 +121,7 @@ UNPACKABLE = {
 
 @pytest.mark.parametrize("reason", UNPACKABLE)
 def test_what_cannot_be_packed_goes_through_pyg(reason, device):
-    loader = DataLoader(UNPACKABLE[reason](), batch_size=2, device=device)
+    loader = unpacked(UNPACKABLE[reason](), batch_size=2, device=device)
     assert reason in loader.why_not_packed
     assert loader.packed_on is None
     assert_same_epoch(loader)
@@ -118,7 +129,7 @@ def test_what_cannot_be_packed_goes_through_pyg(reason, device):
 
 def test_items_that_are_not_graphs(device):
     items = [(graph, {"twin": graph, "number": 1.5, "name": "a"}) for graph in molecules(4)]
-    loader = DataLoader(items, batch_size=4, device=device)
+    loader = unpacked(items, batch_size=4, device=device)
     assert loader.why_not_packed == "the data set holds items of type tuple, not graphs"
     ((batch, rest),) = stock(loader)
     rest |= {key: rest[key].to(device) for key in ("twin", "number")}
@@ -136,23 +147,56 @@ def test_an_empty_data_set():
     assert (loader.why_not_packed, list(loader)) == ("the data set is empty", [])
 
 
-def test_a_transform_that_is_set_later_is_not_ignored():
-    dataset = InMemory(molecules(6))
-    loader = DataLoader(dataset, batch_size=2)
-    assert loader.why_not_packed is None
-    dataset.transform = jitter
+@pytest.mark.filterwarnings("error:fused_ops")
+def test_it_says_once_that_it_cannot_pack_and_the_remedy_works():
+    dataset = InMemory(molecules(6), Data.clone)
+    with pytest.warns(UserWarning, match="cannot pack") as caught:
+        loader = DataLoader(dataset, batch_size=2)
+    (warning,) = caught
+    assert warning.filename == __file__
+    assert_expected_inline(
+        str(warning.message),
+        """fused_ops.DataLoader cannot pack this data, so its batches take several times as long: InMemory has a transform, which runs at every access and may be random. If the graphs are the same in every epoch and fit in memory, pass list(dataset).""",  # noqa: E501
+    )
+    assert_same([*loader, *loader], [*packed(list(dataset), batch_size=2)] * 2)
+
+
+def ring(nodes, dimensions):
+    around = torch.arange(nodes)
+    edges = torch.stack([around, around.roll(1)]).repeat(1, 2)
+    graph = Data(torch.randn(nodes, 3), edges, torch.rand(2 * nodes, 1))
+    return graph.update({"pos": torch.randn(nodes, dimensions), "face": around[:3, None]})
+
+
+@pytest.mark.parametrize("kind", sorted(datasets.PURE_TRANSFORMS, key=str))
+def test_a_transform_that_is_known_to_be_pure_is_packed(kind):
+    arguments = {T.OneHotDegree: [9], T.AddRandomWalkPE: [3]}.get(kind, [])
+    rings = [ring(nodes, 2 if kind is T.Polar else 3) for nodes in range(4, 10)]
+    dataset = InMemory(rings, T.Compose([kind(*arguments)]))
+    before, random_state = dataset._data.clone(), torch.get_rng_state()
+    loader = packed(dataset[1:], batch_size=2)
+    assert_same([dataset._data, torch.get_rng_state()], [before, random_state])
     assert_same_epoch(loader)
-    assert "has a transform" in loader.why_not_packed
 
 
+def test_a_transform_whose_results_are_huge_is_not_packed(monkeypatch):
+    monkeypatch.setattr(pack, "_MOST_TRANSFORMED", 1000)
+    packed(molecules(60))
+    loader = unpacked(InMemory(molecules(6), T.OneHotDegree(99)), batch_size=2)
+    assert "the results of its transform" in loader.why_not_packed
+    assert_same_epoch(loader)
+
+
+@pytest.mark.filterwarnings("error:fused_ops")
 def test_workers_collate_what_is_not_packed(device):
-    loader = DataLoader(InMemory(molecules(6), Data.clone), 2, num_workers=1, device=device)
+    loader = unpacked(InMemory(molecules(6), Data.clone), 2, num_workers=1, device=device)
     assert_same_epoch(loader)
 
 
 def error_of(graphs):
+    loader = unpacked(graphs, batch_size=6)
     with pytest.raises(ValueError, match="cannot be collated") as caught:
-        list(DataLoader(graphs, batch_size=6))
+        list(loader)
     return str(caught.value)
 
 

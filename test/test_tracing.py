@@ -32,7 +32,9 @@ fused_ops::batch_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bi
 fused_ops::batch_norm_eval(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor running_mean, Tensor running_var, float eps, bool relu) -> (Tensor, Tensor)
 fused_ops::col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor
 fused_ops::cpu_capability() -> str
+fused_ops::digest_watched(int watch) -> int
 fused_ops::edge_gate(Tensor x, Tensor index, Tensor? gate_x, Tensor? gate_index, Tensor? gate_attr, int summed_dims, str out_type) -> Tensor
+fused_ops::end_watch(int watch) -> ()
 fused_ops::follow_edges(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, SymInt num_src, SymInt num_dst, bool with_ids) -> ()
 fused_ops::gather_segments(Tensor source, int dim, Tensor starts, Tensor offsets, Tensor? increments, SymInt size) -> Tensor
 fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
@@ -46,6 +48,7 @@ fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
 fused_ops::snapshot_edges(Tensor edge_index, SymInt num_src, SymInt num_dst, bool with_ids, bool presorted) -> (Tensor, Tensor)
 fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor
 fused_ops::unpool(Tensor grad, Tensor graph_ids, Tensor? counts, Tensor? gate_x, Tensor? gate_best, Tensor? live_rows) -> Tensor
+fused_ops::watch_tensors(Tensor[] tensors) -> int
 fused_ops::weight_grad(Tensor grad, Tensor rows, Tensor cols, Tensor x, Tensor? attr, Tensor? gate_x, Tensor? gate_attr, Tensor? gate_weight, bool gate_relu, Tensor? gate_best, bool gate_by_row) -> Tensor""",  # noqa: E501
     )
 

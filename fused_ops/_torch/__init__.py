@@ -67,6 +67,10 @@ def when_loaded(tensors: Sequence[Tensor], callback: Callable[[], None]) -> None
         vars(storage)["_set_from_file"] = functools.partial(fill, storage, storage._set_from_file)
 
 
+def any_requires_grad(tensors: Sequence[Tensor]) -> bool:
+    return torch._C._any_requires_grad(tensors)
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """False for subclasses that give operators their own meaning, such as quantised weights."""
     return type(tensor) in _ORDINARY

@@ -1,9 +1,11 @@
-"""A loader that collates a data set once, and then makes each batch with a few gathers.
+"""A loader that collates a data set once, and then gathers each batch from that.
 
 This module imports neither PyG nor NumPy; its siblings do, when the first loader is made.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,15 +18,14 @@ if TYPE_CHECKING:
     from torch_geometric.data import Batch, Dataset
     from torch_geometric.data.data import BaseData
 
-    from fused_ops.pyg.loader.pack import Pack
-
 
 class DataLoader(data.DataLoader):
     """`torch_geometric.loader.DataLoader`: the same batches, in the same order under one seed.
 
-    The data set is packed into a snapshot when the loader is made, on `device` if one is given,
-    and batches are on `device`. Packed data starts no workers. Data that cannot be packed goes
-    through PyG's collation; `why_not_packed` then has the reason, and is None otherwise.
+    The data set is packed when the loader is made, on `device` if one is given, and again at the
+    start of an epoch if it has changed. Batches are on `device`. Packed data starts no workers.
+    Data that cannot be packed is collated batch by batch; `why_not_packed` then has the reason,
+    and is None otherwise.
     """
 
     __module__ = "fused_ops"  # the name that pickles hold
@@ -42,60 +43,64 @@ class DataLoader(data.DataLoader):
     ) -> None:
         require_pyg("for its DataLoader")
         from fused_ops.pyg.loader.collation import NamingCollater
+        from fused_ops.pyg.loader.packer import Packer
 
         # Trainers make a loader again from the attributes that are named like these arguments.
         self.follow_batch, self.exclude_keys = follow_batch, exclude_keys
         # This fails now, not after packing, if there is no such device; and "cuda" gets its index.
         self.device = None if device is None else torch.empty(0, device=device).device
-        kwargs["collate_fn"] = NamingCollater(dataset, follow_batch, exclude_keys)
+        kwargs["collate_fn"] = self._collater = NamingCollater(dataset, follow_batch, exclude_keys)
         super().__init__(dataset, batch_size, shuffle, **kwargs)  # type: ignore[arg-type]
+        self._collater.device = None if self.pin_memory else self.device
 
         self.why_not_packed: str | None = None
-        self._pack: Pack | None = None
         self._has_iterated = False
+        self._packer = Packer()
         self._refresh()
 
     @property
     def packed_on(self) -> torch.device | None:
-        """Where the snapshot is kept, if there is one."""
-        return None if self._pack is None else self._pack.home
+        """Where the pack is kept, if there is one."""
+        return None if self._packer.pack is None else self._packer.pack.home
 
     def __iter__(self) -> "Iterator[Batch]":  # type: ignore[override]
-        self._refresh()
-        if self._pack is None:
-            from fused_ops.pyg.loader.collation import move
-
-            items, device = super().__iter__(), self.device
-            if device is None:
-                return items
-            return Epoch((move(item, device) for item in items), self)
-
+        uses_pack = self._refresh()
+        if self.why_not_packed is not None:
+            return self._collated()
         resumed, self._has_iterated = self.persistent_workers and self._has_iterated, True
-        batches = map(self._pack.batch, draw_indices(self, resumed))
-        if self.pin_memory and self._pack.target.type == "cpu" and torch.accelerator.is_available():
-            return Epoch((batch.pin_memory() for batch in batches), self)
+        batches = self._packer.batches(self, self.device, draw_indices(self, resumed), uses_pack)
+        may_be_on_host = self.device is None or self.device.type == "cpu"
+        if self.pin_memory and may_be_on_host and torch.accelerator.is_available():
+            from fused_ops.pyg.loader.collation import pinned
+
+            return Epoch(map(pinned, batches), self)
         return Epoch(batches, self)
 
     def __getstate__(self) -> dict[str, object]:
         """A copy packs for itself at its first epoch, so that a pickle holds the data once."""
-        return self.__dict__ | {"_pack": None}
+        return {name: value for name, value in vars(self).items() if name != "_packer"}
 
-    def _refresh(self) -> None:
-        """Packs, unless that has failed or the snapshot still serves."""
-        from fused_ops.pyg.loader.datasets import obstacle
-        from fused_ops.pyg.loader.pack import pack
+    def __setstate__(self, state: dict[str, object]) -> None:
+        from fused_ops.pyg.loader.packer import Packer
 
-        if self.batch_sampler is None:
-            self.why_not_packed = "batch_size is None"
-        elif self.why_not_packed is None:
-            self.why_not_packed = obstacle(self.dataset)  # a transform may have been set since
+        # Format 0.2 has no `_collater`.
+        vars(self).update({"_collater": state["collate_fn"]} | state, _packer=Packer())
 
-        if self.why_not_packed is not None:
-            self._pack = None
-        elif self._pack is None or len(self._pack) != len(self.dataset):  # type: ignore[arg-type]
-            self._pack = None  # to make room
-            outcome = pack(self.dataset, self.follow_batch, self.exclude_keys, self.device)
-            if isinstance(outcome, str):
-                self.why_not_packed = outcome
-            else:
-                self._pack = outcome
+    def _refresh(self) -> bool:
+        """Brings the pack up to date, and returns whether the coming epoch should use it."""
+        uses_pack = self._packer.refresh(self, self.device)
+        known, obstacle = self.why_not_packed, self._packer.obstacle
+        self.why_not_packed = obstacle.reason if obstacle else None
+        if obstacle and obstacle.remedy and obstacle.reason != known:
+            warnings.warn(
+                f"fused_ops.DataLoader cannot pack this data, so its batches take several times "
+                f"as long: {obstacle.reason}. {obstacle.remedy}.",
+                stacklevel=3,
+            )
+        return uses_pack
+
+    def _collated(self) -> "Iterator[Batch]":
+        """An epoch of torch's own loader, with its workers."""
+        with self._collater.for_its_owner():
+            items = super().__iter__()
+        return Epoch(map(self._collater.next_of, repeat(items), repeat(self.device)), self)

@@ -19,7 +19,13 @@ Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 
 class Unpackable(Exception):
-    """Ends the packing; `pack` returns its text as the reason."""
+    """Ends the packing of data whose batches could then differ from PyG's."""
+
+    def __init__(
+        self, reason: str, remedy: str = "Change that in the graphs, or use exclude_keys"
+    ) -> None:
+        super().__init__(reason)
+        self.reason, self.remedy = reason, remedy
 
 
 @dataclasses.dataclass

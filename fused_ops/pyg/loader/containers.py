@@ -63,7 +63,8 @@ class Nested(Column[Entries]):
 
 
 class Objects(Column[object]):
-    """Strings, arrays and all else that PyG only puts in a list."""
+    """Strings, arrays and all else that PyG only puts in a list. They are the data set's own until
+    a batch copies them, so changes to them need no watching."""
 
     def __init__(self) -> None:
         self._values: list[object] = []
@@ -77,7 +78,7 @@ class Objects(Column[object]):
 
     def extend(self, values: list[object]) -> None:
         self.needs_moving |= not all(isinstance(it, _IMMUTABLE) for it in values)
-        self._values += map(_unshared, values)
+        self._values += values
 
     def finish(self, counts: Counts, allocate: Allocate) -> None:
         self._ones = counts.ones

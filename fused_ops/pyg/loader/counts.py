@@ -4,8 +4,6 @@ All of it is sums of numbers that each graph has: its nodes, its edges, its incr
 works them out for every attribute at once, and sends them to the device in one copy.
 """
 
-import operator
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -46,10 +44,7 @@ class Counts:
     def largest(self, column: int) -> int:
         return int(np.diff(self._totals[:, column]).max())
 
-    def choose(self, indices: Iterable[int], device: torch.device) -> Choice:
-        graphs = np.fromiter(map(operator.index, indices), np.int64)
-        if not len(graphs):
-            raise ValueError("batch_sampler gave an empty batch")
+    def choose(self, graphs: Integers, device: torch.device) -> Choice:
         before, after = self._totals[:-1].take(graphs, 0), self._totals[1:].take(graphs, 0)
 
         columns = before.shape[1]

@@ -1,42 +1,38 @@
 """A data set that PyG has collated once, from which any batch can be gathered."""
 
-import copy
-import functools
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, Data, Dataset, HeteroData
+from torch_geometric.data import Batch, Dataset
 from torch_geometric.data.data import BaseData
 from tqdm import tqdm
 
 from fused_ops._library import check_gpu
 from fused_ops._torch import dispatcher
+from fused_ops.pyg.loader import internals
 from fused_ops.pyg.loader.collation import collate
-from fused_ops.pyg.loader.columns import Unpackable
-from fused_ops.pyg.loader.counts import Counts
-from fused_ops.pyg.loader.datasets import without_caching
+from fused_ops.pyg.loader.columns import Column, Unpackable
+from fused_ops.pyg.loader.counts import Counts, Integers
+from fused_ops.pyg.loader.datasets import has_transform, without_caching
+from fused_ops.pyg.loader.internals import attributes_in, key_of
 from fused_ops.pyg.loader.stores import Owners, PackedStore
 from fused_ops.pyg.loader.tensors import Tensors
 
 _CHUNK = 256  # graphs that PyG collates at a time
 _QUIET_SECONDS = 1.5  # before the progress bar shows
+_MOST_TRANSFORMED = 1 << 30  # bytes: a transform may be there because its results are too large
 _DEVICE_SHARE = 0.5  # of the GPU's free memory; the rest is left for training
 
 
-def pack(
-    dataset: Dataset,
-    follow: Collection[str] | None,
-    exclude: Collection[str] | None,
-    device: torch.device | None,
-) -> "Pack | str":
-    """The packed data set, or the reason why packing could change a batch."""
-    try:
-        return Pack(dataset, {*(follow or ())}, {*(exclude or ())}, device)
-    except Unpackable as reason:
-        return str(reason)
+def read_indices(indices: Iterable[int]) -> Integers:
+    graphs = np.fromiter(map(operator.index, indices), np.int64)
+    if not len(graphs):
+        raise ValueError("batch_sampler gave an empty batch")
+    return graphs
 
 
 class Pack:
@@ -48,38 +44,46 @@ class Pack:
     ) -> None:
         self._length = len(dataset)
         if not self._length:
-            raise Unpackable("the data set is empty")
+            raise Unpackable("the data set is empty", "")
         self._stores: list[PackedStore] = []
+        self._bytes, limit = 0, _MOST_TRANSFORMED if has_transform(dataset) else math.inf
         for graphs in _chunks(without_caching(dataset)):
             _require_alike(graphs, exclude)
             try:
                 collated = collate(graphs, None, exclude)
             except ValueError as error:
-                raise Unpackable(error) from error
+                raise Unpackable(str(error)) from error
             if not self._stores:
-                self._stores = [PackedStore(it, follow, exclude) for it in graphs[0].stores]
-                self._new_batch = _batch_maker(graphs[0])
+                self._stores = [PackedStore(store, follow, exclude) for store in graphs[0].stores]
+                self._new_batch = internals.batch_maker(graphs[0])
             for place, store in enumerate(self._stores):
                 store.add(graphs, collated, place)
+            self._bytes += sum(column.parts[-1].nbytes for column in self._tensors())
+            if self._bytes > limit:
+                remedy = "If the transformed graphs fit in memory, pass list(dataset)"
+                raise Unpackable("the results of its transform take more than 1 GiB", remedy)
         self._settle(device)
+
+    def _leaves(self) -> list[Column]:
+        return [leaf for store in self._stores for leaf in store.leaves()]
+
+    def _tensors(self) -> list[Tensors]:
+        return [leaf for leaf in self._leaves() if isinstance(leaf, Tensors)]
 
     def _settle(self, device: torch.device | None) -> None:
         """Moves the values to where they stay."""
-        leaves = [leaf for store in self._stores for leaf in store.leaves()]
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensors)]
-        found = {it.device for it in tensors} if device is None else {device}
+        found = {column.device for column in self._tensors()} if device is None else {device}
         if len(found) > 1:
-            raise Unpackable("the attributes are on several devices, and no device was given")
+            raise Unpackable("the attributes are on several devices", "Give the loader a device")
         host = torch.device("cpu")
         self.target = found.pop() if found else host
         has_kernels = self.target.type == "cuda" and not check_gpu(self.target.index)
         self._gathers_on = self.target if has_kernels else host
         self._moves = self._gathers_on != self.target or (
-            device is not None and any(leaf.needs_moving for leaf in leaves)
+            device is not None and any(leaf.needs_moving for leaf in self._leaves())
         )
 
-        size = sum(part.nbytes for it in tensors for part in it.parts)
-        spills = self._gathers_on != host and size > _DEVICE_SHARE * _free_bytes(self.target)
+        spills = has_kernels and self._bytes > _DEVICE_SHARE * _free_bytes(self.target)
         self.home = host if spills else self._gathers_on
         self._counts = Counts(self._length)
         owners = Owners(self._counts, self._gathers_on)
@@ -97,15 +101,15 @@ class Pack:
     def __len__(self) -> int:
         return self._length
 
-    def batch(self, indices: Iterable[int]) -> Batch:
-        choice = self._counts.choose(indices, self._gathers_on)
+    def batch(self, graphs: Integers) -> Batch:
+        choice = self._counts.choose(graphs, self._gathers_on)
         batch = self._new_batch()
         slices: dict[Hashable, object] = {}
         incs: dict[Hashable, object] = {}
         with dispatcher.without_autograd():  # nothing that is packed requires a gradient
             for store, packed in zip(batch.stores, self._stores, strict=True):
                 packed.fill(store, slices, incs, choice)
-        batch._num_graphs, batch._slice_dict, batch._inc_dict = len(choice.graphs), slices, incs
+        internals.set_parts(batch, len(graphs), slices, incs)
         if self._moves:
             return batch.to(self.target, non_blocking=self.target.type == "cuda")
         return batch
@@ -114,9 +118,12 @@ class Pack:
 def _chunks(dataset: Dataset) -> Iterator[list[BaseData]]:
     """Runs of graphs, each followed by the first graph; see `Chunk`."""
     count, first = len(dataset), dataset[0]
-    with tqdm(total=count, desc="Packing", unit=" graphs", delay=_QUIET_SECONDS) as progress:
+    # With `disable=None` it shows only on a terminal.
+    with tqdm(
+        None, "Packing", count, unit=" graphs", delay=_QUIET_SECONDS, disable=None
+    ) as progress:
         for begin in range(0, count, _CHUNK):
-            graphs = [dataset[it] for it in range(begin, min(begin + _CHUNK, count))]
+            graphs = [dataset[place] for place in range(begin, min(begin + _CHUNK, count))]
             yield [*graphs, first]
             progress.update(len(graphs))
 
@@ -126,43 +133,44 @@ def _require_alike(graphs: list[BaseData], exclude: set[str]) -> None:
     first = graphs[-1]
     for kind in dict.fromkeys(map(type, graphs)):
         if not issubclass(kind, BaseData):
-            raise Unpackable(f"the data set holds items of type {kind.__name__}, not graphs")
+            raise Unpackable(
+                f"the data set holds items of type {kind.__name__}, not graphs",
+                "Put all the parts of an item in one Data",
+            )
         if kind is not type(first):
             raise Unpackable(
-                f"the graphs vary in class: {type(first).__name__} and {kind.__name__}"
+                f"the graphs vary in class: {type(first).__name__} and {kind.__name__}",
+                "Give them one class",
             )
 
     def keys(graph: BaseData) -> list[str]:
-        found = [(it._key, key) for it in graph.stores for key in it if key not in exclude]
+        found = [
+            (key_of(store), key) for store in graph.stores for key in store if key not in exclude
+        ]
         return [repr(key) if store is None else f"{key!r} of {store!r}" for store, key in found]
 
     def outline(graph: BaseData) -> list[tuple[Hashable, bool]]:
-        return [(it._key, getattr(it, "can_infer_num_nodes", False)) for it in graph.stores]
+        return [
+            (key_of(store), getattr(store, "can_infer_num_nodes", False)) for store in graph.stores
+        ]
 
     # Excluded keys may differ, so this is only a quick way to the few graphs worth a look.
-    unlike = {tuple([(it._key, *it) for it in graph.stores]): graph for graph in graphs}
+    unlike = {
+        tuple([(key_of(store), *attributes_in(store)) for store in graph.stores]): graph
+        for graph in graphs
+    }
     for graph in unlike.values():
         if odd := {*keys(graph)} ^ {*keys(first)}:
             raise Unpackable(f"attribute {min(odd)} is missing from some graphs")
         if keys(graph) != keys(first):
-            raise Unpackable("the graphs vary in the order of their attributes")
+            raise Unpackable(
+                "the graphs vary in the order of their attributes", "Set them in one order"
+            )
         if outline(graph) != outline(first):
-            raise Unpackable("the graphs vary in their types of nodes and edges")
-
-
-def _batch_maker(graph: BaseData) -> "functools.partial[Batch]":
-    """Makes empty batches. PyG's way takes longer than all the rest of a batch, so it is kept for
-    classes whose own constructor may make things that two batches must not share."""
-    blank = _empty_batch(type(graph), graph)
-    if type(graph).__init__ in (Data.__init__, HeteroData.__init__):
-        return functools.partial(copy.copy, blank)
-    return functools.partial(_empty_batch, type(graph), blank)
-
-
-def _empty_batch(kind: type[BaseData], like: BaseData) -> Batch:
-    batch = Batch(_base_cls=kind)
-    batch.stores_as(like)
-    return batch
+            raise Unpackable(
+                "the graphs vary in their types of nodes and edges",
+                "Give every graph all the types",
+            )
 
 
 def _on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
 from fused_ops.ops.gather_segments import GatherSegments
+from fused_ops.pyg.loader import internals
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column, Unpackable
 from fused_ops.pyg.loader.containers import Objects, column_for
 from fused_ops.pyg.loader.counts import Choice, Counts
@@ -39,9 +41,9 @@ class Owners:
 
 class PackedStore:
     def __init__(self, first: BaseStorage, follow: set[str], exclude: set[str]) -> None:
-        self._key = first._key
+        self._key = internals.key_of(first)
         self._follow = follow
-        # PyG keeps each graph's `num_nodes` as well as their sum, and drops `ptr`.
+        # PyG drops `ptr`.
         self._attributes = [key for key in first if key not in exclude and key != "ptr"]
         self._columns: dict[str, Column] = {}
         self._nodes: list[Tensor] = []
@@ -50,14 +52,18 @@ class PackedStore:
     def add(self, graphs: list[BaseData], collated: Batch, place: int) -> None:
         """Takes in store number `place` of a chunk."""
         stores, joined = [graph.stores[place] for graph in graphs], collated.stores[place]
-        slices, incs = collated._slice_dict, collated._inc_dict
+        slices, incs = internals.parts_of(collated)
+        has_stock_rules = internals.has_stock_rules(type(graphs[0]))
         if self._key is not None:
-            slices, incs = slices.get(self._key), incs.get(self._key)
+            slices, incs = slices.get(self._key, {}), incs.get(self._key, {})
 
         def cat_dims(key: str, values: Sequence[object]) -> list[int | None]:
+            if has_stock_rules:  # by which it depends only on the key and the layout
+                values = values[:1]
             triples = zip(graphs, values, stores, strict=False)
             return [graph.__cat_dim__(key, value, store) for graph, value, store in triples]
 
+        rows = [*map(internals.attributes_in, stores)]
         made = {f"{key}_{end}" for key in self._follow for end in ("batch", "ptr") if key in joined}
         if "ptr" in joined:
             made.add("batch")
@@ -68,7 +74,7 @@ class PackedStore:
             name = repr(key) if self._key is None else f"{key!r} of {self._key!r}"
             if key in made:
                 raise Unpackable(f"attribute {name} has the name of one that PyG adds")
-            values = [store[key] for store in stores]
+            values = [row[key] for row in rows]
             if key == "num_nodes":
                 column = self._columns.setdefault(key, Objects())
                 assert isinstance(column, Objects)
@@ -103,12 +109,10 @@ class PackedStore:
         """Fills a store of an empty batch, and its part of the batch's slices and increments."""
         if self._key is not None and self._columns.keys() - {"num_nodes"}:
             slices, incs = slices.setdefault(self._key, {}), incs.setdefault(self._key, {})
-        # Setting an item of the store itself looks for a cache, at the cost of an exception.
-        values, owners = store._mapping, self._owners
+        values, owners = internals.attributes_in(store), self._owners
         for key, column in self._columns.items():
             if key == "num_nodes":
-                store._num_nodes = column.take(choice)[0]
-                values[key] = sum(store._num_nodes)
+                internals.set_node_counts(store, cast("list[int]", column.take(choice)[0]))
                 continue
             values[key], slices[key], incs[key] = column.take(choice)
             if key in self._follow:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fused_ops.ops.gather_segments import INTEGERS, GatherSegments
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column
 from fused_ops.pyg.loader.counts import Choice, Counts
+from fused_ops.pyg.loader.internals import is_dense
 
 _TRAITS = "dtype", "ndim", "device", "layout", "requires_grad"
 
@@ -32,7 +33,9 @@ class Tensors(Column[Tensor]):
         self._slice_shape[self._dim] = 1
 
     def add(self, chunk: Chunk[Tensor]) -> None:
-        chunk.require_one("type", (type(it).__name__ for it in chunk.values))
+        chunk.require_one(
+            "type", (kind.__name__ for kind in dict.fromkeys(map(type, chunk.values)))
+        )
         if isinstance(chunk.values[0], Tensor):
             for trait in _TRAITS:
                 chunk.require_one(trait, map(operator.attrgetter(trait), chunk.values))
@@ -106,7 +109,7 @@ class Tensors(Column[Tensor]):
 def _require_plain(chunk: Chunk[Tensor], tensor: Tensor) -> None:
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         raise chunk.refuse(f"is of type {type(tensor).__name__}, which holds more than its values")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+    if not is_dense(tensor):
         raise chunk.refuse("is not a dense tensor of plain numbers")
     if tensor.requires_grad:
         raise chunk.refuse("requires a gradient")
