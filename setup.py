@@ -30,6 +30,7 @@ setup(
             sources=files("*.cpp"),
             depends=files("*.h"),
             extra_compile_args=COMPILE_FLAGS + EXTRA_FLAGS,
+            libraries=["dl"],
             extra_link_args=EXTRA_FLAGS,
             py_limited_api=True,
         )

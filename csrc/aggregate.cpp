@@ -1,39 +1,19 @@
 #include "aggregate.h"
 
+#include "cpu_capability.h"
 #include "gate.h"
+#include "gpu/plans.h"
 #include "parallel.h"
 
 namespace fused_ops {
 namespace {
 
-using cpu::Aggregation;
-using cpu::Csr;
-using cpu::Dtype;
-using cpu::Reduction;
-
-Csr view_csr(const Tensor& packed, int64_t num_rows, int64_t num_cols, int64_t num_edges) {
-  require_within_limits(num_rows, "nodes");
-  require_within_limits(num_cols, "nodes");
-  require_within_limits(num_edges, "edges");
-  const bool with_ids = packed.numel() == Csr::length(num_rows, num_edges, true);
-  if (packed.scalar_type() != ScalarType::Int || packed.dim() != 1 || !packed.is_contiguous() ||
-      packed.numel() != Csr::length(num_rows, num_edges, with_ids)) {
-    cpu::throw_damaged_csr();
-  }
-  const Csr csr = Csr::unpack(static_cast<int32_t*>(elements(packed, "csr")), num_rows, num_cols,
-                              num_edges, with_ids);
-  if (csr.rowptr[0] != 0 || csr.rowptr[num_rows] != num_edges) cpu::throw_damaged_csr();
-  return csr;
-}
-
-double self_scale(double self_eps, const OptionalTensor& eps, bool in_float64) {
+// 1 + self_eps + eps, in the accumulator's own arithmetic.
+double self_scale(const Aggregation& job) {
   double learned = 0;
-  if (eps) {
-    require(eps->numel() == 1, "eps must have one element");
-    const cpu::Matrix value{elements(*eps, "eps"), float_dtype(eps->scalar_type(), "eps")};
-    kernels().col_sum(value, 1, 1, false, Dtype::Float64, {&learned, Dtype::Float64});
-  }
-  return in_float64 ? 1.0 + self_eps + learned : 1.0f + float(self_eps) + float(learned);
+  if (job.eps) kernels().read_row(job.eps, 1, &learned);
+  if (job.accumulator == Dtype::Float64) return 1.0 + job.self_eps + learned;
+  return 1.0f + float(job.self_eps) + float(learned);
 }
 
 // A row of more than kPiece edges holds an edge whose number is a multiple of kPiece.
@@ -41,9 +21,9 @@ std::vector<int32_t> find_hubs(const Csr& csr) {
   std::vector<int32_t> hubs;
   for (int64_t edge = 0; edge < csr.num_edges; edge += Aggregation::kPiece) {
     const int32_t row = csr.marks[edge / Csr::kMarkSpacing];
-    if (!cpu::in_range(row, csr.num_rows) || !cpu::in_range(csr.rowptr[row], edge + 1) ||
+    if (!in_range(row, csr.num_rows) || !in_range(csr.rowptr[row], edge + 1) ||
         csr.rowptr[row + 1] <= edge || csr.rowptr[row + 1] > csr.num_edges) {
-      cpu::throw_damaged_csr();
+      throw_damaged_csr();
     }
     if (csr.degree(row) > Aggregation::kPiece && (hubs.empty() || hubs.back() < row)) {
       hubs.push_back(row);
@@ -96,36 +76,39 @@ struct Message {
   GateTensors gate;
 };
 
-// An aggregation with the operands that it views.
-struct Plan {
+// One call's aggregation, checked.
+class Neighbours {
+ public:
+  Neighbours(const Tensor& x, const SortedEdges& edges, const SelfTerm& self_term,
+             const Message& message, const Text& out_type)
+      : call(x, "x"), operands(call, x, "x"), x_(x), type_(parse_float_type(out_type)) {
+    const auto& [weight, attr, relu, gate] = message;
+    require(!relu || (attr && !gate.x), "relu needs attr and no gate");
+    const ScalarType accumulator = gate.accumulator({x, self_term.x_dst, weight, attr}, type_);
+    job = plan_aggregation(operands, x, edges, self_term, accumulator);
+    const Csr& csr = job.csr;
+    require(csr.ids || !(weight || attr || gate.attr || gate.weight),
+            "edge weights and features need a csr that was sorted with ids");
+    job.weight = view_weights(operands, weight, "weight", csr.num_edges, accumulator);
+    job.attr = operands.view(attr, "attr", csr.num_edges, job.width);
+    job.relu = relu;
+    job.gate =
+        gate.view(operands, csr.num_rows, csr.num_cols, csr.num_edges, job.width, accumulator);
+  }
+
+  Tensor reduce(Reduction reduction) {
+    job.reduction = reduction;
+    return aggregate_into_new(job, operands, x_, type_);
+  }
+
+  Call call;
   Operands operands;
   Aggregation job;
-  ScalarType accumulator;
+
+ private:
+  const Tensor& x_;
+  ScalarType type_;
 };
-
-Plan plan(const Tensor& x, const Tensor& edge_index, const Tensor& csr, int64_t num_rows,
-          ScalarType out_dtype, std::optional<double> self_eps, const OptionalTensor& eps,
-          const OptionalTensor& x_dst, const Message& message) {
-  const auto& [weight, attr, relu, gate] = message;
-  require(!relu || (attr && !gate.x), "relu needs attr and no gate");
-  float_dtype(x.scalar_type(), "x");
-  const ScalarType accumulator = gate.accumulator({x, x_dst, weight, attr}, out_dtype);
-
-  Operands operands(leading_shape(x, 2));
-  require_within_limits(x.size(x.dim() - 2), "nodes");  // before x may be copied
-  // The loops take the accumulator's type from x.
-  const Tensor wide = accumulator == ScalarType::Double ? cast(x, accumulator) : x;
-  Aggregation job =
-      plan_aggregation(operands, wide, edge_index, csr, num_rows, self_eps, eps, x_dst, false);
-  const int64_t num_edges = job.csr.num_edges;
-  require(job.csr.ids || num_edges == 0 || !(weight || attr || gate.attr || gate.weight),
-          "edge weights and features need a csr that was sorted with ids");
-  job.weight = view_weights(operands, weight, "weight", num_edges, accumulator);
-  job.attr = operands.view(attr, "attr", num_edges, job.width);
-  job.relu = relu;
-  job.gate = gate.view(operands, num_rows, job.csr.num_cols, num_edges, job.width, accumulator);
-  return {std::move(operands), job, accumulator};
-}
 
 Tensor aggregate(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
                  const OptionalTensor& /*csr_t*/, int64_t num_rows, bool /*transposed*/,
@@ -134,12 +117,10 @@ Tensor aggregate(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
                  const OptionalTensor& attr, bool relu, const OptionalTensor& gate_x,
                  const OptionalTensor& gate_attr, bool gate_by_row) {
   require(bool(gate_x) == bool(gate_attr), "gate_x and gate_attr go together");
-  const ScalarType type = parse_float_type(out_type);
   const GateTensors gate{gate_x, gate_attr, {}, bool(gate_x), {}, gate_by_row};
-  Plan it =
-      plan(x, edge_index, csr, num_rows, type, self_eps, eps, x_dst, {weight, attr, relu, gate});
-  it.job.reduction = mean ? Reduction::Mean : Reduction::Sum;
-  return aggregate_into_new(it.job, it.operands, x, type);
+  return Neighbours(x, {edge_index, csr, num_rows}, {self_eps, eps, x_dst},
+                    {weight, attr, relu, gate}, out_type)
+      .reduce(mean ? Reduction::Mean : Reduction::Sum);
 }
 
 // Without `with_ties`, the best messages and their ties have no columns.
@@ -148,17 +129,17 @@ std::tuple<Tensor, Tensor, Tensor> aggregate_extreme(
     int64_t num_rows, bool /*transposed*/, const Text& out_type, std::optional<double> self_eps,
     const OptionalTensor& eps, const OptionalTensor& x_dst, const OptionalTensor& weight,
     const OptionalTensor& attr, bool relu, bool smallest, bool with_ties) {
-  const ScalarType type = parse_float_type(out_type);
-  Plan it =
-      plan(x, edge_index, csr, num_rows, type, self_eps, eps, x_dst, {weight, attr, relu, {}});
-  it.job.reduction = smallest ? Reduction::Min : Reduction::Max;
-  const Shape shape = leading_shape(x, 2, {num_rows, with_ties ? it.job.width : 0});
-  const Tensor best = allocate(shape, it.accumulator), ties = allocate(shape, it.accumulator);
+  Neighbours neighbours(x, {edge_index, csr, num_rows}, {self_eps, eps, x_dst},
+                        {weight, attr, relu, {}}, out_type);
+  Aggregation& job = neighbours.job;
+  const Shape shape = leading_shape(x, 2, {num_rows, with_ties ? job.width : 0});
+  const Tensor best = neighbours.call.allocate(shape, to_scalar_type(job.accumulator));
+  const Tensor ties = neighbours.call.allocate(shape, to_scalar_type(job.accumulator));
   if (with_ties) {
-    it.job.best = it.operands.view(best, "best", num_rows, it.job.width);
-    it.job.ties = it.operands.view(ties, "ties", num_rows, it.job.width);
+    job.best = neighbours.operands.view(best, "best", num_rows, job.width);
+    job.ties = neighbours.operands.view(ties, "ties", num_rows, job.width);
   }
-  return {aggregate_into_new(it.job, it.operands, x, type), best, ties};
+  return {neighbours.reduce(smallest ? Reduction::Min : Reduction::Max), best, ties};
 }
 
 Tensor aggregate_winners(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
@@ -169,33 +150,57 @@ Tensor aggregate_winners(const Tensor& x, const Tensor& edge_index, const Tensor
                          const Tensor& gate_x, const OptionalTensor& gate_attr,
                          const OptionalTensor& gate_weight, bool gate_relu, const Tensor& gate_best,
                          bool gate_by_row) {
-  const ScalarType type = parse_float_type(out_type);
   const GateTensors gate{gate_x, gate_attr, gate_weight, gate_relu, gate_best, gate_by_row};
-  Plan it =
-      plan(x, edge_index, csr, num_rows, type, self_eps, eps, x_dst, {weight, attr, false, gate});
-  return aggregate_into_new(it.job, it.operands, x, type);
+  return Neighbours(x, {edge_index, csr, num_rows}, {self_eps, eps, x_dst},
+                    {weight, attr, false, gate}, out_type)
+      .reduce(Reduction::Sum);
 }
 
 }  // namespace
 
-Aggregation plan_aggregation(Operands& operands, const Tensor& x, const Tensor& edge_index,
-                             const Tensor& csr, int64_t num_rows, std::optional<double> self_eps,
-                             const OptionalTensor& eps, const OptionalTensor& x_dst, bool mean) {
-  require(edge_index.dim() == 2, "edge_index must have shape [2, E]");
-  require(self_eps || !(eps || x_dst), "eps and x_dst need self_eps");
-  const int64_t num_cols = x.size(x.dim() - 2);
-  Aggregation job{};
-  job.csr = view_csr(csr, num_rows, num_cols, edge_index.size(1));
-  job.width = x.size(x.dim() - 1);
-  job.reduction = mean ? Reduction::Mean : Reduction::Sum;
-  job.x = operands.view(x, "x", num_cols, job.width, Operands::kContiguous);
-  if (self_eps) {
-    require(x_dst || num_rows == num_cols,
-            "x must have one row per target to be its self_term x_dst");
-    job.x_dst =
-        x_dst ? operands.view(x_dst, "x_dst", num_rows, job.width, Operands::kContiguous) : job.x;
-    job.self_scale = self_scale(*self_eps, eps, job.x.dtype == Dtype::Float64);
+Csr view_csr(const Call& call, const SortedEdges& edges, int64_t num_cols) {
+  const auto& [edge_index, packed, num_rows] = edges;
+  const int64_t num_edges = count_edges(edge_index);
+  require_within_limits(num_rows, "nodes");
+  require_within_limits(num_cols, "nodes");
+  const bool with_ids = packed.numel() == Csr::length(num_rows, num_edges, true);
+  if (packed.scalar_type() != ScalarType::Int || packed.dim() != 1 || !packed.is_contiguous() ||
+      packed.numel() != Csr::length(num_rows, num_edges, with_ids) ||
+      (num_edges > 0 && (num_rows == 0 || num_cols == 0))) {
+    throw_damaged_csr();
   }
+  const Csr csr = Csr::unpack(static_cast<int32_t*>(call.elements(packed, "csr")), num_rows,
+                              num_cols, num_edges, with_ids);
+  if (!call.gpu() && (csr.rowptr[0] != 0 || csr.rowptr[num_rows] != num_edges)) throw_damaged_csr();
+  return csr;
+}
+
+Aggregation plan_aggregation(Operands& operands, const Tensor& x, const SortedEdges& edges,
+                             const SelfTerm& self_term, ScalarType accumulator) {
+  Call& call = operands.call();
+  const auto& [self_eps, eps, x_dst] = self_term;
+  const int64_t num_rows = edges.num_rows, num_cols = x.size(x.dim() - 2);
+  Aggregation job{};
+  job.csr = view_csr(call, edges, num_cols);
+  job.width = x.size(x.dim() - 1);
+  job.accumulator = *to_dtype(accumulator);
+  // The CPU's loops take the accumulator's type from x.
+  const bool widens = accumulator == ScalarType::Double && !call.gpu();
+  job.x = operands.view(widens ? call.cast(x, accumulator) : x, "x", num_cols, job.width,
+                        Operands::kContiguous);
+  if (!self_eps) {
+    require(!eps && !x_dst, "eps and x_dst need self_eps");
+    return job;
+  }
+  require(x_dst || num_rows == num_cols, "x must have one row per target to be its own x_dst");
+  job.x_dst = x_dst ? operands.view(x_dst, "x_dst", num_rows, job.width, Operands::kContiguousOnCpu)
+                    : job.x;
+  job.self_eps = *self_eps;
+  if (eps) {
+    require(eps->numel() == 1, "eps must have one element, got shape ", eps->sizes());
+    job.eps = {call.elements(*eps, "eps"), float_dtype(eps->scalar_type(), "eps")};
+  }
+  if (!call.gpu()) job.self_scale = self_scale(job);
   return job;
 }
 
@@ -218,7 +223,7 @@ void run_aggregation(Aggregation job, int64_t batches, int64_t row_cost, const R
   constexpr int64_t kEdgeOverhead = 16;  // an edge's bookkeeping, in columns
   const int64_t cost = job.csr.num_edges + job.csr.num_rows * row_cost;
   const int64_t tasks = num_tasks(batches * cost * (job.width + kEdgeOverhead));
-  const int64_t shares = cpu::ceil_div(tasks, batches);
+  const int64_t shares = ceil_div(tasks, batches);
   for_each_range(batches * shares, cost * (job.width + kEdgeOverhead) / shares + 1,
                  [&](int64_t first, int64_t last) {
                    for (int64_t part = first; part < last; ++part) {
@@ -231,9 +236,14 @@ void run_aggregation(Aggregation job, int64_t batches, int64_t row_cost, const R
 
 Tensor aggregate_into_new(const Aggregation& job, Operands& operands, const Tensor& x,
                           ScalarType type) {
-  Tensor out = allocate(leading_shape(x, 2, {job.csr.num_rows, job.width}), type);
+  Call& call = operands.call();
+  Tensor out = call.allocate(leading_shape(x, 2, {job.csr.num_rows, job.width}), type);
   if (out.numel() == 0) return out;
-  const cpu::Matrix rows = operands.view(out, "out", job.csr.num_rows, job.width);
+  const Matrix rows = operands.view(out, "out", job.csr.num_rows, job.width);
+  if (call.gpu()) {
+    gpu::aggregate(call, job, operands.batches(), rows);
+    return out;
+  }
   constexpr int64_t kRowCost = 3;  // the self term and the store, in edges
   run_aggregation(job, operands.batches(), kRowCost,
                   [&](const Aggregation& part, int64_t batch, int64_t begin, int64_t end) {
@@ -268,7 +278,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
       "bool gate_relu, Tensor gate_best, bool gate_by_row) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) {
+FUSED_OPS_ENTRIES(m) {
   m.impl("aggregate", TORCH_BOX(&aggregate));
   m.impl("aggregate_extreme", TORCH_BOX(&aggregate_extreme));
   m.impl("aggregate_winners", TORCH_BOX(&aggregate_winners));

@@ -3,25 +3,38 @@
 
 #include <functional>
 
-#include "tensors.h"
+#include "aggregation.h"
+#include "call.h"
 
 namespace fused_ops {
 
-// Checks the graph and the node features, and describes their plain sum or mean.
+// The arguments with which the schema of every such operator describes its edges.
+struct SortedEdges {
+  const Tensor &edge_index, &csr;
+  int64_t num_rows;
+};
+
 // With `self_eps`, (1 + self_eps + eps) times x_dst, or x where there is none, is added.
-cpu::Aggregation plan_aggregation(Operands& operands, const Tensor& x, const Tensor& edge_index,
-                                  const Tensor& csr, int64_t num_rows,
-                                  std::optional<double> self_eps, const OptionalTensor& eps,
-                                  const OptionalTensor& x_dst, bool mean);
+struct SelfTerm {
+  std::optional<double> self_eps;
+  const OptionalTensor &eps, &x_dst;
+};
+
+// Checks the length and layout of sorted edges. Loops and kernels check the entries that they read.
+Csr view_csr(const Call& call, const SortedEdges& edges, int64_t num_cols);
+
+// Checks the graph and the node features, and describes their plain sum.
+Aggregation plan_aggregation(Operands& operands, const Tensor& x, const SortedEdges& edges,
+                             const SelfTerm& self_term, ScalarType accumulator);
 
 // Runs the job into a new [..., rows, width] tensor, whose leading dimensions are those of x.
-Tensor aggregate_into_new(const cpu::Aggregation& job, Operands& operands, const Tensor& x,
+Tensor aggregate_into_new(const Aggregation& job, Operands& operands, const Tensor& x,
                           ScalarType type);
 
-using RowTask =
-    std::function<void(const cpu::Aggregation&, int64_t batch, int64_t begin, int64_t end)>;
+using RowTask = std::function<void(const Aggregation&, int64_t batch, int64_t begin, int64_t end)>;
 
-// Reduces the hubs' pieces, then runs `task` on ranges of rows of equal cost, counted in edges.
-void run_aggregation(cpu::Aggregation job, int64_t batches, int64_t row_cost, const RowTask& task);
+// On the CPU: reduces the hubs' pieces, then runs `task` on ranges of rows of equal cost, counted
+// in edges.
+void run_aggregation(Aggregation job, int64_t batches, int64_t row_cost, const RowTask& task);
 
 }  // namespace fused_ops

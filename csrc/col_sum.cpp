@@ -1,19 +1,11 @@
 #include "col_sum.h"
 
+#include "cpu_capability.h"
+#include "gpu/plans.h"
 #include "parallel.h"
-#include "tensors.h"
 
 namespace fused_ops {
 namespace {
-
-using cpu::ceil_div;
-using cpu::Dtype;
-using cpu::Matrix;
-
-// A dimension of the result, with its strides in what is read and in what is written.
-struct Axis {
-  int64_t size, in_stride, out_stride;
-};
 
 // The axes of x after the first, merged where they can be. The last is the densest in memory.
 std::vector<Axis> column_axes(const Tensor& x) {
@@ -41,7 +33,7 @@ std::vector<Axis> column_axes(const Tensor& x) {
 int64_t choose_panel(int64_t cols, int64_t tasks, int64_t work) {
   constexpr int64_t kMinPanel = 32;
   const int64_t panels = ceil_div(std::min(num_tasks(work), num_threads()), tasks);
-  return std::min(cpu::round_up(ceil_div(cols, panels), kMinPanel), cpu::kMaxSumColumns);
+  return std::min(round_up(ceil_div(cols, panels), kMinPanel), cpu::kMaxSumColumns);
 }
 
 // out[chunk] = the sum of rows [chunk * ks, (chunk + 1) * ks) of x.
@@ -77,46 +69,49 @@ void sum_chunks(Matrix x, int64_t rows, int64_t ks, std::vector<Axis> axes, Dtyp
   });
 }
 
-Tensor col_sum(Tensor x, std::optional<int64_t> chunk_rows, std::optional<ScalarType> dtype) {
+void sum_on_cpu(Call& call, const Matrix& x, int64_t rows, int64_t cols, std::vector<Axis> axes,
+                std::optional<int64_t> chunk_rows, const Matrix& out) {
+  const int64_t ks = std::min(chunk_rows ? *chunk_rows : choose_ks(rows, cols), rows);
+  const int64_t chunks = ceil_div(rows, ks);
+  if (chunks == 1) return sum_chunks(x, rows, ks, std::move(axes), out.dtype, out);
+  const Dtype exact = is_float(out.dtype) ? Dtype::Float64 : Dtype::Int64;
+  const Matrix partials = call.scratch(exact, chunks, cols);
+  sum_chunks(x, rows, ks, std::move(axes), out.dtype, partials);
+  sum_chunks(partials, chunks, chunks, {{cols, 1, 1}}, out.dtype, out);
+}
+
+Tensor col_sum(Tensor x, std::optional<int64_t> ks, std::optional<ScalarType> dtype) {
+  Call call(x, "x");
   require(x.dim() >= 1, "x must have at least one dimension");
-  if (chunk_rows.value_or(1) < 1) {
-    require(false, "ks must be at least 1, got ", std::to_string(*chunk_rows));
-  }
+  require(ks.value_or(1) >= 1, "ks must be at least 1, got ", ks.value_or(1));
   for (ScalarType rare : {ScalarType::UInt16, ScalarType::UInt32, ScalarType::UInt64}) {
-    if (x.scalar_type() == rare) x = cast(x, dtype.value_or(ScalarType::Long));
+    if (x.scalar_type() == rare) x = call.cast(x, dtype.value_or(ScalarType::Long));
   }
   const auto input = to_dtype(x.scalar_type());
   require(input.has_value(), "x must be float64, float32, bfloat16, float16, an integer or bool");
-  const ScalarType type =
-      dtype.value_or(cpu::is_float(*input) ? x.scalar_type() : ScalarType::Long);
+  const ScalarType type = dtype.value_or(is_float(*input) ? x.scalar_type() : ScalarType::Long);
   const auto result = to_dtype(type);
   require(result.has_value(),
           "dtype must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool");
 
   // torch.sum casts each element to `dtype` first. Where that is exact the loads do it.
-  const bool floating = cpu::is_float(*result);
-  if (floating != cpu::is_float(*input) || cpu::size_of(*result) <= cpu::size_of(*input) ||
+  const bool floating = is_float(*result);
+  if (floating != is_float(*input) || size_of(*result) <= size_of(*input) ||
       !(floating || type == ScalarType::Long)) {
-    x = cast(x, type);
+    x = call.cast(x, type);
   }
-  const auto sizes = x.sizes();
-  Tensor out = allocate(Shape(sizes.begin() + 1, sizes.end()), floating ? type : ScalarType::Long);
-  const int64_t rows = sizes[0], cols = out.numel();
-  if (rows == 0 || cols == 0) return cast(torch::stable::zero_(out), type);
+  Tensor out = call.allocate(x.sizes().slice(1), floating ? type : ScalarType::Long);
+  const int64_t rows = x.size(0), cols = out.numel();
+  if (rows == 0 || cols == 0) return call.cast(torch::stable::zero_(out), type);
 
-  const Matrix from{elements(x, "x"), *to_dtype(x.scalar_type()), x.stride(0)};
+  const Matrix from{call.elements(x, "x"), *to_dtype(x.scalar_type()), x.stride(0)};
   const Matrix to{out.data_ptr(), floating ? *result : Dtype::Int64};
-  const int64_t ks = std::min(chunk_rows ? *chunk_rows : choose_ks(rows, cols), rows);
-  const int64_t chunks = ceil_div(rows, ks);
-  if (chunks == 1) {
-    sum_chunks(from, rows, ks, column_axes(x), to.dtype, to);
+  if (call.gpu()) {
+    gpu::col_sum(call, from, rows, column_axes(x), ks, to, from.advanced(-x.storage_offset()).data);
   } else {
-    const Tensor held = allocate({chunks, cols}, floating ? ScalarType::Double : ScalarType::Long);
-    const Matrix partials{held.data_ptr(), floating ? Dtype::Float64 : Dtype::Int64, cols};
-    sum_chunks(from, rows, ks, column_axes(x), to.dtype, partials);
-    sum_chunks(partials, chunks, chunks, {{cols, 1, 1}}, to.dtype, to);
+    sum_on_cpu(call, from, rows, cols, column_axes(x), ks, to);
   }
-  return cast(out, type);
+  return call.cast(out, type);
 }
 
 }  // namespace
@@ -128,7 +123,7 @@ int64_t choose_ks(int64_t rows, int64_t cols) {
   constexpr int64_t kMinElements = 1 << 15, kMaxChunks = 128;
   const int64_t chunks = ceil_div(kMaxChunks, ceil_div(cols, cpu::kMaxSumColumns));
   const int64_t ks = std::max({kMinRows, kMinElements / cols, ceil_div(rows, chunks)});
-  return cpu::round_up(ks, kMinRows);
+  return round_up(ks, kMinRows);
 }
 
 void sum_tiles(int64_t rows, int64_t ks, int64_t lines, int64_t cols, int64_t cost, Matrix out,
@@ -156,6 +151,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
   m.def("col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) { m.impl("col_sum", TORCH_BOX(&col_sum)); }
+FUSED_OPS_ENTRIES(m) { m.impl("col_sum", TORCH_BOX(&col_sum)); }
 
 }  // namespace fused_ops

@@ -1,7 +1,9 @@
 // Chooses the instruction set, once per process.
+#include "cpu_capability.h"
+
 #include <cstdlib>
 
-#include "tensors.h"
+#include "call.h"
 
 #ifdef FUSED_OPS_BF16
 #include <cpuid.h>
@@ -69,8 +71,8 @@ const cpu::Kernels& kernels() {
   return chosen;
 }
 
-const cpu::LayerKernels& layer_kernels(cpu::Dtype dtype) {
-  if (dtype != cpu::Dtype::BFloat16) return kernels().gin_layer;
+const cpu::LayerKernels& layer_kernels(Dtype dtype) {
+  if (dtype != Dtype::BFloat16) return kernels().gin_layer;
   static const cpu::LayerKernels& chosen = choose_bfloat16_layer();
   return chosen;
 }

@@ -1,8 +1,8 @@
 #include <cstring>
 #include <utility>
 
+#include "gpu/plans.h"
 #include "parallel.h"
-#include "tensors.h"
 
 namespace fused_ops {
 namespace {
@@ -18,22 +18,12 @@ constexpr int64_t kBytesPerWork = 8;
 // fetched this many segments early, and the hardware then follows the rest.
 constexpr int64_t kSegmentsAhead = 4, kHeadBytes = 512, kLineBytes = 64;
 
-Tensor dense(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
-}
-
 // A checked copy, which no other thread can rewrite.
-std::vector<Segment> read_segments(const Tensor& starts, const Tensor& offsets, int64_t length,
-                                   int64_t size) {
-  require(starts.scalar_type() == ScalarType::Long && offsets.scalar_type() == ScalarType::Long &&
-              starts.dim() == 1 && offsets.dim() == 1 && starts.numel() == offsets.numel(),
-          "starts and offsets must be int64 vectors of one length");
-  const int64_t count = starts.numel();
-  const cpu::Indices start_of = view_indices(starts, count, "starts");
-  const cpu::Indices offset_of = view_indices(offsets, count, "offsets");
-
+std::vector<Segment> read_segments(const gpu::Segments& job) {
+  const Indices start_of{job.starts.data, true}, offset_of{job.offsets.data, true};
+  const int64_t count = job.count, length = job.length;
   std::vector<Segment> segments(count);
-  int64_t end = size;
+  int64_t end = job.size;
   for (int64_t i = count - 1; i >= 0; --i) {
     const int64_t start = start_of[i], begin = offset_of[i];
     require(0 <= begin && begin <= end, "offsets must rise from 0 to at most size");
@@ -58,54 +48,27 @@ void copy_adding(void* to, const void* from, int64_t rows, int64_t cols, const i
   }
 }
 
-auto adder_for(ScalarType type) {
-  if (type == ScalarType::Long) return copy_adding<uint64_t>;
-  if (type == ScalarType::Int) return copy_adding<uint32_t>;
-  if (type == ScalarType::Short) return copy_adding<uint16_t>;
-  require(type == ScalarType::Char || type == ScalarType::Byte,
-          "source must hold integers to take increments");
-  return copy_adding<uint8_t>;
+auto adder_for(Dtype dtype) {
+  if (dtype == Dtype::Int64) return copy_adding<uint64_t>;
+  if (dtype == Dtype::Int32) return copy_adding<uint32_t>;
+  return dtype == Dtype::Int16 ? copy_adding<uint16_t> : copy_adding<uint8_t>;
 }
 
-Tensor gather_segments(const Tensor& source, int64_t dim, const Tensor& starts,
-                       const Tensor& offsets, const OptionalTensor& increments, int64_t size) {
-  const auto sizes = source.sizes();
-  require(cpu::in_range(dim, sizes.size()), "dim must be in [0, source.dim())");
-  // The source is seen as [outer, length, inner].
-  const int64_t outer = product({sizes.begin(), sizes.begin() + dim}), length = sizes[dim];
-  const int64_t inner = product({sizes.begin() + dim + 1, sizes.end()});
-  const std::vector<Segment> segments = read_segments(starts, offsets, length, size);
+void gather_on_cpu(const gpu::Segments& job) {
+  const std::vector<Segment> segments = read_segments(job);
+  const int64_t length = job.length, size = job.size, inner = job.inner;
+  const int64_t row_bytes = inner * size_of(job.source.dtype);
+  if (job.planes == 0 || size == 0 || inner == 0) return;
+  const char* from = job.source.row<char>(0);
+  char* to = job.out.row<char>(0);
+  const auto add = adder_for(job.source.dtype);
 
-  decltype(adder_for({})) add = nullptr;
-  const int64_t* added = nullptr;
-  int64_t segment_stride = 0, column_stride = 0;
-  if (increments) {
-    const int64_t dims = increments->dim();
-    require(increments->scalar_type() == ScalarType::Long &&
-                (dims == 1 || (dims == 2 && increments->size(1) == outer * inner)) &&
-                increments->size(0) == starts.numel(),
-            "increments must be int64, with a number or a slice of source for each segment");
-    add = adder_for(source.scalar_type());
-    added = static_cast<const int64_t*>(elements(*increments, "increments"));
-    segment_stride = increments->stride(0);
-    column_stride = dims == 2 ? increments->stride(1) : 0;
-  }
-
-  Shape shape(sizes.begin(), sizes.end());
-  shape[dim] = size;
-  Tensor out = allocate(shape, source.scalar_type());
-  if (out.numel() == 0) return out;
-  const Tensor held = dense(source);
-  const char* from = static_cast<const char*>(elements(held, "source"));
-  char* to = static_cast<char*>(out.data_ptr());
-  const int64_t row_bytes = inner * source.element_size();
-
-  const int64_t cost = cpu::ceil_div(row_bytes, kBytesPerWork);
-  for_each_batch_range(outer, size, cost, [&](int64_t plane, int64_t at, int64_t end) {
+  const int64_t cost = ceil_div(row_bytes, kBytesPerWork);
+  for_each_batch_range(job.planes, size, cost, [&](int64_t plane, int64_t at, int64_t end) {
     auto segment = std::partition_point(segments.begin(), segments.end(),
-                                        [&](const Segment& it) { return it.end <= at; });
-    const auto head = [&](const Segment& it) {
-      return from + (plane * length + it.start) * row_bytes;
+                                        [&](const Segment& each) { return each.end <= at; });
+    const auto head = [&](const Segment& each) {
+      return from + (plane * length + each.start) * row_bytes;
     };
     for (; at < end; ++segment) {
       if (segments.end() - segment > kSegmentsAhead) {
@@ -116,15 +79,88 @@ Tensor gather_segments(const Tensor& source, int64_t dim, const Tensor& starts,
       const int64_t rows = std::min(segment->end, end) - at;
       const char* first = head(*segment) + (at - segment->begin) * row_bytes;
       char* target = to + (plane * size + at) * row_bytes;
-      if (add) {
-        const int64_t* own = added + (segment - segments.begin()) * segment_stride;
-        add(target, first, rows, inner, own + plane * inner * column_stride, column_stride);
+      if (job.increments) {
+        const Matrix own = job.increments.from(segment - segments.begin(), plane * inner);
+        add(target, first, rows, inner, own.row<int64_t>(0), own.col_stride);
       } else {
         std::memcpy(target, first, rows * row_bytes);
       }
       at += rows;
     }
   });
+}
+
+// As [segments, elements of a slice]. One number for each segment has no stride between columns.
+Matrix view_increments(const Call& call, const Tensor& increments, const Tensor& source,
+                       int64_t count, int64_t slice) {
+  const Sizes sizes = increments.sizes();
+  require(increments.scalar_type() == ScalarType::Long &&
+              (sizes.equals({count}) || sizes.equals({count, slice})),
+          "increments must be int64, with a number or a slice of source for each segment");
+  const auto dtype = to_dtype(source.scalar_type());
+  require(dtype && !is_float(*dtype) && source.scalar_type() != ScalarType::Bool,
+          "source must hold integers to take increments");
+  return {call.elements(increments, "increments"), Dtype::Int64, increments.stride(0),
+          sizes.size() == 2 ? increments.stride(1) : 0};
+}
+
+bool is_pinned(const Tensor& tensor) {
+  using torch::stable::detail::from;
+  StableIValue stack[] = {from(tensor), from(std::nullopt)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::is_pinned", "", stack, TORCH_ABI_VERSION));
+  return torch::stable::detail::to<bool>(stack[0]);
+}
+
+// A GPU also reads its source from pinned memory.
+Tensor gather_segments(const Tensor& source, int64_t dim, const Tensor& starts,
+                       const Tensor& offsets, const OptionalTensor& increments, int64_t size) {
+  Call call(starts, "starts");
+  const Sizes sizes = source.sizes();
+  require(in_range(dim, sizes.size()), "dim must be in [0, source.dim())");
+  require(starts.scalar_type() == ScalarType::Long && offsets.scalar_type() == ScalarType::Long &&
+              starts.dim() == 1 && offsets.sizes().equals(starts.sizes()),
+          "starts and offsets must be int64 vectors of one length");
+  gpu::Segments job{};
+  job.count = starts.numel();
+  require(size == 0 || (size > 0 && job.count > 0), "offsets must rise from 0 to at most size");
+  job.starts = {call.elements(call.hold(call.contiguous(starts)), "starts"), Dtype::Int64};
+  job.offsets = {call.elements(call.hold(call.contiguous(offsets)), "offsets"), Dtype::Int64};
+  job.planes = product(sizes.slice(0, dim));
+  job.length = sizes[dim];
+  job.size = size;
+  job.inner = product(sizes.slice(dim + 1));
+  if (increments) {
+    job.increments = view_increments(call, *increments, source, job.count, job.planes * job.inner);
+  }
+
+  // Elements are copied as integers of their size, or as several of the largest.
+  const int64_t bytes = source.element_size();
+  const Dtype dtype = bytes >= 8   ? Dtype::Int64
+                      : bytes == 4 ? Dtype::Int32
+                      : bytes == 2 ? Dtype::Int16
+                                   : Dtype::UInt8;
+  job.inner *= bytes / size_of(dtype);
+  const bool from_host = starts.is_cuda() && source.is_cpu() && source.numel() > 0;
+  if (from_host) {
+    require(source.is_contiguous() && is_pinned(source),
+            "source must be on the device of starts, or contiguous in pinned memory");
+    job.source = {Call(source, "source").elements(source, "source"), dtype};
+  } else {
+    const Tensor& present = source.numel() ? source : starts;  // an empty one may be anywhere
+    job.source = {call.elements(call.hold(call.contiguous(present)), "source"), dtype};
+  }
+
+  Shape shape(sizes.begin(), sizes.end());
+  shape[dim] = size;
+  Tensor out = call.allocate(shape, source.scalar_type());
+  job.out = {out.data_ptr(), dtype};
+  if (!call.gpu()) {
+    gather_on_cpu(job);
+  } else if (out.numel() > 0) {
+    gpu::gather_segments(call, job);
+    // Before it reuses pinned memory, torch waits only for streams that copied from it.
+    if (from_host) torch::stable::to(restride(source, {1}, {1}), out.device(), true);
+  }
   return out;
 }
 
@@ -136,8 +172,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
       "Tensor? increments, SymInt size) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) {
-  m.impl("gather_segments", TORCH_BOX(&gather_segments));
-}
+FUSED_OPS_ENTRIES(m) { m.impl("gather_segments", TORCH_BOX(&gather_segments)); }
 
 }  // namespace fused_ops

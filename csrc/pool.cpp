@@ -1,14 +1,13 @@
 // A pool is an aggregation with an edge from each row to its graph, and its gradient a gather.
+#include <cstring>
 #include <numeric>
 
 #include "aggregate.h"
 #include "edge_gate.h"
+#include "gpu/plans.h"
 
 namespace fused_ops {
 namespace {
-
-using cpu::Csr;
-using cpu::Reduction;
 
 Reduction parse_reduction(const std::string& name) {
   if (name == "sum") return Reduction::Sum;
@@ -18,30 +17,23 @@ Reduction parse_reduction(const std::string& name) {
   return Reduction::Min;
 }
 
-ScalarType accumulator_of(const Tensor& x, const char* name) {
-  const bool wide = float_dtype(x.scalar_type(), name) == cpu::Dtype::Float64;
-  return wide ? ScalarType::Double : ScalarType::Float;
+gpu::Pooling check_pooling(const Operands& operands, const Tensor& batch, int64_t num_rows,
+                           int64_t size, int64_t width, const OptionalTensor& live_rows) {
+  require(batch.dim() == 1, "batch must have shape [N], got ", batch.sizes());
+  operands.call().indices(batch, "batch", num_rows);
+  require_within_limits(num_rows, "rows");
+  require_within_limits(size, "graphs");
+  return {batch, operands.call().live_rows(live_rows), operands.batches(), num_rows, size, width};
 }
 
 // A checked copy of the graph of each row that is not padding.
-std::vector<int32_t> read_graphs(const Tensor& batch, int64_t size,
-                                 const OptionalTensor& live_rows) {
-  require(batch.dim() == 1, "batch must have shape [N]");
-  int64_t count = batch.size(0);
-  require_within_limits(count, "rows");
-  require_within_limits(size, "graphs");
-  const cpu::Indices ids = view_indices(batch, count, "batch");
-  if (live_rows) {
-    require(live_rows->numel() == 1, "live_rows must have one element");
-    const int64_t live = view_indices(torch::stable::view(*live_rows, {1}), 1, "live_rows")[0];
-    require(cpu::in_range(live, count + 1), "live_rows is ", std::to_string(live),
-            ", but there are ", std::to_string(count), " rows");
-    count = live;
-  }
+std::vector<int32_t> read_graphs(const Call& call, const gpu::Pooling& pooling) {
+  const Indices ids = call.indices(pooling.batch, "batch", pooling.num_rows);
+  const int64_t count = read_live_rows(pooling.live_rows, pooling.num_rows), size = pooling.size;
   std::vector<int32_t> graphs(count);
   for (int64_t row = 0; row < count; ++row) {
     const int64_t graph = ids[row];
-    if (!cpu::in_range(graph, size)) {
+    if (!in_range(graph, size)) {
       throw std::out_of_range("batch[" + std::to_string(row) + "] is " + std::to_string(graph) +
                               ", but graphs must be in [0, " + std::to_string(size) + ")");
     }
@@ -75,21 +67,29 @@ void with_accumulators(const Tensor& tensor, const F& f) {
 // [..., size, F] for a max or min, and no columns for a sum.
 std::tuple<Tensor, Tensor> pool(const Tensor& x, const Tensor& batch, int64_t size,
                                 const Text& reduce, const OptionalTensor& live_rows) {
-  const ScalarType accumulator = accumulator_of(x, "x");
-  Operands operands(leading_shape(x, 2));
-  const int64_t num_rows = x.size(x.dim() - 2);
-  require(batch.numel() == num_rows, "batch must have one entry for each row of x");
-  cpu::Aggregation job{};
+  Call call(x, "x");
+  Operands operands(call, x, "x");
+  const int64_t num_rows = x.size(x.dim() - 2), width = x.size(x.dim() - 1);
+  const gpu::Pooling pooling = check_pooling(operands, batch, num_rows, size, width, live_rows);
+  Aggregation job{};
   job.reduction = parse_reduction(reduce);
-  job.width = x.size(x.dim() - 1);
-  const std::vector<int32_t> graphs = read_graphs(batch, size, live_rows);
-  const Tensor room = allocate({Csr::length(size, graphs.size(), false)}, ScalarType::Int);
-  job.csr = group_rows(graphs, size, num_rows, static_cast<int32_t*>(room.data_ptr()));
-  job.x = operands.view(x, "x", num_rows, job.width, Operands::kContiguous);
+  job.width = width;
+  job.x = operands.view(x, "x", num_rows, width, Operands::kContiguousOnCpu);
+  const int64_t columns = job.is_extreme() ? width : job.reduction == Reduction::Mean;
+  const Tensor counts =
+      call.allocate(leading_shape(x, 2, {size, columns}), accumulator_of(x.scalar_type()));
+  const Matrix shares = operands.view(counts, "counts", size, columns);
 
-  const int64_t columns = job.is_extreme() ? job.width : job.reduction == Reduction::Mean;
-  const Tensor counts = allocate(leading_shape(x, 2, {size, columns}), accumulator);
-  if (job.is_extreme()) job.ties = operands.view(counts, "counts", size, columns);
+  if (call.gpu()) {
+    const Tensor out = call.allocate(leading_shape(x, 2, {size, width}), x.scalar_type());
+    if (out.numel() == 0) return {out, torch::stable::fill_(counts, 1)};  // nothing to share out
+    gpu::pool(call, pooling, job.reduction, job.x, operands.view(out, "out", size, width), shares);
+    return {out, counts};
+  }
+  const std::vector<int32_t> graphs = read_graphs(call, pooling);
+  const Matrix room = call.scratch(Dtype::Int32, Csr::length(size, graphs.size(), false));
+  job.csr = group_rows(graphs, size, num_rows, room.row<int32_t>(0));
+  if (job.is_extreme()) job.ties = shares;
   if (job.reduction == Reduction::Mean) {
     with_accumulators(counts, [&, total = counts.numel()](auto* data) {
       for (int64_t at = 0; at < total; ++at)
@@ -100,15 +100,11 @@ std::tuple<Tensor, Tensor> pool(const Tensor& x, const Tensor& batch, int64_t si
 }
 
 // grad / counts, in the accumulator's type.
-Tensor share_out(const Tensor& grad, const Tensor& counts, ScalarType accumulator) {
+Tensor share_out(const Operands& operands, const Tensor& grad, const Matrix& divisors,
+                 int64_t columns) {
   const int64_t size = grad.size(grad.dim() - 2), width = grad.size(grad.dim() - 1);
-  const int64_t columns = counts.dim() && counts.size(counts.dim() - 1) == 1 ? 1 : width;
-  require(counts.scalar_type() == accumulator, "counts must have the dtype that pool gave them");
-  Operands operands(leading_shape(grad, 2));
-  const cpu::Matrix divisors =
-      operands.view(counts, "counts", size, columns, Operands::kContiguous);
-  Tensor shares = allocate(leading_shape(grad, 0), accumulator);
-  elements(grad, "grad");
+  Tensor shares = operands.call().allocate(grad.sizes(), accumulator_of(grad.scalar_type()));
+  operands.call().elements(grad, "grad");
   torch::stable::copy_(shares, grad);
   if (shares.numel() == 0) return shares;
   with_accumulators(shares, [&](auto* row) {
@@ -124,28 +120,41 @@ Tensor share_out(const Tensor& grad, const Tensor& counts, ScalarType accumulato
 Tensor unpool(const Tensor& grad, const Tensor& batch, const OptionalTensor& counts,
               const OptionalTensor& gate_x, const OptionalTensor& gate_best,
               const OptionalTensor& live_rows) {
-  const ScalarType type = grad.scalar_type(), accumulator = accumulator_of(grad, "grad");
+  Call call(grad, "grad");
+  Operands operands(call, grad, "grad");
+  const ScalarType type = grad.scalar_type(), accumulator = accumulator_of(type);
+  const int64_t size = grad.size(grad.dim() - 2), width = grad.size(grad.dim() - 1);
+  const int64_t num_rows = batch.numel();
+  const gpu::Pooling pooling = check_pooling(operands, batch, num_rows, size, width, live_rows);
   require(bool(gate_x) == bool(gate_best), "gate_x and gate_best go together");
   require(!gate_x || (gate_x->scalar_type() == type && gate_best->scalar_type() == type),
           "gate_x and gate_best must have the dtype of grad");
-  Operands operands(leading_shape(grad, 2));
-  const int64_t size = grad.size(grad.dim() - 2), width = grad.size(grad.dim() - 1);
-  const std::vector<int32_t> graphs = read_graphs(batch, size, live_rows);
-  const int64_t num_rows = batch.size(0), live = graphs.size();
+  require(!counts || counts->scalar_type() == accumulator,
+          "counts must have the dtype that pool gave them");
+  const int64_t columns = counts && counts->dim() && counts->sizes().back() == 1 ? 1 : width;
+  const Matrix divisors =
+      operands.view(counts, "counts", size, columns, Operands::kContiguousOnCpu);
 
-  cpu::EdgeGate job{};
+  EdgeGate job{};
+  job.gate.x = operands.view(gate_x, "gate_x", num_rows, width);
+  job.gate.best = operands.view(gate_best, "gate_best", size, width);
+  Tensor out = call.allocate(leading_shape(grad, 2, {num_rows, width}), type);
+  if (out.numel() == 0) return out;
+  job.out = operands.view(out, "out", num_rows, width);
+  if (call.gpu()) {
+    gpu::unpool(call, pooling, operands.view(grad, "grad", size, width), divisors, columns == 1,
+                job.gate, job.out);
+    return out;
+  }
+
+  const std::vector<int32_t> graphs = read_graphs(call, pooling);
+  const int64_t live = graphs.size();
   job.width = width;
   job.batches = 1;
   job.accumulator = *to_dtype(accumulator);
   job.edges = {{graphs.data()}, {}, size, num_rows};
-  job.x = operands.view(counts ? share_out(grad, *counts, accumulator) : grad, "grad", size, width,
-                        Operands::kContiguous);
-  job.gate.x = operands.view(gate_x, "gate_x", num_rows, width);
-  job.gate.best = operands.view(gate_best, "gate_best", size, width);
-
-  Tensor out = allocate(leading_shape(grad, 2, {num_rows, width}), type);
-  if (out.numel() == 0) return out;
-  job.out = operands.view(out, "out", num_rows, width);
+  job.x = operands.view(counts ? share_out(operands, grad, divisors, columns) : grad, "grad", size,
+                        width, Operands::kContiguous);
   run_edge_gate(job, operands.batches(), live);
   for (int64_t at = 0; at < operands.batches(); ++at) {
     std::memset(job.out.batch(at).from(live).data, 0,
@@ -165,7 +174,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
       "Tensor? live_rows) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) {
+FUSED_OPS_ENTRIES(m) {
   m.impl("pool", TORCH_BOX(&pool));
   m.impl("unpool", TORCH_BOX(&unpool));
 }

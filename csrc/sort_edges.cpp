@@ -1,83 +1,86 @@
 #include "cpu/sort_edges.h"
 
+#include "aggregate.h"
+#include "gpu/plans.h"
 #include "parallel.h"
-#include "tensors.h"
 
 namespace fused_ops {
 namespace {
 
 // Calls f(list) with the edges as their own index type, grouped by edge_index[row_axis].
 template <class F>
-void with_edge_list(const Tensor& edge_index, int row_axis, const F& f) {
-  const auto call = [&](auto index) {
+void with_edge_list(const Call& call, const Tensor& edge_index, int row_axis, const F& f) {
+  const auto with_type = [&](auto index) {
     using Index = decltype(index);
-    const Index* data = static_cast<const Index*>(elements(edge_index, "edge_index"));
+    const Index* data = static_cast<const Index*>(call.elements(edge_index, "edge_index"));
     const int64_t axis_stride = data ? edge_index.stride(0) : 0;
     f(cpu::EdgeList<Index>{data + row_axis * axis_stride, data + (1 - row_axis) * axis_stride,
                            edge_index.stride(1), row_axis});
   };
-  edge_index.scalar_type() == ScalarType::Long ? call(int64_t{}) : call(int32_t{});
-}
-
-int64_t count_edges(const Tensor& edge_index) {
-  const ScalarType type = edge_index.scalar_type();
-  require(type == ScalarType::Long || type == ScalarType::Int, "edge_index must be int64 or int32");
-  require(edge_index.dim() == 2 && edge_index.size(0) == 2, "edge_index must have shape [2, E]");
-  require_within_limits(edge_index.size(1), "edges");
-  return edge_index.size(1);
+  edge_index.scalar_type() == ScalarType::Long ? with_type(int64_t{}) : with_type(int32_t{});
 }
 
 // Sorts the edges themselves, or a copy that is first made in `snapshot`.
-Tensor sort(const Tensor& edge_index, int64_t num_rows, int64_t num_cols, bool transposed,
-            bool with_ids, bool presorted, const OptionalTensor& snapshot) {
-  const int64_t num_edges = count_edges(edge_index);
-  require_within_limits(num_rows, "nodes");
-  require_within_limits(num_cols, "nodes");
-
-  Tensor packed = allocate({cpu::Csr::length(num_rows, num_edges, with_ids)}, ScalarType::Int);
-  const auto csr = cpu::Csr::unpack(static_cast<int32_t*>(packed.data_ptr()), num_rows, num_cols,
-                                    num_edges, with_ids);
+void sort_on_cpu(Call& call, const Tensor& edge_index, int row_axis, bool presorted, const Csr& csr,
+                 const Matrix& snapshot) {
   const auto parallel = [](int64_t tasks, const auto& f) { for_each_task(tasks, f); };
   const auto sorter = [&](auto edges) {
     return cpu::EdgeSorter(edges, csr, parallel, num_threads());
   };
   const auto run = [&](auto edges) { presorted ? sorter(edges).adopt() : sorter(edges).sort(); };
-  with_edge_list(edge_index, transposed ? 0 : 1, [&](auto edges) {
-    snapshot ? run(sorter(edges).copy_to(static_cast<int32_t*>(snapshot->data_ptr()))) : run(edges);
+  with_edge_list(call, edge_index, row_axis, [&](auto edges) {
+    if (snapshot) return run(sorter(edges).copy_to(snapshot.row<int32_t>(0)));
+    try {
+      run(edges);
+    } catch (const cpu::EdgesChanged&) {
+      run(sorter(edges).copy_to(call.scratch(Dtype::Int32, 2, csr.num_edges).row<int32_t>(0)));
+    }
   });
-  return packed;
 }
 
-Tensor allocate_snapshot(const Tensor& edge_index) {
-  return allocate({2, count_edges(edge_index)}, ScalarType::Int);
+Tensor sort_into_new(Call& call, const Tensor& edge_index, int64_t num_rows, int64_t num_cols,
+                     int row_axis, bool with_ids, bool presorted, const Matrix& snapshot) {
+  const int64_t num_edges = count_edges(edge_index);
+  require_within_limits(num_rows, "nodes");
+  require_within_limits(num_cols, "nodes");
+  Tensor packed = call.allocate({Csr::length(num_rows, num_edges, with_ids)}, ScalarType::Int);
+  if (num_edges == 0) return torch::stable::zero_(packed);
+  const Csr csr = Csr::unpack(static_cast<int32_t*>(packed.data_ptr()), num_rows, num_cols,
+                              num_edges, with_ids);
+  (call.gpu() ? gpu::sort_edges : sort_on_cpu)(call, edge_index, row_axis, presorted, csr,
+                                               snapshot);
+  return packed;
 }
 
 Tensor sort_edges(const Tensor& edge_index, int64_t num_rows, int64_t num_cols, bool transposed,
                   bool with_ids, bool presorted) {
-  try {
-    return sort(edge_index, num_rows, num_cols, transposed, with_ids, presorted, std::nullopt);
-  } catch (const cpu::EdgesChanged&) {
-    return sort(edge_index, num_rows, num_cols, transposed, with_ids, presorted,
-                allocate_snapshot(edge_index));
-  }
+  Call call(edge_index, "edge_index");
+  return sort_into_new(call, edge_index, num_rows, num_cols, !transposed, with_ids, presorted, {});
 }
 
 std::tuple<Tensor, Tensor> snapshot_edges(const Tensor& edge_index, int64_t num_src,
                                           int64_t num_dst, bool with_ids, bool presorted) {
-  const Tensor snapshot = allocate_snapshot(edge_index);
-  return {snapshot, sort(edge_index, num_dst, num_src, false, with_ids, presorted, snapshot)};
+  Call call(edge_index, "edge_index");
+  const Tensor snapshot = call.allocate({2, count_edges(edge_index)}, ScalarType::Int);
+  return {snapshot, sort_into_new(call, edge_index, num_dst, num_src, 1, with_ids, presorted,
+                                  {snapshot.data_ptr(), Dtype::Int32})};
 }
 
-// Whether edge_index holds the same edges as its contiguous int32 snapshot.
-bool same_edges(const Tensor& edge_index, const Tensor& snapshot) {
-  const int64_t num_edges = count_edges(edge_index);
+void require_snapshot(const Tensor& snapshot) {
   require(snapshot.scalar_type() == ScalarType::Int && snapshot.is_contiguous(),
           "snapshot must be a contiguous int32 tensor");
+}
+
+// Whether edge_index holds the same edges as its snapshot.
+bool same_edges(const Tensor& edge_index, const Tensor& snapshot) {
+  const Call call(edge_index, "edge_index");
+  const int64_t num_edges = count_edges(edge_index);
+  require_snapshot(snapshot);
   if (count_edges(snapshot) != num_edges) return false;
 
-  const int32_t* kept = static_cast<const int32_t*>(elements(snapshot, "snapshot"));
+  const int32_t* kept = static_cast<const int32_t*>(call.elements(snapshot, "snapshot"));
   std::atomic<bool> same = true;
-  with_edge_list(edge_index, 0, [&](auto edges) {
+  with_edge_list(call, edge_index, 0, [&](auto edges) {
     const auto compare = [&](int64_t begin, int64_t end) {
       int64_t difference = 0;
       for (int64_t edge = begin; edge < end; ++edge) {
@@ -93,6 +96,28 @@ bool same_edges(const Tensor& edge_index, const Tensor& snapshot) {
   return same;
 }
 
+// Redoes a snapshot and its csrs if edge_index differs from it. The host cannot ask a GPU
+// `same_edges` without waiting.
+void follow_edges(const Tensor& edge_index, const Tensor& snapshot, const Tensor& csr,
+                  const OptionalTensor& csr_t, int64_t num_src, int64_t num_dst, bool with_ids) {
+  Call call(edge_index, "edge_index");
+  require(call.gpu(), "follow_edges is for edges on a GPU");
+  const int64_t num_edges = count_edges(edge_index);
+  require_snapshot(snapshot);
+  require_shape(snapshot, "snapshot", edge_index.sizes());
+  const auto view = [&](const Tensor& packed, int64_t num_rows, int64_t num_cols) {
+    call.writable(packed, "csr");
+    const Csr sorted = view_csr(call, {edge_index, packed, num_rows}, num_cols);
+    if (num_edges > 0 && bool(sorted.ids) != with_ids) throw_damaged_csr();
+    return sorted;
+  };
+  const Csr by_target = view(csr, num_dst, num_src);
+  const auto by_source = csr_t ? std::optional(view(*csr_t, num_src, num_dst)) : std::nullopt;
+  if (num_edges == 0) return;
+  gpu::follow_edges(call, edge_index, {call.writable(snapshot, "snapshot"), Dtype::Int32},
+                    by_target, by_source);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
@@ -103,16 +128,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
       "snapshot_edges(Tensor edge_index, SymInt num_src, SymInt num_dst, bool with_ids, "
       "bool presorted) -> (Tensor, Tensor)");
   m.def("same_edges(Tensor edge_index, Tensor snapshot) -> bool");
-  // For a GPU, where the host cannot ask `same_edges` without waiting.
   m.def(
       "follow_edges(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, "
       "SymInt num_src, SymInt num_dst, bool with_ids) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) {
+FUSED_OPS_ENTRIES(m) {
   m.impl("sort_edges", TORCH_BOX(&sort_edges));
   m.impl("snapshot_edges", TORCH_BOX(&snapshot_edges));
-  m.impl("same_edges", TORCH_BOX(&same_edges));
+  m.impl("follow_edges", TORCH_BOX(&follow_edges));
 }
+
+STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) { m.impl("same_edges", TORCH_BOX(&same_edges)); }
 
 }  // namespace fused_ops

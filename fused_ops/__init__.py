@@ -3,7 +3,7 @@
 Importing the package registers the operators under `torch.ops.fused_ops`.
 """
 
-from fused_ops._library import cpu_capability, library_path  # isort: skip (it checks torch's version first)
+from fused_ops._library import cpu_capability, library_path, save_kernels  # isort: skip (it checks torch's version first)
 from fused_ops import reference
 from fused_ops.graph import Graph
 from fused_ops.ops import (
@@ -35,5 +35,6 @@ __all__ = [
     "patch",
     "pool",
     "reference",
+    "save_kernels",
     "unpatch",
 ]

@@ -1,17 +1,18 @@
-"""Loads the compiled operators and the optional dependencies, or says why it cannot."""
+"""Loads the compiled operators, hands them their GPU kernels, and says what is missing."""
 
+import ctypes
 import functools
 import importlib
 import importlib.util
-import subprocess
+import os
+import shutil
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
 from fused_ops._checks import Refusal
 
-_OLDEST_TORCH, _OLDEST_GPU = (2, 11), (7, 0)
+_OLDEST_TORCH, _OLDEST_GPU = (2, 11), (8, 0)
 _REINSTALL = "Build it again with `pip install --force-reinstall --no-deps .` in the source tree."
 
 
@@ -72,25 +73,66 @@ def check_gpu(index: int) -> Refusal | None:
     """Why our kernels cannot run on that CUDA device."""
     if torch.version.hip:
         return Refusal("fused_ops has no kernels for ROCm", RuntimeError)
-    if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_GPU:
+    major, minor = torch.cuda.get_device_capability(index)
+    reason = _why_not_compile(10 * major + minor)
+    return None if reason is None else Refusal(reason, RuntimeError)
+
+
+def _why_not_compile(architecture: int) -> str | None:
+    if (capability := divmod(architecture, 10)) < _OLDEST_GPU:
         found = "{}.{}".format(*capability)
-        return Refusal(f"Triton needs a GPU of compute capability 7.0, not {found}", RuntimeError)
+        return f"fused_ops needs a GPU of compute capability 8.0, as Triton does, not {found}"
     if importlib.util.find_spec("triton") is None:
-        advice = "`pip install 'triton>=3.6'`"
-        return Refusal(f"fused_ops needs triton for CUDA tensors: {advice}.", ImportError)
+        return "fused_ops needs triton for CUDA tensors: `pip install 'triton>=3.6'`."
     origin = getattr(importlib.util.find_spec("triton_ops"), "origin", None)
-    if origin is None or not Path(origin).with_name("aggregate_kernels.py").exists():
-        advice = "hides the package of that name, which holds the GPU kernels of fused_ops"
-        return Refusal(f"{origin or 'A folder triton_ops'} {advice}; rename it.", ImportError)
-    try:
-        triton_module("launch").start_driver()
-    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-        cause = f"Triton needs a C compiler and Python's headers when it runs, and failed: {error}"
-        return Refusal(cause, RuntimeError)
+    if origin is None or not Path(origin).with_name("binaries.py").exists():
+        return (
+            "fused_ops keeps its GPU kernels in the package triton_ops, which "
+            f"{origin or 'a folder of that name'} hides; rename that."
+        )
     return None
 
 
-@functools.cache
-def triton_module(name: str) -> ModuleType:
-    """The GPU launcher of an operator. Triton is imported when the first one is needed."""
-    return importlib.import_module(f"triton_ops.{name}")
+# C++ reads a reply after the callback has returned, so both kinds are kept.
+_binaries: dict[bytes, bytes] = {}  # by request
+_failures: dict[bytes, bytes] = {}
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.POINTER(ctypes.c_char_p))
+def _compile(request: bytes, reply: "ctypes._Pointer[ctypes.c_char_p]") -> int:
+    """Answers csrc/gpu/binaries.cpp. Triton is imported when the first kernel is needed."""
+    line = request.decode()
+    reason = _why_not_compile(int(line.rpartition("=")[2]))
+    if reason is None:
+        try:
+            binary = importlib.import_module("triton_ops.binaries").build(line)
+            reply[0] = _binaries.setdefault(request, binary)
+            return len(_binaries[request])
+        except BaseException as error:  # no exception can pass through C
+            cause = f"{type(error).__name__}: {error}"
+            reason = f"fused_ops cannot compile {line.split()[0]} with this Triton. {cause}"
+    reply[0] = _failures.setdefault(reason.encode(), reason.encode())
+    return -1
+
+
+compiled = ctypes.CDLL(library_path())
+compiled.fused_ops_set_compiler(_compile)
+
+
+def save_kernels(folder: str | os.PathLike[str]) -> str:
+    """Writes what a process without Python needs to run the operators on a GPU.
+
+    That is a copy of the library, and beside it each kernel that this process has compiled.
+
+    Returns:
+        The path of the copy, for that process to load in place of `library_path()`.
+    """
+    if not _binaries:
+        raise RuntimeError("no GPU kernel has been compiled yet; first run the model on a GPU")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    library = Path(folder, "libfused_ops.so").absolute()
+    library.unlink(missing_ok=True)  # a process that has the old one loaded keeps it whole
+    shutil.copy(library_path(), library)
+    records = [request + b"\n" + binary for request, binary in [*_binaries.items()]]
+    Path(f"{library}.kernels").write_bytes(b"".join(records))
+    return str(library)

@@ -6,11 +6,9 @@ result that was rounded once equals the float64 reference bit for bit, and any o
 
 import contextlib
 import os
-import re
 import subprocess
 import sys
 import textwrap
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +18,6 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 import fused_ops
-from fused_ops.ops.operator import OPERATORS
 
 ROOT = Path(__file__).parent.parent
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -175,26 +172,6 @@ def operator_calls():
             nested = nested.cpu_parent
         if event.name.startswith("fused_ops::") and not nested:
             calls[event.name.removeprefix("fused_ops::")] += 1
-
-
-@contextlib.contextmanager
-def route_cpu_tensors_to_triton():
-    with torch.library._scoped_library("fused_ops", "IMPL") as library, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for op in (kind.op for kind in OPERATORS if hasattr(kind, "launch")):
-            launch = torch.library.get_kernel(op, "CUDA").call_boxed
-            library.impl(op, launch, "CPU", with_keyset=True, allow_override=True)
-        yield
-
-
-def ptx_of(kernel, key, architecture=90):
-    """One of the `launches`, compiled. It must add no floats by atomics, whose order varies."""
-    from triton.backends.compiler import GPUTarget
-
-    ptx = kernel.compile(key, GPUTarget("cuda", architecture, 32)).asm["ptx"]
-    assert f".target sm_{architecture}" in ptx
-    assert not re.search(r"(atom|red)\..*f(16|32|64)", ptx)
-    return ptx
 
 
 @contextlib.contextmanager

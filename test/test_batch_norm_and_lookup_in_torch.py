@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from samples import operator_calls, ptx_of, route_cpu_tensors_to_triton, run_python
+from samples import operator_calls, run_python
 from torch import func, nn
 
 from fused_ops.ops.batch_norm import batch_norm
@@ -308,24 +308,3 @@ def test_bad_values_on_a_gpu(call, message):
     done = run_python(code, check=False)
     assert done.returncode
     assert message in done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(("architecture", "dtype"), [(80, torch.bfloat16), (90, torch.float32)])
-def test_every_kernel_compiles(architecture, dtype, launches, monkeypatch):
-    monkeypatch.setattr("triton_ops.lookup.col_sum", lambda *_: None)
-    tables = [torch.ones(size, 64, dtype=dtype, requires_grad=True) for size in (119, 2)]
-    vectors = torch.ones(4, 64)
-    with route_cpu_tensors_to_triton():
-        out = batch_norm(lookup(CODES.repeat(200, 1), tables), *vectors, training=True, relu=True)
-        out.backward(out.detach())
-        batch_norm(out, *vectors)
-    names = sorted(kernel.jit.__name__ for kernel, _ in launches)
-    passes = ["normalize"] * 3 + ["normalize_backward"] * 2  # evaluation needs no sums
-    assert names == ["_lookup", "_sum_by_code", *passes]
-    only_sums = []
-    for kernel, key in launches:
-        ptx = ptx_of(kernel, key, architecture)
-        if "st.global.v" not in ptx:
-            assert "ld.global.v" in ptx
-            only_sums.append(kernel.jit.__name__)
-    assert sorted(only_sums) == ["normalize", "normalize_backward"]

@@ -127,10 +127,12 @@ def test_more_than_two_to_the_31_elements(device):
 
 @pytest.mark.big
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_the_python_autograd_kernel_runs_only_for_a_derivative(requires_grad, monkeypatch):
+def test_a_plain_call_skips_the_python_autograd_kernel(requires_grad, monkeypatch):
     if dispatcher.LOSES_VALUE_ERRORS:
         pytest.skip("every call passes through Python, to restore its errors")
     routes, route_of = [], dispatcher.route_of
     monkeypatch.setattr(dispatcher, "route_of", lambda keys: routes.append(keys) or route_of(keys))
     out = col_sum(torch.ones(3, 2, requires_grad=requires_grad))
-    assert (out.tolist(), out.requires_grad, len(routes)) == ([3, 3], requires_grad, requires_grad)
+    assert (out.tolist(), out.requires_grad, len(routes)) == ([3, 3], requires_grad, 0)
+    torch.ops.fused_ops.col_sum(out)
+    assert len(routes) == 1

@@ -1,6 +1,7 @@
 """What only a GPU has: streams, graph capture, device assertions, very large launches."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,8 +19,9 @@ def everything(m, x, edges, attr, weight):
     return m.col_sum(out), *torch.autograd.grad(out, (x, attr, weight), x.detach().sign())
 
 
-def operands(nodes=500, edges=9000):
-    x, attr, weight = (dyadic(*it, device="cuda") for it in ((nodes, 16), (edges, 16), (edges,)))
+def operands(nodes=500, edges=9000, width=16):
+    shapes = (nodes, width), (edges, width), (edges,)
+    x, attr, weight = (dyadic(*shape, device="cuda") for shape in shapes)
     edge_index = random_edges(nodes, nodes, edges, "cuda")
     return x.requires_grad_(), edge_index, attr.requires_grad_(), weight.requires_grad_()
 
@@ -164,30 +166,51 @@ def test_a_bad_index_ends_in_a_device_assertion(spoil, message, call):
     assert message in done.stdout + done.stderr
 
 
-def test_without_a_c_compiler_a_patched_model_runs_stock_code(tmp_path):
+def test_kernels_need_no_c_compiler(tmp_path):
     run_python(
         """
-        import pytest, torch, fused_ops, torch_geometric.nn as pyg
-        x, edges = torch.ones(9, 4, device="cuda"), torch.randint(9, (2, 30), device="cuda")
-        for layer in (pyg.GINConv(torch.nn.Identity()), pyg.SAGEConv(4, 4)):
-            (row,) = fused_ops.explain(fused_ops.patch(layer.cuda()), x, edges)
-            assert (row.path, row.reason[:25]) == ("stock", "Triton needs a C compiler")
-        with pytest.raises(RuntimeError, match="Triton needs a C compiler"):
-            fused_ops.col_sum(x)
+        import torch, fused_ops
+        assert fused_ops.col_sum(torch.ones(9, 4, device="cuda")).tolist() == [9] * 4
         """,
         CC=str(tmp_path / "absent"),
         TRITON_CACHE_DIR=str(tmp_path),
     )
 
 
-def test_the_sort_fits_itself_to_a_part_of_the_gpu(monkeypatch):
-    from triton_ops import sort_edges
+def test_new_threads_have_no_context_yet():
+    inputs = [operands(width=4 * n) for n in range(5, 9)]  # whose kernels they also compile
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda each: everything(fused_ops, *each), inputs))
+    expected = [everything(reference, *each) for each in inputs]
+    torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-2)
 
-    edges, believed = random_edges(900_000, 900_000, 9000, "cuda"), 1 << 30
-    monkeypatch.setitem(sort_edges._resident_threads, edges.device, believed)
-    csr = torch.ops.fused_ops.sort_edges(edges, 900_000, 900_000, False, True, False)
-    assert torch.equal(csr.cpu(), Graph(edges.cpu(), 900_000)._by_target)
-    assert sort_edges._resident_threads[edges.device] < believed
+
+def test_a_kernel_may_be_compiled_during_a_recording():
+    run_python(
+        """
+        import torch, fused_ops
+        x, edges = torch.ones(9, 4, device="cuda"), torch.randint(9, (2, 30), device="cuda")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = fused_ops.col_sum(fused_ops.gin_aggregate(x, edges))
+        graph.replay()
+        assert out.tolist() == [39] * 4
+        """
+    )
+
+
+def test_running_out_of_memory_raises_torchs_error():
+    x = torch.ones(1, 1, device="cuda").expand(2, 2**40)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        col_sum(x)
+    assert col_sum(x[:, :3]).tolist() == [2] * 3
+
+
+def test_an_operand_on_the_cpu_is_named():
+    x, on_cpu = torch.ones(9, 4, device="cuda"), torch.ones(4)
+    with pytest.raises(ValueError, match="weight is on cpu, but x is on cuda:0"):
+        fused_ops.batch_norm(x, None, None, on_cpu, training=True)
+    with pytest.raises(ValueError, match="batch is on cuda:0, but x is on cpu"):
+        fused_ops.pool(x.cpu(), x[:, 0].long(), 2)
 
 
 @pytest.mark.parametrize("moved", [False, True])

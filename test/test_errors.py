@@ -9,6 +9,7 @@ from samples import random_edges, threads
 
 import fused_ops
 from fused_ops import Graph, col_sum, gin_aggregate, gin_layer, gine_aggregate
+from fused_ops.ops.gate import NO_GATE, Gate
 from fused_ops.ops.pool import pool
 
 ops = torch.ops.fused_ops
@@ -23,9 +24,8 @@ def messages(calls):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("meta", [False, True])
-def test_wrong_arguments(device, meta):
-    x, edges = torch.ones(5, 3, device="meta" if meta else device), random_edges(5, 5, 4)
+def test_wrong_arguments(device):
+    x, edges = torch.ones(5, 3, device=device), random_edges(5, 5, 4)
     edges, weight = edges.to(x.device), x.new_ones(2, 3)
     huge = edges[:, :1].expand(2, 2**31)
     calls = [
@@ -43,7 +43,7 @@ def test_wrong_arguments(device, meta):
         lambda: ops.gin_aggregate(x, edges, 0.0, torch.int32),
         lambda: ops.gin_aggregate(x, huge),
         lambda: ops.gin_aggregate(x[:1].expand(2**31, 3), edges),
-        lambda: gin_aggregate(x, edges.tolist() if not meta else []),
+        lambda: gin_aggregate(x, edges.tolist()),
         lambda: gin_aggregate(x, edges, "0"),
         lambda: gin_aggregate(x, edges, reduce="prod"),
         lambda: gin_aggregate(x, edges, edge_weight=x[:4, :2]),
@@ -98,9 +98,8 @@ TypeError: model must be a torch.nn.Module, got builtin_function_or_method""",
     )
 
 
-@pytest.mark.parametrize("meta", [False, True])
-def test_wrong_arguments_to_pool(device, meta):
-    x = torch.ones(5, 3, device="meta" if meta else device)
+def test_wrong_arguments_to_pool(device):
+    x = torch.ones(5, 3, device=device)
     batch = x.new_zeros(5, dtype=torch.int64)
     calls = [
         lambda: pool(x, None),
@@ -145,9 +144,9 @@ def test_a_bad_graph_id_or_live_count_is_named():
 IndexError: batch[1] is 4294967296, but graphs must be in [0, 4)
 IndexError: batch[1] is -1, but graphs must be in [0, 1)
 IndexError: batch[1] is 4294967296, but graphs must be in [0, 3)
-ValueError: live_rows is 4, but there are 3 rows
-ValueError: live_rows is -1, but there are 3 rows
-ValueError: live_rows must be int64 or int32
+ValueError: live_rows must be in [0, 3], got 4
+ValueError: live_rows must be in [0, 3], got -1
+ValueError: live_rows must be int64 or int32, got torch.float32
 ValueError: live_rows must have one element""",
     )
 
@@ -159,6 +158,8 @@ def test_mixed_devices_and_layouts():
         lambda: ops.gin_aggregate(x, edges, torch.zeros(1, device="meta")),
         lambda: gin_aggregate(x, Graph(edges, 5).to("meta")),
         lambda: gine_aggregate(x, edges, x[:4].to("meta")),
+        lambda: pool(x, edges[0].to("meta"), 5),
+        lambda: fused_ops.lookup(edges.t(), [x, x.to("meta")]),
         lambda: gin_aggregate(x.to_sparse(), edges),
         lambda: col_sum(x.to_sparse()),
     ]
@@ -169,6 +170,8 @@ ValueError: edge_index is on meta, but x is on cpu
 ValueError: eps is on meta, but x is on cpu
 ValueError: graph is on meta, but x is on cpu; use graph.to()
 ValueError: edge_attr is on meta, but x is on cpu
+ValueError: graph_ids is on meta, but x is on cpu
+ValueError: tables is on meta, but codes is on cpu
 ValueError: x must be a dense tensor, got layout torch.sparse_coo
 ValueError: x must be a dense tensor, got layout torch.sparse_coo""",
     )
@@ -236,13 +239,13 @@ def test_hand_made_arguments_to_the_inner_operators():
         lambda: with_csr(x, edges, csr.long(), None),
         lambda: with_csr(x, edges, csr[:0], None),
         lambda: with_csr(x, edges, csr, x[:4]),
-        lambda: ops.row_dot(x, x, bad, bad),
-        lambda: ops.row_dot(x, x[:4], None, None),
-        lambda: ops.row_dot(x, x, bad, bad[:1]),
-        lambda: ops.edge_gate(x, bad, None, None, None, 0, "float32"),
-        lambda: ops.edge_gate(x, bad // 2, x, -bad, x[:2], 0, "float32"),
-        lambda: ops.edge_gate(x, bad // 2, x, bad // 2, x[:1], 0, "float32"),
-        lambda: ops.edge_gate(x, bad // 2, None, None, None, 1, "float32"),
+        lambda: ops.row_dot(x, x[:4]),
+        lambda: ops.weight_grad(x, bad, bad, x, None, *NO_GATE),
+        lambda: ops.weight_grad(x, bad, bad[:1], x, None, *NO_GATE),
+        lambda: ops.attr_grad(x, bad, bad, None, *NO_GATE, 0, "float32"),
+        lambda: ops.attr_grad(x, bad // 2, -bad, None, *Gate(x, x[:2], relu=True), 0, "float32"),
+        lambda: ops.attr_grad(x, bad // 2, bad, None, *Gate(x, x[:1], relu=True), 0, "float32"),
+        lambda: ops.attr_grad(x, bad // 2, bad, None, *NO_GATE, 1, "float32"),
         lambda: ops.weight_grad(x, bad // 2, bad, x, None, x, None, None, False, x, False),
         lambda: ops.weight_grad(x, bad // 2, bad // 2, x, None, x, None, None, True, x, False),
         lambda: ops.weight_grad(x, bad // 2, bad // 2, x, None, x, None, None, False, x[:2], False),
@@ -256,16 +259,16 @@ ValueError: csr is damaged, or was sorted for a graph of another size
 ValueError: csr is damaged, or was sorted for a graph of another size
 ValueError: csr is damaged, or was sorted for a graph of another size
 ValueError: edge weights and features need a csr that was sorted with ids
+ValueError: b must have shape [5, 3], got [4, 3]
 IndexError: an edge names a node that is not a row of the features
-ValueError: b has a shape that does not fit the graph and the features
-ValueError: b_index must have one entry per edge
+ValueError: cols must have shape [2], got [1]
 IndexError: an edge names a node that is not a row of the features
 IndexError: an edge names a node that is not a row of the features
-ValueError: gate_attr has a shape that does not fit the graph and the features
-ValueError: summed_dims must count leading dimensions of x
+ValueError: gate_attr must have shape [2, 3], got [1, 3]
+ValueError: summed_dims must count leading dimensions of grad
 IndexError: an edge names a node that is not a row of the features
 ValueError: a gate needs gate_x, and gate_best or gate_relu; gate_relu needs gate_attr
-ValueError: gate_best has a shape that does not fit the graph and the features
+ValueError: gate_best must have shape [5, 3], got [2, 3]
 IndexError: an edge names a node that is not a row of the features
 ValueError: gate_best must be float64 if any operand is, and otherwise float32""",
     )

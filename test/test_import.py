@@ -102,22 +102,17 @@ def check_gpu(monkeypatch):
 
 
 def test_a_gpu_that_we_cannot_use_is_named(check_gpu, monkeypatch):
-    def no_compiler():
-        raise RuntimeError("Failed to find C compiler")
-
-    monkeypatch.setattr(_library.triton_module("launch"), "start_driver", no_compiler)
-    reasons = [check_gpu().reason]
+    assert check_gpu() is None
     monkeypatch.setitem(sys.modules, "triton", None)
-    reasons.append(check_gpu().reason)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
+    reasons = [check_gpu().reason]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     reasons.append(check_gpu().reason)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert_expected_inline(
         "\n".join([*reasons, check_gpu().reason]),
         """\
-Triton needs a C compiler and Python's headers when it runs, and failed: Failed to find C compiler
 fused_ops needs triton for CUDA tensors: `pip install 'triton>=3.6'`.
-Triton needs a GPU of compute capability 7.0, not 6.1
+fused_ops needs a GPU of compute capability 8.0, as Triton does, not 7.5
 fused_ops has no kernels for ROCm""",
     )
 
@@ -126,7 +121,7 @@ def test_a_module_that_hides_ours_is_named(check_gpu, monkeypatch, tmp_path):
     (tmp_path / "triton_ops.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "triton_ops", raising=False)
-    assert check_gpu().reason.startswith(f"{tmp_path}/triton_ops.py hides the package of that name")
+    assert f"which {tmp_path}/triton_ops.py hides" in check_gpu().reason
 
 
 def test_a_torch_too_new_for_pyg_says_what_to_install():

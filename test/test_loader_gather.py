@@ -5,7 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import INTERPRETED, laid_out, one_of, ptx_of, route_cpu_tensors_to_triton, threads
+from samples import INTERPRETED, laid_out, one_of, threads
 
 from fused_ops.ops.gather_segments import INTEGERS, GatherSegments
 
@@ -123,9 +123,8 @@ Tensor? increments, SymInt size) -> Tensor""",
     ],
 )
 def test_bad_arguments(changes, message, device):
-    for where in (device, "meta"):
-        with pytest.raises((ValueError, RuntimeError), match=message):
-            gather_segments(*sample(where, **changes))
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        gather_segments(*sample(device, **changes))
 
 
 @pytest.mark.kernel
@@ -160,21 +159,3 @@ def test_gradients(device):
     source, *rest = sample(device, source=torch.randn(2, 5).double(), increments=None)
     gather = lambda it: gather_segments(it, *rest)  # noqa: E731
     assert torch.autograd.gradcheck(gather, source.requires_grad_(), check_forward_ad=True)
-
-
-def test_the_triton_kernel_compiles(launches):
-    from triton_ops import gather_segments as launcher
-
-    with route_cpu_tensors_to_triton():
-        for dtype in (torch.int64, torch.uint8):
-            gather_segments(*sample(source=torch.ones(2, 5, dtype=dtype)))
-        for dtype in (torch.bfloat16, torch.bool):
-            gather_segments(*sample(source=torch.ones(2, 5, dtype=dtype), increments=None))
-    huge, table = (
-        torch.empty(2**31, device="meta"),
-        torch.empty(2, dtype=torch.int64, device="meta"),
-    )
-    launcher.gather_segments(huge, 0, table, table, None, huge)
-    assert sorted(key.wide for _, key in launches) == [False] * 4 + [True]
-    for kernel, key in launches:
-        assert "st.global" in ptx_of(kernel, key)

@@ -13,6 +13,7 @@ import torch
 from samples import operator_calls, random_edges, run_python, threads
 
 import fused_ops
+from fused_ops.ops.gate import NO_GATE
 from fused_ops.ops.pool import pool
 
 ops = torch.ops.fused_ops
@@ -26,7 +27,6 @@ def soak_calls():
     )
     edges, square = random_edges(9, 9, 20), torch.randn(4, 4)
     return [
-        lambda: ops.edge_gate(x.detach(), edges[0], None, None, None, 0, "float32"),
         lambda: ops.same_edges(edges, edges.int()),
         lambda: fused_ops.Graph(edges, 9),
         lambda: ops.gather_segments(edges, 1, edges[0, :1], edges.new_zeros(1), None, 5),
@@ -79,7 +79,8 @@ def test_the_soak_runs_every_operator():
             run(call, 1)
     with_cpu_kernel = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
     assert {it for it in with_cpu_kernel if it.startswith("fused_ops::")} <= {
-        f"fused_ops::{name}" for name in calls
+        f"fused_ops::{name}"
+        for name in [*calls, "follow_edges"]  # which only a GPU runs
     }
 
 
@@ -101,7 +102,7 @@ def _vast(*shape, dtype=torch.float32):
         lambda _: fused_ops.col_sum(_vast(2**58, 1), dtype=torch.float16),
         lambda none: fused_ops.gin_aggregate(_vast(1, 2**58), none, 0.0, torch.float64),
         lambda none: fused_ops.gin_aggregate(_vast(1, 2**58), none),
-        lambda none: ops.row_dot(*[torch.zeros(2, 1, 1, 1).expand(2, 2**57, 1, 1)] * 2, *none),
+        lambda _: ops.row_dot(*[torch.zeros(2, 1, 1, 1).expand(2, 2**57, 1, 1)] * 2),
         lambda none: fused_ops.gin_layer(
             torch.zeros(1, 1), none, _vast(2**56, 1), None, _vast(1, 2**56), None
         ),
@@ -147,10 +148,10 @@ def test_every_thread_flushes_denormals_if_the_caller_does():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x, index: ops.row_dot(x, x, index, index) / x.shape[1],
-        lambda x, index: ops.edge_gate(x, index, None, None, None, 0, "float32"),
+        lambda x, index: ops.weight_grad(x, index, index, x, None, *NO_GATE) / x.shape[1],
+        lambda x, index: ops.attr_grad(x, index, index, None, *NO_GATE, 0, "float32"),
     ],
-    ids=["row_dot", "edge_gate"],
+    ids=["weight_grad", "attr_grad"],
 )
 def test_indices_may_be_rewritten_during_a_call(call):
     x, index, done = torch.ones(50_000, 4), torch.zeros(50_000).long(), threading.Event()

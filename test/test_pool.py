@@ -73,10 +73,8 @@ def test_one_row_out_of_order(device, place):
 
 
 @pytest.mark.parametrize("reduce", ["mean", "min"])
-def test_a_batch_that_a_gpu_sorts_first(device, reduce, monkeypatch):
-    rows, size = (200, 3) if INTERPRETED else (300_000, 40)
-    if INTERPRETED:
-        monkeypatch.setattr("triton_ops.pool._SORT_FROM_ROWS", rows)
+def test_a_batch_that_a_gpu_sorts_first(device, reduce):
+    rows, size = (4100, 3) if INTERPRETED else (300_000, 40)
     batch = (torch.rand(rows, device=device) ** 6 * size).long()
     batch[-5:] = -7
     assert_matches_reference(dyadic(rows, 2, device=device), batch, size, reduce, rows - 5)

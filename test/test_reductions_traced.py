@@ -7,13 +7,11 @@ from samples import (
     dyadic,
     laid_out,
     operator_calls,
-    ptx_of,
     random_edges,
-    route_cpu_tensors_to_triton,
 )
 from torch.export import Dim
 
-from fused_ops import Graph, gin_aggregate, gine_aggregate
+from fused_ops import gin_aggregate, gine_aggregate
 from fused_ops.ops.pool import pool
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -116,20 +114,3 @@ def test_a_traced_pool_counts_its_graphs_at_each_call(device, tracer):
     else:
         traced = torch.export.export(Readout(), (x, batch)).module()
     assert traced(x, 2 * batch).tolist() == [[2], [0], [1]]
-
-
-def test_the_triton_kernels_compile_without_atomics(launches):
-    x, edges, weight, attr, batch, _ = inputs(20, "cpu")
-    x, weight, attr = (it.bfloat16().requires_grad_() for it in (x, weight, attr))
-    graph = Graph(edges, 20).prepare_backward()
-    with route_cpu_tensors_to_triton():
-        out = gine_aggregate(x, graph, attr, edge_weight=weight, reduce="min")
-        out, _ = ops.pool(out, batch, 6, "max", batch[:1])
-        out.backward(out.detach())
-
-    assert {kernel.jit.__name__ for kernel, _ in launches} == {
-        *("sum_runs", "sum_pieces", "_edge_gate", "_row_dot"),
-        *("pool_runs", "pool_rest", "unpool_rows"),
-    }
-    for kernel, key in launches:
-        assert "atom." not in ptx_of(kernel, key)

@@ -33,17 +33,16 @@ fused_ops::batch_norm_eval(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_
 fused_ops::col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor
 fused_ops::cpu_capability() -> str
 fused_ops::digest_watched(int watch) -> int
-fused_ops::edge_gate(Tensor x, Tensor index, Tensor? gate_x, Tensor? gate_index, Tensor? gate_attr, int summed_dims, str out_type) -> Tensor
 fused_ops::end_watch(int watch) -> ()
 fused_ops::follow_edges(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, SymInt num_src, SymInt num_dst, bool with_ids) -> ()
 fused_ops::gather_segments(Tensor source, int dim, Tensor starts, Tensor offsets, Tensor? increments, SymInt size) -> Tensor
 fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarType? out_dtype=None) -> Tensor
-fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu) -> Tensor
+fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu, bool tf32=False) -> Tensor
 fused_ops::lookup(Tensor codes, Tensor[] tables) -> Tensor
 fused_ops::lookup_backward(Tensor grad, Tensor codes, SymInt[] sizes) -> Tensor
 fused_ops::pool(Tensor x, Tensor graph_ids, SymInt size, str reduce, Tensor? live_rows=None) -> (Tensor, Tensor)
-fused_ops::row_dot(Tensor a, Tensor b, Tensor? a_index, Tensor? b_index) -> Tensor
+fused_ops::row_dot(Tensor a, Tensor b) -> Tensor
 fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
 fused_ops::snapshot_edges(Tensor edge_index, SymInt num_src, SymInt num_dst, bool with_ids, bool presorted) -> (Tensor, Tensor)
 fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor
@@ -61,6 +60,7 @@ def operator_samples(device, layout):
     csr = ops.sort_edges(edges, 6, 6, False, True, False)
     x, attr, eps = floats(6, 4), floats(20, 4), floats(1)
     graph = edges, csr, None, 6, False, "float32"
+    gate = x.detach(), attr.detach(), None, True, None, False
     linears = floats(5, 4), floats(5), None, None, floats(3, 5), None, floats(3), floats(3)
     layer = x, edges, csr, 6, False, "float32", 0.0, eps, None, False, *linears, True
     return {
@@ -98,17 +98,9 @@ def operator_samples(device, layout):
             None,
             False,
         ),
-        "row_dot": (ops.row_dot.default, x, floats(6, 4), *edges),
-        "edge_gate": (
-            ops.edge_gate.default,
-            x,
-            edges[0],
-            x.detach(),
-            edges[1],
-            attr.detach(),
-            0,
-            "float32",
-        ),
+        "row_dot": (ops.row_dot.default, x, floats(6, 4)),
+        "weight_grad": (ops.weight_grad.default, x, *edges, floats(6, 4), attr, *gate),
+        "attr_grad": (ops.attr_grad.default, x, *edges, None, *gate, 0, "float32"),
         "gin_layer": (ops.gin_layer.default, *layer),
         "gin_layer in inference": (
             ops.gin_layer.default,

@@ -1,1 +1,1 @@
-"""The GPU kernels of fused_ops and their launchers. Private; arguments are checked by callers."""
+"""The GPU kernels of fused_ops, which the plans in csrc/gpu/ launch. Private."""

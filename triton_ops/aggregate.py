@@ -1,227 +1,279 @@
-"""Chooses the tiles of the aggregation kernels, and launches them."""
+"""Neighbour reductions without atomics.
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+Each slot of a program takes one run of edges in order: a whole short row, which it then finishes,
+or one piece of a long row. Pieces are cut at multiples of a fixed number of edges, so the k-th is
+found from `marks` alone, and the host never has to learn the degrees. A second kernel merges each
+long row's pieces in order. The ties of a max or min follow all the pieces' values in `partials`.
+"""
 
-import torch
-from torch import Tensor
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from triton_ops.aggregate_kernels import sum_pieces, sum_runs
-from triton_ops.launch import (
-    CACHED_LAUNCHES,
-    Gpu,
-    Kernel,
-    Launch,
-    Layout,
-    Setting,
-    between,
-    ceil_div,
-    describe,
-    layout_key,
-    layout_of,
-    next_power_of_2,
-    once_per,
-)
-from triton_ops.reductions import has_ties
+from triton_ops.csr import MARK_SPACING, audit, clamp, edges_of, unpack
+from triton_ops.reductions import finish, form_message, neutral, pass_gate, take
+from triton_ops.runs import gather, read_ahead, run_from, self_scale
 from triton_ops.tiles import (
-    NO_GATE,
-    Gate,
-    as_batches,
-    as_column,
-    column_layout,
-    needs_float64,
-    view_matrices,
-    with_dense_rows,
+    addresses,
+    in_range,
+    load_rows,
+    store_rounded,
+    sum_in_pairs,
 )
 
-_PARTIALS_AT_ONCE, _FINISH_WARPS = 12, 2
-_EXTREME_REGISTERS = 96  # a max or min also holds its ties
-Given = tuple[list[Layout | None], dict[str, Setting]]  # a kernel's operands and settings
 
-
-class Plan(NamedTuple):
-    lanes: int  # threads across a row
-    spans: int  # accesses of a thread in a row
-    unroll: int  # edges in flight
-    warps: int
-    registers: int  # with fewer, ptxas waits for each load before it issues the next
-    piece_edges: int
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Operands:
-    """What stays the same from one graph to the next."""
-
-    batches: int
-    width: int
-    vec: int
-    access: int  # the bytes of x in a vector
-    sum_dtype: torch.dtype
-    streams: int  # rows that are read for each edge
-    extreme: bool
-    partial_rows: int  # for each piece
-    gpu: Gpu
-    for_runs: Given
-    for_pieces: Given
-
-
-def choose_plan(operands: Operands, num_rows: int, num_cols: int, num_edges: int) -> Plan:
-    vec, access = operands.vec, operands.access
-    vectors, degree = operands.width // vec, num_edges / num_rows
-    # A program lasts as long as its longest row, so it takes as few rows as will repay its launch.
-    warps = 1 if vec == 8 or degree >= 32 else 2
-    lanes, spans, unroll = 32, 1, 8 if degree >= 16 else 6
-    if degree < 4:  # an index buys two accesses, or there would be too little in flight
-        lanes, spans, unroll = 32 if access <= 4 else 8 if vectors % 32 else 16, 2, 2
-    elif access == 16 and num_cols * vectors * access > 0.6 * operands.gpu.l2_bytes:
-        lanes = 16  # a narrower slab of x is likelier to stay in L2
-    elif access <= 4 and vectors > 128:
-        spans, unroll = 4, 4
-    lanes = min(lanes, next_power_of_2(vectors))
-    spans = spans if vectors > lanes else 1
-    if operands.streams > 1:
-        unroll, registers = min(unroll, 4, 8 // spans), 112 if operands.streams < 4 else 168
-    elif operands.extreme:
-        registers = _EXTREME_REGISTERS
-    else:
-        registers = 64 if unroll < 8 and spans == 1 else 72
-    # Longer pieces mean fewer partial sums, and a longer wait for the last of them.
-    piece_edges = between(128, next_power_of_2(num_edges >> 14), 2048) if num_edges >> 16 else 64
-    return Plan(lanes, spans, unroll, warps, registers, piece_edges)
-
-
-def aggregate(
-    x: Tensor,
-    csr: Tensor,
-    out: Tensor,
-    num_edges: int,
-    self_eps: float | None,
-    eps: Tensor | None,
-    x_dst: Tensor | None,
-    reduce: str,
-    weight: Tensor | None = None,
-    attr: Tensor | None = None,
-    relu: bool = False,
-    gate: Gate = NO_GATE,
-    best: Tensor | None = None,
-    ties: Tensor | None = None,
+@triton.jit
+def _store_row(
+    value: tl.tensor,
+    tied: tl.tensor,
+    degree: tl.tensor,
+    self_term: tl.tensor,
+    self_eps: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    best: tl.tensor,
+    ties: tl.tensor,
+    place: tl.tuple,
+    REDUCE: tl.constexpr,
+    VEC: tl.constexpr,
 ) -> None:
-    """Fills `out` [..., rows, F], which is not empty, and for a max or min `best` and `ties`."""
-    gate_x, gate_attr, gate_weight, gate_relu, gate_best, gate_by_row = gate
-    x, shape = with_dense_rows(x), out.shape
-    if weight is not None or gate_weight is not None:
-        weight, gate_weight = as_column(weight), as_column(gate_weight)
-    edgewise: Sequence[Tensor | None] = weight, attr, gate_x, gate_attr, gate_weight, gate_best
-    if len(shape) > 3:
-        x, out = as_batches(x), as_batches(out)
-        x_dst, best, ties, *edgewise = (
-            it if it is None else as_batches(it) for it in (x_dst, best, ties, *edgewise)
-        )
-        shape = out.shape
-    batches = shape[0] if len(shape) > 2 else 1
-    options = batches, shape[-1], self_eps is not None, reduce, relu, gate_relu, gate_by_row
-    operands = _describe(x, x_dst, out, csr, eps, best, options, *edgewise)
-    size, sizes, run, finish = _schedule(operands, shape[-2], x.shape[-2], num_edges)
-    x_dst = x if self_eps is not None and x_dst is None else x_dst
-    partials = out.new_empty(size, dtype=operands.sum_dtype)
-    scalars = *sizes, float(self_eps or 0)
-    run(scalars, x, x_dst, out, partials, csr, eps, best, ties, *edgewise)
-    finish(scalars, partials, x_dst, out, csr, eps, best, ties)
+    batch, row, cols, mask = place
+    value = finish(value, degree, REDUCE)
+    if best is not None:
+        tl.store(addresses(best, batch, row, cols, VEC), value, mask)
+        tl.store(addresses(ties, batch, row, cols, VEC), tl.maximum(tied, 1), mask)
+    if self_term is not None:
+        value += self_scale(self_eps, eps, value.dtype) * self_term
+    store_rounded(addresses(out, batch, row, cols, VEC), value, mask)
 
 
-@once_per(layout_key)
-def _describe(
-    x: Tensor,
-    x_dst: Tensor | None,
-    out: Tensor,
-    csr: Tensor,
-    eps: Tensor | None,
-    best: Tensor | None,  # its ties have the same layout
-    options: tuple[int, int, bool, str, bool, bool, bool],
-    *edgewise: Tensor | None,
-) -> Operands:
-    batches, width, self_term, reduce, relu, gate_relu, gate_by_row = options
-    weight, attr, gate_x, gate_attr, gate_weight, gate_best = edgewise
-    double = needs_float64(x, out, x_dst, *edgewise)
-    vec, matrices = view_matrices(x, x_dst, out, best, attr, gate_x, gate_attr, gate_best)
-    sources, targets, results, bests, attrs, *gates, gate_bests = map(layout_of, matrices)
-    if self_term and x_dst is None:
-        targets = sources
-    sum_dtype = torch.float64 if double else torch.float32
-    vectors = width // vec
-    partials = Layout(sum_dtype, strides=(vectors, batches * vectors, 1))
-    common = layout_of(csr), layout_of(eps), bests, bests
-    per_edge = column_layout(weight), attrs, *gates, column_layout(gate_weight), gate_bests
-    gpu = describe(x.device)
-    shared: dict[str, Setting] = {
-        "VEC": vec,
-        "DOUBLE": double,
-        "REDUCE": reduce,
-        "WITH_IDS": any(it is not None for it in (weight, attr, gate_attr, gate_weight)),
-        "OVERLAP": gpu.overlaps_launches,
-        "launch_pdl": gpu.overlaps_launches,
-    }
-    for_runs = (
-        [sources, targets, results, partials, *common, *per_edge],
-        shared | {"RELU": relu, "GATE_RELU": gate_relu, "GATE_BY_ROW": gate_by_row},
+@triton.jit
+def sum_runs(
+    x_dst: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    best: tl.tensor,
+    ties: tl.tensor,
+    csr: tl.tensor,
+    eps: tl.tensor,
+    num_rows: tl.tensor,
+    num_cols: tl.tensor,
+    num_edges: tl.tensor,
+    vectors: tl.tensor,
+    piece_edges: tl.tensor,
+    self_eps: tl.tensor,
+    x: tl.tensor,
+    attr: tl.tensor,
+    gate_x: tl.tensor,
+    gate_attr: tl.tensor,
+    gate_best: tl.tensor,
+    weight: tl.tensor,
+    gate_weight: tl.tensor,
+    VEC: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    REDUCE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    LANES: tl.constexpr,
+    SLOTS: tl.constexpr,
+    SPANS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    WITH_IDS: tl.constexpr,
+    RELU: tl.constexpr,
+    GATE_RELU: tl.constexpr,
+    GATE_BY_ROW: tl.constexpr,
+) -> None:
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+    rowptr, marks, col, ids = unpack(csr, num_rows, num_edges)
+    num_pieces = tl.cdiv(num_edges, piece_edges)
+    piece_groups = tl.cdiv(num_pieces, SLOTS)
+    groups = piece_groups + tl.cdiv(num_rows, SLOTS)
+    tiles = tl.cdiv(vectors, SPANS * LANES)
+    # Pieces take longest, so they go first. A tile of columns is done for every row before the
+    # next is begun, which keeps that slab of x in L2.
+    group, slab = tl.program_id(0) % groups, tl.program_id(0) // groups
+    batch = slab // tiles
+    # Tensors are [threads, VEC], which leaves the compiler no layouts to convert between.
+    # A slot is LANES threads, and each of them makes SPANS accesses to a row for one index.
+    thread = tl.arange(0, SLOTS * LANES)[:, None]
+    vector = slab % tiles * SPANS * LANES + thread % LANES
+    spans: tl.tuple = ()
+    for _ in tl.static_range(SPANS):
+        spans += ((vector * VEC + tl.arange(0, VEC)[None, :], vector < vectors),)
+        vector += LANES
+
+    has_pieces = group < piece_groups
+    slot = tl.where(has_pieces, group, group - piece_groups) * SLOTS + thread // LANES
+    live = slot < tl.where(has_pieces, num_pieces, num_rows)
+    mark = tl.load(marks + slot * (piece_edges // MARK_SPACING), live & has_pieces, other=0)
+    row = clamp(tl.where(has_pieces, mark, slot), num_rows - 1)
+    start, degree = edges_of(rowptr, row, live, num_edges)
+    mine = live & ((degree > piece_edges) == has_pieces)
+    cut = tl.where(has_pieces, slot * piece_edges - start, 0)
+    first, length = run_from(cut, start, degree, mine, piece_edges)
+
+    if x_dst is not None:
+        whole = mine & ~has_pieces
+        self_term = [
+            load_rows(x_dst, batch, row, it[0], whole & it[1], VEC, DOUBLE) for it in spans
+        ]
+
+    SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
+    values: tl.tuple = [neutral(tl.zeros(it[0].shape, SUM), REDUCE) for it in spans]
+    tied: tl.tuple = [tl.zeros(it[0].shape, SUM) for it in spans]
+    # Indices are read a step ahead, so that a step waits for memory once and not twice.
+    nodes = read_ahead(col + first, length, UNROLL)
+    edges = read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes
+    for step in range(0, tl.max(length), UNROLL):
+        left = length - step
+        sources = gather(x, batch, nodes, num_cols, spans, left, VEC)
+        if weight is not None:
+            factors = gather(weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
+        if attr is not None:
+            attrs = gather(attr, batch, edges, num_edges, spans, left, VEC)
+        if gate_attr is not None:
+            gate_attrs = gather(gate_attr, batch, edges, num_edges, spans, left, VEC)
+        if gate_weight is not None:
+            scales = gather(gate_weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
+        if gate_x is not None:
+            if GATE_BY_ROW:
+                gates = gather(gate_x, batch, (row,), num_rows, spans, left, VEC)
+            else:
+                gates = gather(gate_x, batch, nodes, num_cols, spans, left, VEC)
+        if gate_best is not None:
+            if GATE_BY_ROW:
+                bests = gather(gate_best, batch, nodes, num_cols, spans, left, VEC)
+            else:
+                bests = gather(gate_best, batch, (row,), num_rows, spans, left, VEC)
+        nodes = read_ahead(col + first + step + UNROLL, left - UNROLL, UNROLL)
+        if WITH_IDS:
+            edges = read_ahead(ids + first + step + UNROLL, left - UNROLL, UNROLL)
+
+        new_values: tl.tuple = ()
+        new_tied: tl.tuple = ()
+        for span in tl.static_range(SPANS):
+            value, count = values[span], tied[span]
+            for at in tl.static_range(span, UNROLL * SPANS, SPANS):
+                message = form_message(
+                    sources[at].to(SUM),
+                    None if attr is None else attrs[at],
+                    None if weight is None else factors[at // SPANS],
+                    RELU,
+                )
+                if gate_x is not None:
+                    message = pass_gate(
+                        message,
+                        gates[span if GATE_BY_ROW else at],
+                        None if gate_attr is None else gate_attrs[at],
+                        None if gate_weight is None else scales[at // SPANS],
+                        None if gate_best is None else bests[at if GATE_BY_ROW else span],
+                        GATE_RELU,
+                    )
+                value, count = take(value, count, message, 1, at // SPANS < left, REDUCE)
+            new_values += (value,)
+            new_tied += (count,)
+        values = new_values
+        if ties is not None:  # Triton 3.8 can fail on a loop that updates what nothing reads
+            tied = new_tied
+
+    for span in tl.static_range(SPANS):
+        cols, mask = spans[span][0], spans[span][1] & mine
+        if has_pieces:
+            tl.store(addresses(partials, batch, slot, cols, VEC), values[span], mask)
+            if ties is not None:
+                tl.store(addresses(partials, batch, num_pieces + slot, cols, VEC), tied[span], mask)
+        else:
+            _store_row(
+                values[span],
+                tied[span],
+                degree,
+                None if x_dst is None else self_term[span],
+                self_eps,
+                eps,
+                out,
+                best,
+                ties,
+                (batch, row, cols, mask),
+                REDUCE,
+                VEC,
+            )
+
+
+@triton.jit
+def sum_pieces(
+    x_dst: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    best: tl.tensor,
+    ties: tl.tensor,
+    csr: tl.tensor,
+    eps: tl.tensor,
+    num_rows: tl.tensor,
+    num_cols: tl.tensor,
+    num_edges: tl.tensor,
+    vectors: tl.tensor,
+    piece_edges: tl.tensor,
+    self_eps: tl.tensor,
+    VEC: tl.constexpr,
+    DOUBLE: tl.constexpr,
+    REDUCE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    SUM_VEC: tl.constexpr,
+    LANES: tl.constexpr,
+    SLOTS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    WITH_IDS: tl.constexpr,
+) -> None:
+    """Each slot watches one piece, and finishes the long row that begins with it."""
+    # The first kernel lets this one start only once the csr is final, so it may be read early.
+    audit(csr, num_rows, num_cols, num_edges, WITH_IDS, SLOTS * LANES)
+    rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
+    num_pieces = tl.cdiv(num_edges, piece_edges)
+    vectors *= VEC // SUM_VEC  # fewer partial sums than 16-bit features fill an access
+    groups, tiles = tl.maximum(tl.cdiv(num_pieces, SLOTS), 1), tl.cdiv(vectors, LANES)
+    group, slab = tl.program_id(0) % groups, tl.program_id(0) // groups
+    batch, thread = slab // tiles, tl.arange(0, SLOTS * LANES)[:, None]
+    vector = slab % tiles * LANES + thread % LANES
+    cols = vector * SUM_VEC + tl.arange(0, SUM_VEC)[None, :]
+
+    first = group * SLOTS + thread // LANES
+    row = tl.load(marks + first * (piece_edges // MARK_SPACING), first < num_pieces, other=-1)
+    start, degree = edges_of(rowptr, row, in_range(row, num_rows), num_edges)
+    mine = (degree > piece_edges) & in_range(first * piece_edges - start, piece_edges)
+    mine &= vector < vectors
+    count = tl.where(mine, (start + degree - 1) // piece_edges + 1 - first, 0).to(tl.int32)
+    longest = tl.max(count)
+    self_term = None
+    if x_dst is not None:
+        self_term = load_rows(x_dst, batch, row, cols, mine, VEC, DOUBLE)
+    if OVERLAP:  # noqa: SIM102 (a constant and a run-time test)
+        # Idle programs make room at once. One always waits, or later kernels would not.
+        if (longest > 0) | (tl.program_id(0) == 0):
+            gdc_wait()
+
+    SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
+    tied = tl.zeros(cols.shape, tl.float64)
+    total = neutral(tied, REDUCE)
+    for step in range(0, longest, UNROLL):
+        terms: tl.tuple = ()
+        counts: tl.tuple = ()
+        for k in tl.static_range(UNROLL):
+            due, piece = k < count - step, first + step + k
+            terms += (load_rows(partials, batch, piece, cols, due, VEC, DOUBLE),)
+            if ties is not None:
+                counts += (load_rows(partials, batch, num_pieces + piece, cols, due, VEC, DOUBLE),)
+        if (
+            REDUCE == "sum" or REDUCE == "mean"
+        ):  # a tree of float32 additions is as good, and faster
+            total += sum_in_pairs(terms, SUM).to(tl.float64)
+        else:
+            for k in tl.static_range(UNROLL):
+                term, more = terms[k].to(tl.float64), 0 if ties is None else counts[k]
+                total, new_tied = take(total, tied, term, more, k < count - step, REDUCE)
+                if ties is not None:
+                    tied = new_tied
+    place = batch, row, cols, mine
+    _store_row(
+        total.to(SUM), tied, degree, self_term, self_eps, eps, out, best, ties, place, REDUCE, VEC
     )
-    gathered = x, attr, gate_attr, gate_best if gate_by_row else gate_x
-    return Operands(
-        batches,
-        width,
-        vec,
-        vec * x.element_size(),
-        sum_dtype,
-        sum(it is not None for it in gathered),
-        has_ties(reduce),
-        1 if best is None else 2,
-        gpu,
-        for_runs,
-        ([partials, targets, results, *common], shared),
-    )
-
-
-@functools.lru_cache(CACHED_LAUNCHES)
-def _schedule(
-    operands: Operands, num_rows: int, num_cols: int, num_edges: int
-) -> tuple[int, tuple[int, ...], Callable[..., None], Callable[..., None]]:
-    """The number of partial sums, the kernels' sizes, and each launch with its programs."""
-    plan = choose_plan(operands, num_rows, num_cols, num_edges)
-    runs, pieces = _tilings(operands, plan)
-    num_pieces = ceil_div(num_edges, plan.piece_edges)
-    run_groups = ceil_div(num_pieces, runs.slots) + ceil_div(num_rows, runs.slots)
-    piece_groups = max(ceil_div(num_pieces, pieces.slots), 1)
-    return (
-        num_pieces * operands.partial_rows * operands.batches * operands.width,
-        (num_rows, num_cols, num_edges, operands.width // operands.vec, plan.piece_edges),
-        functools.partial(runs.launch, runs.slabs * run_groups),
-        functools.partial(pieces.launch, pieces.slabs * piece_groups),
-    )
-
-
-class Tiling(NamedTuple):
-    launch: Launch
-    slots: int
-    slabs: int  # batches times tiles of columns
-
-
-@functools.lru_cache(CACHED_LAUNCHES)
-def _tilings(operands: Operands, plan: Plan) -> tuple[Tiling, Tiling]:
-    def tiling(
-        kernel: Kernel, given: Given, lanes: int, columns: int, warps: int, **settings: int
-    ) -> Tiling:
-        (layouts, shared), slots = given, 32 * warps // lanes
-        settings |= {"LANES": lanes, "SLOTS": slots, "num_warps": warps}
-        launch = Launch(kernel, layouts, **shared, **settings)
-        return Tiling(launch, slots, operands.batches * ceil_div(operands.width, lanes * columns))
-
-    lanes, spans, unroll, warps, registers, _ = plan
-    settings = {"SPANS": spans, "UNROLL": unroll, "maxnreg": registers}
-    runs = tiling(sum_runs, operands.for_runs, lanes, spans * operands.vec, warps, **settings)
-    vec = min(operands.vec, 16 // operands.sum_dtype.itemsize)
-    lanes = between(8, next_power_of_2(operands.width // vec), 32)  # fewer are too few to audit
-    unroll = _PARTIALS_AT_ONCE // operands.partial_rows
-    settings = {"SUM_VEC": vec, "UNROLL": unroll, "maxnreg": 96}
-    return runs, tiling(sum_pieces, operands.for_pieces, lanes, vec, _FINISH_WARPS, **settings)

@@ -1,4 +1,4 @@
-"""The layout of sorted edges, as in csrc/cpu/views.h: rowptr, marks, col and ids, back to back."""
+"""The layout of sorted edges, as in csrc/views.h: rowptr, marks, col and ids, back to back."""
 
 import triton
 import triton.language as tl

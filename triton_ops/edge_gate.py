@@ -1,31 +1,15 @@
 """The gradient of edge features: a gather of node rows through a gate."""
 
-import math
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from triton_ops.launch import Kernel, Launch, ceil_div, layout_key, layout_of, once_per
 from triton_ops.reductions import pass_gate
 from triton_ops.tiles import (
-    Gate,
     addresses,
-    as_batches,
-    as_column,
-    column_layout,
     in_range,
     load_rows,
-    needs_float64,
     store_rounded,
-    tile_shape,
-    view_matrices,
-    with_dense_rows,
 )
-
-_LONG_SUM = 256  # which would drift in float32
-_WARPS = 4
-_ACCESSES = 2  # for each thread and operand
 
 
 @triton.jit
@@ -54,8 +38,8 @@ def through_gate(
     )
 
 
-@Kernel
-def _edge_gate(
+@triton.jit
+def edge_gate(
     x: tl.tensor,
     out: tl.tensor,
     gate_x: tl.tensor,
@@ -108,58 +92,3 @@ def _edge_gate(
         sums += value
     store_rounded(addresses(out, batch, edge, cols, VEC), sums, mask)
     tl.device_assert(valid | ~live, "an edge names a node that is not a row of the features")
-
-
-def edge_gate(
-    x: Tensor,
-    rows: Tensor,
-    cols: Tensor | None,
-    weight: Tensor | None,
-    gate: Gate,
-    out: Tensor,
-) -> None:
-    """Fills `out` [..., E, F], which is not empty; see `fused_ops::attr_grad`."""
-    gate_x, gate_attr, gate_weight, relu, gate_best, by_row = gate
-    num_edges, width = out.shape[-2:]
-    batches = math.prod(out.shape[:-2])
-    summed = math.prod(x.shape[:-2]) // batches
-    at_cols = gate_best if by_row else gate_x
-    cols, num_cols = (None, 0) if at_cols is None else (cols, at_cols.shape[-2])
-    features = with_dense_rows(x), out, gate_x, gate_attr, gate_best
-    weights = as_column(weight), as_column(gate_weight)
-    tensors = [it if it is None else as_batches(it) for it in (*features, *weights)]
-    options = width, summed > _LONG_SUM, relu, by_row
-    launch, tile, vectors = _prepare(rows, cols, options, *tensors)
-    strides = rows.stride(0), 0 if cols is None else cols.stride(0)
-    sizes = *strides, num_edges, x.shape[-2], num_cols, vectors, summed
-    programs = batches * ceil_div(num_edges, tile[0]) * ceil_div(width, tile[1])
-    launch(programs, sizes, *tensors, rows, cols)
-
-
-@once_per(layout_key)
-def _prepare(
-    rows: Tensor,
-    cols: Tensor | None,
-    options: tuple[int, bool, bool, bool],
-    *tensors: Tensor | None,
-) -> tuple[Launch, tuple[int, int], int]:
-    width, long, relu, by_row = options
-    vec, matrices = view_matrices(*tensors[:-2])
-    tile = tile_shape(width, vec, _WARPS * _ACCESSES)
-    launch = Launch(
-        _edge_gate,
-        [
-            *map(layout_of, matrices),
-            *map(column_layout, tensors[-2:]),
-            *map(layout_of, (rows, cols)),
-        ],
-        VEC=vec,
-        ROWS=tile[0],
-        COLS=tile[1],
-        DOUBLE=needs_float64(*tensors),
-        LONG=long,
-        RELU=relu,
-        BY_ROW=by_row,
-        num_warps=_WARPS,
-    )
-    return launch, tile, width // vec

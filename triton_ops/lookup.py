@@ -5,37 +5,10 @@ ones, where a row has a key, times the rows' gradients. A key is a row of the st
 Both kernels get `codes` as its pointer, its two strides, and the tables' sizes.
 """
 
-from collections.abc import Sequence
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from triton_ops.col_sum import col_sum
-from triton_ops.launch import (
-    INTERPRETED,
-    Kernel,
-    Launch,
-    Layout,
-    between,
-    ceil_div,
-    describe,
-    layout_key,
-    layout_of,
-    next_power_of_2,
-    once_per,
-)
-from triton_ops.tiles import addresses, in_range, view_matrices
-
-MAX_TABLES = 32  # of one launch, whose code is unrolled over them
-MAX_MEAN_SIZE = 256  # of the tables in `sum_by_code`, whose time grows with their rows
-_MAX_CHUNK_ROWS = 4096  # a longer sum would drift in float32
-_WIDENS = tl.constexpr(INTERPRETED)  # the interpreter cannot multiply bfloat16
-_GATHER_WARPS, _GATHER_ACCESSES = 4, 2  # the second for each thread and table
-# A step of the product. The keys are at most the bits of an int64.
-_ROWS, _COLUMNS, _KEYS, _WARPS = 128, 64, 64, 4
-_PROGRAMS = 2  # for each multiprocessor, whose registers hold no more
+from triton_ops.tiles import addresses, in_range
 
 
 @triton.jit
@@ -46,8 +19,8 @@ def _code(codes: tl.tuple, row: tl.tensor, live: tl.tensor, TABLE: tl.constexpr)
     return code, in_range(code, codes[3 + TABLE])
 
 
-@Kernel
-def _lookup(
+@triton.jit
+def sum_rows(
     codes: tl.tuple,
     tables: tl.tuple,
     out: tl.tensor,
@@ -97,19 +70,18 @@ def _leading_bits(values: tl.tensor) -> tl.tensor:
 def _product(hits: tl.tensor, values: tl.tensor) -> tl.tensor:
     """hits @ values. A float32 goes in as three bfloat16 that add up to it, the least first."""
     if values.dtype == tl.float32:
-        PIECE: tl.constexpr = tl.float32 if _WIDENS else tl.bfloat16
+        PIECE: tl.constexpr = tl.bfloat16
         high = _leading_bits(values)
         middle = _leading_bits(values - high)
         ones = tl.where(hits, 1.0, 0.0).to(PIECE)
         sums = tl.dot(ones, (values - high - middle).to(PIECE))
         return tl.dot(ones, high.to(PIECE), tl.dot(ones, middle.to(PIECE), sums))
     else:
-        HALF: tl.constexpr = tl.float32 if _WIDENS else values.dtype
-        return tl.dot(tl.where(hits, 1.0, 0.0).to(HALF), values.to(HALF))
+        return tl.dot(tl.where(hits, 1.0, 0.0).to(values.dtype), values)
 
 
-@Kernel
-def _sum_by_code(
+@triton.jit
+def sum_by_code(
     codes: tl.tuple,
     grad: tl.tuple,
     out: tl.tensor,
@@ -159,71 +131,3 @@ def _sum_by_code(
             # The forward pass has asserted this. Here that call would slow the tensor cores.
             totals = tl.where(its_good, totals, float("nan"))
         tl.store(out + key.to(tl.int64) * width + cols, totals, wanted)
-
-
-def _describe_codes(codes: Tensor, sizes: Sequence[int]) -> Layout:
-    return Layout(codes.dtype, False, (*codes.stride(), *sizes))
-
-
-def lookup(codes: Tensor, tables: Sequence[Tensor], out: Tensor) -> None:
-    """Fills `out`, which is new and not empty."""
-    if len(tables) > MAX_TABLES:
-        half, wide = len(tables) // 2, torch.promote_types(out.dtype, torch.float32)
-        first, second = (torch.empty_like(out, dtype=wide) for _ in range(2))
-        lookup(codes[:, :half], tables[:half], first)
-        lookup(codes[:, half:], tables[half:], second)
-        torch.add(first, second, out=out)
-        return
-    tables = tuple(map(Tensor.contiguous, tables))
-    aligned = not any(table.data_ptr() % 16 for table in tables)
-    sizes = tuple(table.shape[0] for table in tables)
-    rows, width = out.shape
-    launch, vectors, block = _prepare_lookup(codes, tables[0], out, sizes, width, aligned)
-    launch(ceil_div(rows * vectors, block), (rows * vectors, vectors), codes, tables, out)
-
-
-@once_per(layout_key)
-def _prepare_lookup(
-    codes: Tensor, table: Tensor, out: Tensor, sizes: tuple[int, ...], width: int, aligned: bool
-) -> tuple[Launch, int, int]:
-    vec = view_matrices(out)[0] if aligned else 1
-    block = 32 * _GATHER_WARPS * _GATHER_ACCESSES
-    tables = Layout(table.dtype, aligned, tensors=len(sizes))
-    layouts = _describe_codes(codes, sizes), tables, layout_of(out)
-    launch = Launch(_lookup, layouts, VEC=vec, BLOCK=block, num_warps=_GATHER_WARPS)
-    return launch, width // vec, block
-
-
-def sum_by_code(grad: Tensor, codes: Tensor, sizes: Sequence[int], out: Tensor) -> None:
-    """Fills the contiguous `out` [sum(sizes), F], from some rows and a few small tables."""
-    rows, width = grad.shape
-    launch, dtype, vectors, tiles, most_chunks = _prepare_sums(grad, codes, tuple(sizes), width)
-    ks = between(1, ceil_div(rows, most_chunks * _ROWS), _MAX_CHUNK_ROWS // _ROWS) * _ROWS
-    chunks = ceil_div(rows, ks)
-    partials = out.new_empty((chunks, *out.shape), dtype=dtype)
-    launch(chunks * tiles, (rows, ks, out.shape[0], vectors), codes, grad, partials)
-    col_sum(partials, None, out)
-
-
-@once_per(layout_key)
-def _prepare_sums(
-    grad: Tensor, codes: Tensor, sizes: tuple[int, ...], width: int
-) -> tuple[Launch, torch.dtype, int, int, int]:
-    vec, (matrix,) = view_matrices(grad)
-    # A product's sides are at least 16 long.
-    keys = between(16, next_power_of_2(sum(sizes)), _KEYS)
-    cols = between(16, next_power_of_2(width), _COLUMNS)
-    dtype = torch.float64 if grad.dtype is torch.float64 else torch.float32
-    launch = Launch(
-        _sum_by_code,
-        (_describe_codes(codes, sizes), layout_of(matrix), Layout(dtype)),
-        VEC=vec,
-        ROWS=_ROWS,
-        COLS=cols,
-        KEYS=keys,
-        num_warps=_WARPS,
-        num_stages=1,
-    )
-    tiles = ceil_div(sum(sizes), keys) * ceil_div(width, cols)
-    programs = describe(grad.device).multiprocessors * _PROGRAMS
-    return launch, dtype, width // vec, tiles, max(programs // tiles, 1)

@@ -8,10 +8,6 @@ import triton
 import triton.language as tl
 
 
-def has_ties(reduce: str) -> bool:
-    return reduce in ("max", "min")
-
-
 @triton.jit
 def form_message(x: tl.tensor, attr: tl.tensor, weight: tl.tensor, RELU: tl.constexpr) -> tl.tensor:
     """`x` has the accumulator's type. A gate finds ties by repeating these very operations."""

@@ -1,4 +1,4 @@
-"""Reading runs of edges, for the kernels that reduce them. aggregate_kernels.py explains runs."""
+"""Reading runs of edges, for the kernels that reduce them. aggregate.py explains runs."""
 
 import triton
 import triton.language as tl

@@ -1,168 +1,295 @@
-"""Chooses between our radix sort and torch's, and launches it."""
+"""A stable radix sort of edges by row, in a single launch.
 
-import functools
-from typing import NamedTuple
+On small graphs a launch costs more than a phase of the sort. So all programs are resident at once
+(a cooperative launch), loop over the tiles, and meet at barriers between phases. That also lets
+the device decide, with no word from the host, that the edges have not changed and need no sort.
+"""
 
-import torch
-from torch import Tensor
+import triton
+import triton.language as tl
 
-from triton_ops.launch import (
-    CACHED_LAUNCHES,
-    INTERPRETED,
-    Launch,
-    Layout,
-    Scalars,
-    ceil_div,
-    describe,
-)
-from triton_ops.sort_edges_kernels import radix_sort
-
-# Every supported GPU holds this many threads of this many registers on a multiprocessor.
-_RESIDENT_THREADS, _REGISTERS = 1024, 64
-# Beyond this many edges times passes, torch's radix sort repays its many launches.
-_LIBRARY_SORT_WORK = 1 << 20
+from triton_ops.barrier import wait_for_all
+from triton_ops.csr import MARK_SPACING, unpack
+from triton_ops.tiles import in_range
 
 
-class Plan(NamedTuple):
-    passes: int
-    bits: int  # of a digit
-    tile: int
-    warps: int
-    fan_out: int  # of the search for each row's first edge
-
-
-def _key_bits(num_rows: int) -> int:
-    return max((num_rows - 1).bit_length(), 1)
-
-
-def choose_plan(num_rows: int, num_edges: int) -> Plan:
-    key_bits = _key_bits(num_rows)
-    passes = ceil_div(key_bits, 8)
-    bits = max(ceil_div(key_bits, passes), 6)
-    return Plan(passes, bits, 512 if num_edges >> 15 else 256, 4, 4 if num_rows >> 15 else 8)
-
-
-class _Schedule(NamedTuple):
-    programs: int  # that would have work
-    scratch_size: int
-    passes: tuple[int, int]  # by rows, and by columns
-    plan: Plan
-
-
-@functools.lru_cache(CACHED_LAUNCHES)
-def _schedule(num_rows: int, num_cols: int, num_edges: int, with_ids: bool) -> _Schedule:
-    passes, bits, tile, warps, _ = plan = choose_plan(num_rows, num_edges)
-    tiles = ceil_div(num_edges, tile)
-    programs = max(tiles, 1 << bits, ceil_div(num_rows, 32 * warps))
-    scratch_size = max(tiles * ((4 + with_ids) * tile + (1 << bits)), programs)
-    return _Schedule(programs, scratch_size, (passes, ceil_div(_key_bits(num_cols), bits)), plan)
-
-
-def sort_edges(
-    edge_index: Tensor,
-    num_rows: int,
-    num_cols: int,
-    transposed: bool,
-    with_ids: bool,
-    presorted: bool,
-    csr: Tensor,
-    snapshot: Tensor | None,
+@triton.jit
+def _sort_tiles(
+    keys: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    num_edges: tl.tensor,
+    shift: tl.tensor,
+    TILE: tl.constexpr,
+    DIGITS: tl.constexpr,
 ) -> None:
-    """Fills `csr`, and copies the edges to the contiguous int32 `snapshot`."""
-    num_edges, row_axis = edge_index.shape[1], 0 if transposed else 1
-    if num_edges == 0:
-        csr.zero_()
-        return
-    programs, scratch_size, (passes, _), plan = _schedule(num_rows, num_cols, num_edges, with_ids)
-    passes, permutation = 0 if presorted else passes, None
-    if passes * num_edges > _LIBRARY_SORT_WORK:
-        scratch, permutation = edge_index[row_axis].int().contiguous().sort(stable=True)
-        passes = 0
-    else:
-        scratch = csr.new_empty(scratch_size)
-    present = False, snapshot is not None, permutation is not None
-    launch = _launch(edge_index.dtype, *present, False, csr.device, with_ids, *plan[1:])
-    scalars = *edge_index.stride(), row_axis, num_edges, num_rows, num_cols, passes, 0
-    _cooperate(
-        launch, programs, plan, scalars, edge_index, csr, None, scratch, snapshot, permutation
-    )
+    """Writes counts[digit, tile], and each tile's (digit, place) pairs in order.
+
+    The last tile is padded with the highest digit, which sorts last.
+    """
+    tiles = tl.cdiv(num_edges, TILE)
+    place = tl.arange(0, TILE)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        edge = tile * TILE + place
+        digit = tl.where(edge < num_edges, tl.load(keys + edge), -1) >> shift & (DIGITS - 1)
+        tl.store(counts + tl.arange(0, DIGITS) * tiles + tile, tl.histogram(digit, DIGITS))
+        tl.store(order + edge, tl.sort(digit * TILE + place))
 
 
-def follow_edges(
-    edge_index: Tensor,
-    snapshot: Tensor,
-    csr: Tensor,
-    csr_t: Tensor | None,
-    num_src: int,
-    num_dst: int,
-    with_ids: bool,
+@triton.jit
+def _scan_counts(
+    counts: tl.tensor, tiles: tl.tensor, TILE: tl.constexpr, DIGITS: tl.constexpr
 ) -> None:
-    """Redoes the snapshot, csr and its transpose, if edge_index differs from the snapshot."""
-    if (num_edges := edge_index.shape[1]) == 0:
-        return
-    programs, scratch_size, passes, plan = _schedule(num_dst, num_src, num_edges, with_ids)
-    scratch, present = csr.new_empty(scratch_size), (csr_t is not None, True, False)
-    launch = _launch(edge_index.dtype, *present, True, csr.device, with_ids, *plan[1:])
-    scalars = *edge_index.stride(), 1, num_edges, num_dst, num_src, *passes
-    _cooperate(launch, programs, plan, scalars, edge_index, csr, csr_t, scratch, snapshot, None)
+    """Replaces each digit's counts by their running totals over the tiles."""
+    for digit in range(tl.program_id(0), DIGITS, tl.num_programs(0)):
+        carried = tl.zeros((), tl.int32)
+        for first in range(0, tiles, TILE):
+            tile = first + tl.arange(0, TILE)
+            count = tl.load(counts + digit * tiles + tile, tile < tiles, other=0)
+            tl.store(counts + digit * tiles + tile, carried + tl.cumsum(count), tile < tiles)
+            carried += tl.sum(count)
 
 
-# By device. Under MPS or a green context the process has fewer multiprocessors than the GPU.
-_resident_threads: dict[torch.device, int] = {}
-
-
-def _cooperate(
-    launch: Launch, programs: int, plan: Plan, scalars: Scalars, edges: Tensor, *rest: Tensor | None
+@triton.jit
+def _scatter(
+    source: tl.tuple,
+    target: tl.tuple,
+    order: tl.tensor,
+    counts: tl.tensor,
+    num_edges: tl.tensor,
+    TILE: tl.constexpr,
+    DIGITS: tl.constexpr,
+    ARRAYS: tl.constexpr,
 ) -> None:
-    """Launches as many programs as are resident at once. Their number never changes the result."""
-    device = edges.device
-    threads = _resident_threads.get(device) or describe(device).multiprocessors * _RESIDENT_THREADS
-    _resident_threads[device] = threads
-    programs = (
-        1 if INTERPRETED else min(programs, threads // (32 * plan.warps))
-    )  # it runs them in turn
-    try:
-        launch(programs, scalars, edges, *rest)
-    except RuntimeError as error:
-        if "too many blocks in cooperative launch" not in str(error) or programs == 1:
-            raise
-        _resident_threads[device] = programs // 2 * 32 * plan.warps
-        _cooperate(launch, programs, plan, scalars, edges, *rest)
+    """Moves the edges into the order of one digit. A sorted tile is written in runs."""
+    tiles = tl.cdiv(num_edges, TILE)
+    place = tl.arange(0, TILE)
+    running = counts + tl.arange(0, DIGITS) * tiles
+    totals = tl.load(running + tiles - 1)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        live = place < num_edges - tile * TILE
+        # One element at a time, so that neighbouring threads write neighbouring slots below.
+        ordered = tl.load(order + tl.max_contiguous(tile * TILE + place, 1))
+        through = tl.load(running + tile)
+        before = tl.load(running + tile - 1, tile > 0, other=0)
+        edge = tile * TILE + (ordered & (TILE - 1))
+        # All loads go first: the compiler moves none across a scan, or a store that may overlap.
+        moved = [tl.load(array + edge, live) for array in source[:ARRAYS]]
+        # Where a digit's run goes, less where it stands in the sorted tile.
+        offset = tl.cumsum(totals - (through - before)) - totals + through
+        slot = tl.gather(offset, ordered // TILE, 0) + place
+        for array in tl.static_range(ARRAYS):
+            tl.store(target[array] + slot, moved[array], live)
 
 
-@functools.lru_cache(CACHED_LAUNCHES)
-def _launch(
-    index_dtype: torch.dtype,
-    with_csr_t: bool,
-    with_snapshot: bool,
-    with_permutation: bool,
-    if_changed: bool,
-    _device: torch.device,
-    with_ids: bool,
-    bits: int,
-    tile: int,
-    warps: int,
-    fan_out: int,
-) -> Launch:
-    ours = Layout(torch.int32)  # every operand but edge_index is a whole tensor
-    layouts = (
-        Layout(index_dtype, aligned=False),
-        ours,
-        ours if with_csr_t else None,
-        ours,
-        ours if with_snapshot else None,
-        Layout(torch.int64) if with_permutation else None,
+@triton.jit
+def _index_rows(
+    keys: tl.tensor,
+    csr: tl.tensor,
+    num_rows: tl.tensor,
+    num_edges: tl.tensor,
+    THREADS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
+) -> None:
+    """Writes rowptr and marks from the sorted rows. A search, unlike a fill, is blind to gaps."""
+    rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
+    for block in range(tl.program_id(0), tl.cdiv(num_rows + 1, THREADS), tl.num_programs(0)):
+        row = block * THREADS + tl.arange(0, THREADS)
+        below = tl.zeros((THREADS,), num_edges.dtype)
+        span = num_edges
+        while span > 0:  # several probes at a time: the search waits on memory, not on arithmetic
+            stride = span // FAN_OUT + 1
+            passed = tl.zeros_like(below)
+            for k in tl.static_range(1, FAN_OUT):
+                probe = k * stride <= num_edges - below
+                passed += (probe & (tl.load(keys + below + k * stride - 1, probe) < row)).to(
+                    below.dtype
+                )
+            below += passed * stride
+            span = stride - 1
+        tl.store(rowptr + row, below, row <= num_rows)
+    from_last = tl.num_programs(0) - 1 - tl.program_id(0)  # which are likelier to be idle
+    for block in range(from_last, tl.cdiv(num_edges, MARK_SPACING * THREADS), tl.num_programs(0)):
+        mark = block * THREADS + tl.arange(0, THREADS)
+        live = mark * MARK_SPACING < num_edges
+        tl.store(marks + mark, tl.load(keys + mark * MARK_SPACING, live), live)
+
+
+@triton.jit
+def _differs(
+    edge_index: tl.tuple,
+    snapshot: tl.tensor,
+    verdicts: tl.tensor,
+    num_edges: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Whether any edge differs from the snapshot. Every program learns the same answer."""
+    data, axis_stride, edge_stride = edge_index
+    place = tl.arange(0, TILE)
+    differs = tl.zeros((TILE,), tl.int1)
+    for tile in range(tl.program_id(0), tl.cdiv(num_edges, TILE), tl.num_programs(0)):
+        edge = tile * TILE + place
+        for axis in tl.static_range(2):
+            now = tl.load(data + axis * axis_stride + edge * edge_stride, edge < num_edges, other=0)
+            differs |= now != tl.load(snapshot + axis * num_edges + edge, edge < num_edges, other=0)
+    tl.store(verdicts + tl.program_id(0), tl.max(differs.to(tl.int32)))
+    wait_for_all()
+    for first in range(0, tl.num_programs(0), TILE):
+        differs |= (
+            tl.load(verdicts + first + place, first + place < tl.num_programs(0), other=0) > 0
+        )
+    return tl.max(differs.to(tl.int32)) > 0
+
+
+@triton.jit
+def _sort_one_way(
+    edge_index: tl.tuple,
+    way: tl.tuple,
+    scratch: tl.tensor,
+    snapshot: tl.tensor,
+    permutation: tl.tensor,
+    num_edges: tl.tensor,
+    WITH_IDS: tl.constexpr,
+    TILE: tl.constexpr,
+    BITS: tl.constexpr,
+    THREADS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
+) -> tl.tensor:
+    """Returns the first bad edge in this program's tiles, or `num_edges`."""
+    DIGITS: tl.constexpr = 1 << BITS
+    data, axis_stride, edge_stride = edge_index
+    csr, row_axis, num_rows, num_cols, passes = way
+    tiles = tl.cdiv(num_edges, TILE)
+
+    # Rows, cols and ids pass back and forth between two sets of arrays, and end in the csr.
+    _, _, col, ids = unpack(csr, num_rows, num_edges)
+    size = tiles.to(tl.int64) * TILE
+    order, counts = scratch + 3 * size, scratch + (5 if WITH_IDS else 4) * size
+    source = scratch, col, ids
+    target = scratch + size, scratch + 2 * size, scratch + 4 * size
+    if passes % 2 == 1:
+        source, target = target, source
+
+    rows, cols = data + row_axis * axis_stride, data + (1 - row_axis) * axis_stride
+    first_bad = tl.zeros((TILE,), num_edges.dtype) + num_edges
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        edge = tile * TILE + tl.arange(0, TILE)
+        live = edge < num_edges
+        row = tl.load(rows + edge * edge_stride, live, other=0)
+        node = tl.load(cols + edge * edge_stride, live, other=0)
+        valid = in_range(row, num_rows) & in_range(node, num_cols)
+        if snapshot is not None:
+            tl.store(snapshot + row_axis * num_edges + edge, row, live)
+            tl.store(snapshot + (1 - row_axis) * num_edges + edge, node, live)
+        if permutation is None:
+            follows = live & (edge > 0) & (passes == 0)
+            valid &= tl.load(rows + (edge - 1) * edge_stride, follows, other=0) <= row
+            tl.store(source[0] + edge, tl.where(valid, row, 0), live)
+            origin = edge
+        else:
+            origin = tl.load(permutation + edge, live)
+            node = tl.load(cols + origin * edge_stride, live)
+        first_bad = tl.where(valid, first_bad, tl.minimum(first_bad, edge))
+        tl.store(source[1] + edge, node, live)
+        if WITH_IDS:
+            tl.store(source[2] + edge, origin, live)
+    bad = tl.min(first_bad)
+    tl.debug_barrier()  # the first pass reads only this program's own tiles
+
+    if permutation is None:
+        for digit in range(passes):
+            shift = tl.cast(digit * BITS, tl.int32)
+            _sort_tiles(source[0], order, counts, num_edges, shift, TILE, DIGITS)
+            wait_for_all()
+            _scan_counts(counts, tiles, TILE, DIGITS)
+            wait_for_all()
+            _scatter(source, target, order, counts, num_edges, TILE, DIGITS, 3 if WITH_IDS else 2)
+            wait_for_all()
+            source, target = target, source
+        if passes == 0:
+            wait_for_all()
+    _index_rows(scratch, csr, num_rows, num_edges, THREADS, FAN_OUT)
+    return bad
+
+
+@triton.jit
+def _report(edge_index: tl.tuple, way: tl.tuple, bad: tl.tensor, num_edges: tl.tensor) -> None:
+    data, axis_stride, edge_stride = edge_index
+    _, row_axis, num_rows, num_cols, _ = way
+    if bad < num_edges:
+        edge = data + bad * edge_stride
+        row_is_valid = in_range(tl.load(edge + row_axis * axis_stride), num_rows)
+        axis = tl.where(row_is_valid, 1 - row_axis, row_axis)
+        value = tl.load(edge + axis * axis_stride)
+        limit = tl.where(row_is_valid, num_cols, num_rows)
+        tl.device_print(
+            "edge_index[i, j] is v, valid range [0, n); i, j, v, n =", axis, bad, value, limit
+        )
+        tl.device_assert(
+            in_range(value, limit), "edge_index has a node index outside the valid range"
+        )
+        tl.device_assert(bad == num_edges, "edge_index is marked as sorted, but is out of order")
+
+
+@triton.jit
+def radix_sort(
+    data: tl.tensor,
+    csr: tl.tensor,
+    csr_t: tl.tensor,
+    scratch: tl.tensor,
+    snapshot: tl.tensor,
+    permutation: tl.tensor,
+    axis_stride: tl.tensor,
+    edge_stride: tl.tensor,
+    row_axis: tl.tensor,
+    num_edges: tl.tensor,
+    num_rows: tl.tensor,
+    num_cols: tl.tensor,
+    passes: tl.tensor,
+    passes_t: tl.tensor,
+    IF_CHANGED: tl.constexpr,
+    WITH_IDS: tl.constexpr,
+    TILE: tl.constexpr,
+    BITS: tl.constexpr,
+    THREADS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
+) -> None:
+    """Given the `permutation` that sorts the edges, `scratch` is their sorted rows."""
+    edge_index = data, axis_stride, edge_stride.to(tl.int64)
+    if IF_CHANGED:
+        if not _differs(edge_index, snapshot, scratch, num_edges, TILE):
+            return
+        wait_for_all()  # to have read the verdicts from the scratch
+    way = csr, row_axis, num_rows, num_cols, passes
+    bad = _sort_one_way(
+        edge_index,
+        way,
+        scratch,
+        snapshot,
+        permutation,
+        num_edges,
+        WITH_IDS,
+        TILE,
+        BITS,
+        THREADS,
+        FAN_OUT,
     )
-    return Launch(
-        radix_sort,
-        layouts,
-        IF_CHANGED=if_changed,
-        WITH_IDS=with_ids,
-        TILE=tile,
-        BITS=bits,
-        THREADS=32 * warps,
-        FAN_OUT=fan_out,
-        num_warps=warps,
-        maxnreg=_REGISTERS,
-        launch_cooperative_grid=True,
-    )
+    if csr_t is not None:
+        wait_for_all()
+        way_t = csr_t, 1 - row_axis, num_cols, num_rows, passes_t
+        bad_t = _sort_one_way(
+            edge_index,
+            way_t,
+            scratch,
+            None,
+            None,
+            num_edges,
+            WITH_IDS,
+            TILE,
+            BITS,
+            THREADS,
+            FAN_OUT,
+        )
+        _report(edge_index, way_t, bad_t, num_edges)
+    # Faults are raised last, so that no program is left waiting at a barrier.
+    _report(edge_index, way, bad, num_edges)

@@ -13,17 +13,10 @@
 #include <utility>
 #include <vector>
 
-#include "aggregation.h"
-#include "views.h"
+#include "../aggregation.h"
+#include "../views.h"
 
 namespace fused_ops::cpu {
-
-// relu((in @ weight.T + bias) * scale + shift). The vectors are one-row matrices, or absent.
-struct Linear {
-  Matrix weight, bias, scale, shift;
-  int64_t in_width, out_width;
-  bool relu;
-};
 
 struct AlignedDelete {
   void operator()(void* data) const { ::operator delete(data, std::align_val_t{64}); }

@@ -46,6 +46,10 @@ def allows_tf32() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
+# `assume_constant_result` would import Dynamo, which guards on that setting by itself.
+vars(allows_tf32)["_dynamo_marked_constant"] = True
+
+
 def when_loaded(tensors: Sequence[Tensor], callback: Callable[[], None]) -> None:
     """Calls `callback` as soon as tensors that were just unpickled have their values.
 

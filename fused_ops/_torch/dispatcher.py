@@ -21,6 +21,9 @@ without_autograd = torch._C._AutoDispatchBelowAutograd  # a context
 # From this release a C++ std::invalid_argument reaches Python as a RuntimeError.
 LOSES_VALUE_ERRORS = RELEASE >= (2, 15)
 _PLAIN_ARGUMENTS = {Tensor, nn.Parameter, type(None), bool, int, float, str, torch.dtype}
+any_requires_grad = torch._C._any_requires_grad
+_count_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_has_function_mode = torch._C._is_torch_function_mode_enabled
 _Key = torch._C.DispatchKey
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset - Keys(_Key.BackendSelect)
 
@@ -59,8 +62,7 @@ class Route(NamedTuple):
 
     keys: Keys
     is_intercepted: bool  # by a dispatch mode or a tensor subclass
-    to_cpu: bool
-    to_cuda: bool
+    is_direct: bool  # the C++ entry comes next
 
 
 _routes: dict[int, Route] = {}
@@ -72,9 +74,7 @@ def route_of(keys: Keys) -> Route:
     if route is None:
         keys = keys & _AFTER_AUTOGRAD
         first = keys.highestPriorityTypeId()
-        route = _routes[bits] = Route(
-            keys, keys.has(_Key.Python), first == _Key.CPU, first == _Key.CUDA
-        )
+        route = _routes[bits] = Route(keys, keys.has(_Key.Python), first in (_Key.CPU, _Key.CUDA))
     return route
 
 
@@ -89,7 +89,7 @@ def has_tangent(args: Sequence[object]) -> bool:
 
 def records_gradient(args: Sequence[object]) -> bool:
     """Of tensors, and of lists of them."""
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+    return torch.is_grad_enabled() and any_requires_grad(*args)
 
 
 def skipping_idle_autograd() -> AbstractContextManager[object]:
@@ -98,28 +98,44 @@ def skipping_idle_autograd() -> AbstractContextManager[object]:
     return without_autograd() if idle else nullcontext()
 
 
-def call_plainly(op: Overload, args: Sequence[object]) -> Results:
-    """`op(*args)`, which skips our Python Autograd kernel where that could only pass it on."""
-    if (
-        records_gradient(args)
-        or may_carry_tangent()
-        or not _PLAIN_ARGUMENTS.issuperset(map(type, args))
-        or torch._C._is_torch_function_mode_enabled()
-    ):
-        return op(*args)
-    with without_autograd():
-        return op(*args)
+def is_plain(args: Sequence[object]) -> bool:
+    """Whether a call has only ordinary tensors, and no mode, tracer or transform looks at it."""
+    return _PLAIN_ARGUMENTS.issuperset(map(type, args)) and not (
+        _has_function_mode()
+        or _count_dispatch_modes()
+        or forward_ad._current_level >= 0
+        or transforms_active()
+        or _is_jit_tracing()
+    )
 
 
-def below_autograd(op: Overload, route: Route, args: Sequence[object]) -> Results:
+def call_kernel(op: Overload, args: Sequence[object]) -> Results:
+    """Runs a plain call, and skips our Python Autograd kernel."""
     try:
         with without_autograd():
-            return op.redispatch(route.keys, *args)
+            return op._op(*args)
     except RuntimeError as error:
-        # Short of memory, the C++ kernels fail only on a bad argument.
-        if LOSES_VALUE_ERRORS and route.to_cpu and "memory" not in str(error):
-            raise ValueError(str(error)) from None
-        raise
+        raise _as_thrown(error) from None
+
+
+def redispatch(op: Overload, route: Route, args: Sequence[object]) -> Results:
+    """Goes on from our Autograd kernel."""
+    if not route.is_direct:
+        with without_autograd():
+            return op.redispatch(route.keys, *args)
+    try:
+        return op._handle.redispatch_boxed(route.keys, *args)
+    except RuntimeError as error:
+        raise _as_thrown(error) from None
+
+
+def _as_thrown(error: RuntimeError) -> Exception:
+    """Restores the class that an error of a C++ entry has lost on its way."""
+    text = str(error)
+    if text.startswith("CUDA out of memory"):
+        return torch.OutOfMemoryError(text)
+    is_failure = "memory" in text or text.startswith(("CUDA", "fused_ops"))
+    return ValueError(text) if LOSES_VALUE_ERRORS and not is_failure else error
 
 
 def apply(function: type[Function], *args: object) -> Results:

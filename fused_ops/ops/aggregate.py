@@ -5,8 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from fused_ops._checks import TYPE_NAMES, Refusal, parse_float_type
-from fused_ops._library import triton_module
+from fused_ops._checks import TYPE_NAMES, parse_float_type
 from fused_ops.graph import Graph, sorted_edges
 from fused_ops.ops.gate import GATE_DIMS, NO_GATE, Gate
 from fused_ops.ops.neighbours import FlatSelfTerm, Neighbours
@@ -67,22 +66,6 @@ def leading_arguments(
     return x, *edges, size[1], False, TYPE_NAMES[dtype], *flat
 
 
-def _launch(call: Neighbours, reduction: str, out: Tensor, *best_and_ties: Tensor) -> None:
-    triton_module("aggregate").aggregate(
-        call.x,
-        call.csr,
-        out,
-        call.edge_index.shape[1],
-        call.self_eps,
-        call.eps,
-        call.x_dst,
-        reduction,
-        *call.message(),
-        call.gate(),
-        *best_and_ties,
-    )
-
-
 @register(_ops.aggregate.default)
 class Aggregate(Neighbours):
     """The sum or the mean. Its gate can only be a ReLU's."""
@@ -105,16 +88,8 @@ class Aggregate(Neighbours):
             return NO_GATE
         return Gate(self.gate_x, self.gate_attr, None, True, None, self.gate_by_row)
 
-    def check(self) -> Refusal | None:
-        if (self.gate_x is None) != (self.gate_attr is None):
-            return Refusal("gate_x and gate_attr go together")
-        return Neighbours.check(self)
-
     def allocate(self) -> Tensor:
         return self.allocate_out()
-
-    def launch(self, out: Tensor) -> None:
-        _launch(self, "mean" if self.mean else "sum", out)
 
     def decompose(self) -> Tensor:
         messages, (rows, cols) = self.plain_messages(), self.rows_and_cols()
@@ -165,10 +140,6 @@ class AggregateExtreme(Neighbours):
         size = out.shape if self.with_ties else (*out.shape[:-1], 0)
         return out, out.new_empty(size=size, dtype=dtype), out.new_empty(size=size, dtype=dtype)
 
-    def launch(self, out: Tensor, *best_and_ties: Tensor) -> None:
-        kept = best_and_ties if self.with_ties else ()
-        _launch(self, "min" if self.smallest else "max", out, *kept)
-
     def decompose(self) -> tuple[Tensor, Tensor, Tensor]:
         messages, rows = self.plain_messages(), self.rows_and_cols()[0]
         best = scatter(messages, rows, self.num_rows, "min" if self.smallest else "max")
@@ -215,9 +186,6 @@ class AggregateWinners(Neighbours):
 
     def allocate(self) -> Tensor:
         return self.allocate_out()
-
-    def launch(self, out: Tensor) -> None:
-        _launch(self, "sum", out)
 
     def saved_to_linearise(self, wanted: set[str]) -> Collection[str]:
         return GATE_DIMS

@@ -31,10 +31,12 @@ class _Context(dispatcher.Context):
     saved_places: list[int]
 
 
-def differentiable(
-    kind: type[Operator], below_autograd: Callable[[Route, Sequence[object]], Results]
-) -> Callable[[Route, bool, Sequence[object]], Results]:
-    """A function of the route, whether there may be tangents, and the arguments."""
+def differentiable(kind: type[Operator]) -> Callable[..., Results]:
+    """Returns a function of the route, whether there may be tangents, and the arguments.
+
+    A plain call that has not been through the dispatcher yet has None for its route.
+    """
+    op = kind.op
     names, caches, result_names = kind.names, kind.caches, kind.result_names
     last, num_results = (
         len(names) - 1 if dispatcher.ends_in_a_list(kind.op) else None,
@@ -46,13 +48,15 @@ def differentiable(
     def arguments(slots: Sequence[object]) -> Sequence[object]:
         return slots if last is None else [*slots[:last], list(slots[last:])]
 
-    def forward(ctx: _Context, route: Route, tangents: bool, *slots: object) -> Results:
+    def forward(ctx: _Context, route: Route | None, tangents: bool, *slots: object) -> Results:
         values = arguments(slots)
-        if tangents and tracers.transforms_active():
+        if route is None:
+            out = dispatcher.call_kernel(op, values)
+        elif tangents and tracers.transforms_active():
             with torch.enable_grad(), dispatcher.tangents_enabled():  # for the levels further out
-                out = below_autograd(route, values)
+                out = dispatcher.redispatch(op, route, values)
         else:
-            out = below_autograd(route, values)
+            out = dispatcher.redispatch(op, route, values)
 
         results, tensors = out if isinstance(out, tuple) else (out,), named_tensors
         wanted = ctx.wanted = set(itertools.compress(names, ctx.needs_input_grad[2:]))
@@ -115,7 +119,7 @@ def differentiable(
     namespace = {it.__name__: staticmethod(it) for it in methods}
     function = type(kind.__name__, (dispatcher.Function,), namespace)
 
-    def apply(route: Route, tangents: bool, values: Sequence[object]) -> Results:
+    def apply(route: Route | None, tangents: bool, *values: object) -> Results:
         if last is not None:
             values = *values[:last], *cast("list[Tensor]", values[last])
         return dispatcher.apply(function, route, tangents, *values)

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fused_ops._checks import check_tensor, require
-from fused_ops._library import triton_module
 from fused_ops._torch import Results
-from fused_ops.ops.batch_norm_backward import BatchNormBackward, Jacobian, check_batch
+from fused_ops.ops.batch_norm_backward import BatchNormBackward, Jacobian
 from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.traceable import traceable
@@ -69,12 +68,8 @@ class _Normalization(Operator):
     relu: bool
 
     def allocate(self) -> tuple[Tensor, Tensor]:
-        x, running = self.x, {"running_mean": self.running_mean, "running_var": self.running_var}
-        require(check_batch(x, self.live_rows, weight=self.weight, bias=self.bias, **running))
-        if not self.eps >= 0:
-            raise ValueError("eps must not be negative")
-        statistics = x.new_empty(size=(2, x.shape[1]), dtype=accumulator(x.dtype))
-        return x.new_empty(size=x.shape), statistics
+        x = self.x
+        return x.new_empty(x.shape), x.new_empty((2, x.shape[1]), dtype=accumulator(x.dtype))
 
     def decompose(self) -> Results:
         if self.live_rows is not None:
@@ -130,26 +125,6 @@ class BatchNorm(_Normalization):
     eps: float
     relu: bool
 
-    def allocate(self) -> tuple[Tensor, Tensor]:
-        results = super().allocate()
-        (rows, width), mean, var = self.x.shape, self.running_mean, self.running_var
-        if isinstance(rows, int) and rows == 1 and self.live_rows is None:
-            raise ValueError("x must have more than one row in training")
-        if (mean is None) != (var is None):
-            raise ValueError("running_mean and running_var go together")
-        if mean is not None and var is not None and 0 in mean.stride() + var.stride() and width > 1:
-            raise ValueError(
-                "running_mean and running_var are written, so they must not be broadcast"
-            )
-        if (batches := self.num_batches_tracked) is not None:
-            require(check_tensor("num_batches_tracked", batches, self.x.device))
-            if batches.dtype is not torch.int64 or batches.numel() != 1:
-                raise ValueError("num_batches_tracked must be one int64")
-        return results
-
-    def launch(self, *results: Tensor) -> None:
-        triton_module("batch_norm").forward(*self.values(), *results)
-
     def batch(self, size: int, batched: Collection[str]) -> Results:
         for name in ("running_mean", "running_var", "num_batches_tracked"):
             if getattr(self, name) is not None and name not in batched:
@@ -174,7 +149,3 @@ class BatchNormEval(_Normalization):
     running_var: Tensor
     eps: float
     relu: bool
-
-    def launch(self, *results: Tensor) -> None:
-        *tensors, eps, relu = self.values()
-        triton_module("batch_norm").forward(*tensors, None, None, eps, relu, *results)

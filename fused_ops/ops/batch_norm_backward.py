@@ -11,11 +11,9 @@ from fused_ops._checks import (
     check_live_rows,
     check_shape,
     check_tensor,
-    require,
 )
-from fused_ops._library import triton_module
 from fused_ops.ops.col_sum import col_sum
-from fused_ops.ops.operator import Derivatives, Operator, accumulator
+from fused_ops.ops.operator import Derivatives, Operator
 from fused_ops.ops.register import register
 
 
@@ -121,21 +119,9 @@ class BatchNormBackward(Operator):
         return [self.x.dtype, *(it.dtype for it in vectors)]
 
     def allocate(self) -> tuple[Tensor, ...]:
-        x, grad, statistics = self.x, self.grad, self.statistics
-        require(check_batch(x, self.live_rows, weight=self.weight, bias=self.bias))
-        width = x.shape[1]
-        for name, it, shape, dtype in (
-            ("grad", grad, x.shape, x.dtype),
-            ("statistics", statistics, (2, width), accumulator(x.dtype)),
-        ):
-            require(check_tensor(name, it, x.device) or check_shape(name, it.shape, x, shape))
-            if it.dtype is not dtype:
-                raise ValueError(f"{name} must be {dtype}, got {it.dtype}")
-        vectors = (x.new_empty(size=(width,), dtype=it) for it in self._dtypes()[1:])
-        return x.new_empty(size=x.shape), *vectors
-
-    def launch(self, *results: Tensor) -> None:
-        triton_module("batch_norm").backward(*self.values(), *results)
+        x = self.x
+        vectors = (x.new_empty(x.shape[1], dtype=dtype) for dtype in self._dtypes()[1:])
+        return x.new_empty(x.shape), *vectors
 
     def saved(self, wanted: set[str]) -> Collection[str]:
         return "grad", "x", "weight", "bias", "live_rows", "statistics"

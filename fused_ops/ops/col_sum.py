@@ -5,15 +5,11 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from fused_ops._checks import FLOATS, check_tensor, require
-from fused_ops._library import triton_module
+from fused_ops._checks import check_tensor, require
 from fused_ops._torch import tracers
 from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.register import library, register
 from fused_ops.ops.traceable import traceable
-
-_DTYPES = {*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
-_CAST_FIRST = (torch.uint16, torch.uint32, torch.uint64)
 
 
 @traceable
@@ -37,41 +33,11 @@ class ColSum(Operator):
     dtype: torch.dtype | None = None
 
     def allocate(self) -> Tensor:
-        x, ks = self.x, self.ks
-        if x.dim() < 1:
-            raise ValueError("x must have at least one dimension")
-        if isinstance(ks, int) and ks < 1:
-            raise ValueError(f"ks must be at least 1, got {ks}")
         if self.dtype is not None and tracers.garbles_dtypes():
             raise ValueError(
                 "AOTInductor cannot pass col_sum a dtype before torch 2.12; cast x instead"
             )
-        dtype = self._result_dtype()
-        if x.dtype not in _DTYPES and x.dtype not in _CAST_FIRST:
-            raise ValueError("x must be float64, float32, bfloat16, float16, an integer or bool")
-        if dtype not in _DTYPES:
-            raise ValueError(
-                "dtype must be float64, float32, bfloat16, float16, a signed integer, uint8 or bool"
-            )
-        return x.new_empty(size=x.shape[1:], dtype=dtype)
-
-    def launch(self, out: Tensor) -> None:
-        x, dtype = self.x, out.dtype
-        if x.shape[0] == 0:
-            out.zero_()
-            return
-        floating = dtype.is_floating_point
-        # torch.sum casts each element to `dtype` first. Where that is exact the loads do it.
-        if x.dtype is not dtype:
-            widens = dtype.itemsize > x.dtype.itemsize and (floating or dtype is torch.int64)
-            if not widens or floating != x.dtype.is_floating_point or x.dtype in _CAST_FIRST:
-                x = x.to(dtype)
-        if x.dtype is torch.bool:
-            x = x.view(torch.uint8)
-        sums = out if floating or dtype is torch.int64 else torch.empty_like(out, dtype=torch.int64)
-        triton_module("col_sum").col_sum(x, self.ks, sums)
-        if sums is not out:
-            out.copy_(sums)
+        return self.x.new_empty(self.x.shape[1:], dtype=self._result_dtype())
 
     def decompose(self) -> Tensor:
         dtype = self._result_dtype()

@@ -13,14 +13,8 @@ from torch import Tensor
 
 from fused_ops._checks import (
     TYPE_NAMES,
-    Refusal,
-    check_features,
-    check_index,
-    check_operand,
     parse_float_type,
-    require,
 )
-from fused_ops._library import triton_module
 from fused_ops._torch import Results
 from fused_ops.ops.gate import GATE_DIMS, GATE_FEATURES, Gate
 from fused_ops.ops.neighbours import edges_along, gated_sum, sum_to_weights, zero_features
@@ -29,24 +23,8 @@ from fused_ops.ops.register import register
 
 
 class _AlongEdges(Operator):
-    grad: Tensor
-    rows: Tensor
-    cols: Tensor
-
     def gate(self) -> Gate:
         return Gate(*[getattr(self, f"gate_{name}") for name in Gate._fields])
-
-    def check_edges(self, at_cols: Tensor | None) -> Refusal | None:
-        """`at_cols` is an operand that has a row for each column, if any does."""
-        grad, num_edges = self.grad, self.rows.numel()
-        refusal = check_features("grad", grad) or check_index("rows", self.rows, grad, num_edges)
-        refusal = refusal or check_index("cols", self.cols, grad, num_edges)
-        if refusal is None and at_cols is not None:
-            refusal = check_features("what cols index", at_cols)
-        if refusal is not None:
-            return refusal
-        num_cols = 0 if at_cols is None else at_cols.shape[-2]
-        return self.gate().check(grad, grad.shape[-2], num_cols, num_edges)
 
 
 @register(torch.ops.fused_ops.attr_grad.default)
@@ -65,21 +43,9 @@ class AttrGrad(_AlongEdges):
     out_type: str
 
     def allocate(self) -> Tensor:
-        grad, gate, num_edges = self.grad, self.gate(), self.rows.numel()
-        dtype = parse_float_type(self.out_type)
-        require(
-            self.check_edges(gate.at_cols())
-            or check_operand("weight", self.weight, grad, (num_edges,))
-            or gate.check_precision(dtype, grad, self.weight)
-        )
-        if not 0 <= self.summed_dims <= grad.dim() - 2:
-            raise ValueError("summed_dims must count leading dimensions of x")
-        kept = grad.shape[: -2 - self.summed_dims]
-        return grad.new_empty(size=(*kept, num_edges, grad.shape[-1]), dtype=dtype)
-
-    def launch(self, out: Tensor) -> None:
-        edges = self.rows, self.cols
-        triton_module("edge_gate").edge_gate(self.grad, *edges, self.weight, self.gate(), out)
+        grad = self.grad
+        shape = *grad.shape[: -2 - self.summed_dims], self.rows.numel(), grad.shape[-1]
+        return grad.new_empty(shape, dtype=parse_float_type(self.out_type))
 
     def saved(self, wanted: set[str]) -> list[str]:
         return ["rows", "cols", "weight", *GATE_DIMS, *(["grad"] if "weight" in wanted else [])]
@@ -133,21 +99,9 @@ class WeightGrad(_AlongEdges):
     gate_by_row: bool
 
     def allocate(self) -> Tensor:
-        grad, x, attr, gate = self.grad, self.x, self.attr, self.gate()
-        require(self.check_edges(x))
-        num_edges, width = self.rows.numel(), grad.shape[-1]
-        require(
-            check_operand("x", x, grad, (x.shape[-2], width))
-            or check_operand("attr", attr, grad, (num_edges, width))
-            or gate.check_precision(grad.dtype, x, attr)
-        )
-        dtypes = [it.dtype for it in (grad, x, attr) if it is not None]
-        dtype = accumulator(*dtypes, *gate.dtypes())
-        return grad.new_empty(size=(*grad.shape[:-2], num_edges), dtype=dtype)
-
-    def launch(self, out: Tensor) -> None:
-        pairs = self.grad, self.x, self.rows, self.cols
-        triton_module("row_dot").row_dot(*pairs, out, self.attr, self.gate())
+        dtypes = [each.dtype for each in (self.grad, self.x, self.attr) if each is not None]
+        dtype = accumulator(*dtypes, *self.gate().dtypes())
+        return self.grad.new_empty((*self.grad.shape[:-2], self.rows.numel()), dtype=dtype)
 
     def saved(self, wanted: set[str]) -> Collection[str]:
         return self.names

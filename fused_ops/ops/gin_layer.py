@@ -3,7 +3,6 @@
 With a derivative to record, or wide weights, it is `aggregate` followed by torch's own operators.
 """
 
-import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from torch.nn import functional
 
 from fused_ops import _torch
 from fused_ops._checks import Refusal, check_floats, parse_float_type, require
-from fused_ops._library import cpu_capability, triton_module
+from fused_ops._library import cpu_capability
 from fused_ops._torch import tracers
 from fused_ops.graph import Graph
 from fused_ops.ops.aggregate import Aggregate, aggregation, leading_arguments
@@ -49,7 +48,7 @@ def _widest_layers() -> dict[torch.dtype, int]:
 
 
 _WIDEST_ON_THE_CPU = _widest_layers()
-WIDEST_ON_A_GPU = 64  # wider weights crowd the gather out of shared memory, and cuBLAS then wins
+WIDEST_ON_A_GPU = 64  # kWidestLayer in csrc/gpu/plans.h
 
 
 class Linear(NamedTuple):
@@ -163,7 +162,8 @@ def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
 def one_pass(nodes: Nodes, graph: Graph, reduction: str, dtype: torch.dtype, mlp: Mlp) -> Tensor:
     leading, (first, second, final_relu) = leading_arguments(nodes, graph, dtype), mlp
     sums = *leading[:3], *leading[4:], reduction == "mean"  # all but `csr_t`
-    return GinLayer(*sums, *first, *second, final_relu).run()
+    tf32 = dtype is torch.float32 and _torch.allows_tf32()
+    return GinLayer(*sums, *first, *second, final_relu, tf32).run()
 
 
 def _in_parts(sums: Aggregate, mlp: Mlp) -> Tensor:
@@ -201,17 +201,7 @@ def _wins_on_the_cpu(first: Tensor, second: Tensor, dtype: torch.dtype, num_rows
 
 def _wins_on_a_gpu(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
     hidden, width = first.shape
-    if dtype is torch.float64 or max(width, hidden, second.shape[0]) > WIDEST_ON_A_GPU:
-        return False
-    return torch.compiler.is_compiling() or not _is_before_ampere(first.get_device())
-
-
-@functools.cache
-def _is_before_ampere(index: int) -> bool:
-    """Triton does not use the tensor cores of such a GPU."""
-    return (
-        index >= 0 and torch.cuda.is_available() and torch.cuda.get_device_capability(index)[0] < 8
-    )
+    return dtype is not torch.float64 and max(width, hidden, second.shape[0]) <= WIDEST_ON_A_GPU
 
 
 @register(torch.ops.fused_ops.gin_layer.default)
@@ -235,34 +225,11 @@ class GinLayer(Operator):
     scale2: Tensor | None
     shift2: Tensor | None
     final_relu: bool
+    tf32: bool = False  # on a GPU, float32 factors may be rounded to it
 
     def allocate(self) -> Tensor:
-        x, (sums, mlp) = self.x, self._parts()
-        require(sums.check() or check_mlp(x, mlp))
-        dtype = parse_float_type(self.out_type)
-        if _mixes_float64(dtype, x, (x, self.x_dst, *mlp.first, *mlp.second)):
-            raise ValueError("x, the parameters and out_dtype must all be float64, or none")
-        *leading, _, _ = x.shape
-        return x.new_empty(size=(*leading, self.num_rows, self.weight2.shape[0]), dtype=dtype)
-
-    def launch(self, out: Tensor) -> None:
-        if not _wins_on_a_gpu(self.weight1, self.weight2, out.dtype):
-            out.copy_(self.decompose())  # the call may have been traced for another device
-            return
-        triton_module("gin_layer").gin_layer(
-            self.x,
-            self.csr,
-            out,
-            self.edge_index.shape[1],
-            self.self_eps,
-            self.eps,
-            self.x_dst,
-            "mean" if self.mean else "sum",
-            (self.weight1, self.bias1, self.scale1, self.shift1),
-            (self.weight2, self.bias2, self.scale2, self.shift2),
-            self.final_relu,
-            tf32=out.dtype is torch.float32 and _torch.allows_tf32(),
-        )
+        shape = *self.x.shape[:-2], self.num_rows, self.weight2.shape[0]
+        return self.x.new_empty(shape, dtype=parse_float_type(self.out_type))
 
     def decompose(self) -> Tensor:
         return _in_parts(*self._parts())

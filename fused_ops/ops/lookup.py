@@ -3,7 +3,7 @@
 The second gives the gradients of all the tables in one tensor, one below another.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import cast
 
 import torch
@@ -11,18 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fused_ops._checks import (
-    INDICES,
-    Refusal,
-    check_floats,
-    check_limit,
-    check_shape,
     check_tensor,
     require,
 )
-from fused_ops._library import triton_module
 from fused_ops._torch import Results
-from fused_ops.ops.gate import NO_GATE
-from fused_ops.ops.neighbours import edges_along, gated_sum
 from fused_ops.ops.operator import Derivatives, Operator, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.traceable import traceable
@@ -42,48 +34,13 @@ def lookup(codes: Tensor, tables: Iterable[Tensor]) -> Tensor:
     return Lookup(codes.long() if codes.dtype in _CAST_FIRST else codes, list(tables)).run()
 
 
-def _check_codes(codes: Tensor, sizes: Sequence[int]) -> Refusal | None:
-    if codes.dtype not in INDICES:
-        return Refusal(f"codes must be int64 or int32, got {codes.dtype}")
-    if not sizes:
-        return Refusal("tables must hold at least one table")
-    if codes.dim() != 2 or codes.shape[1] != len(sizes):
-        given = f"{list(codes.shape)} for {len(sizes)}"
-        return Refusal(f"codes must have shape [N, C], with a column for each table, got {given}")
-    refusal = check_limit(codes.shape[0], "rows of codes")
-    for size in sizes:
-        refusal = refusal or check_limit(size, "rows of a table")
-    return refusal
-
-
-def _check_matrix(name: str, value: Tensor, codes: Tensor) -> Refusal | None:
-    if refusal := check_floats(name, value):
-        return refusal
-    if value.device != codes.device:
-        return Refusal(f"{name} is on {value.device}, but codes is on {codes.device}")
-    return (
-        None if value.dim() == 2 else Refusal(f"{name} must be a matrix, got {list(value.shape)}")
-    )
-
-
 @register(torch.ops.fused_ops.lookup.default)
 class Lookup(Operator):
     codes: Tensor
     tables: list[Tensor]
 
     def allocate(self) -> Tensor:
-        codes, tables = self.codes, self.tables
-        for c, table in enumerate(tables):
-            require(_check_matrix(f"tables[{c}]", table, codes))
-            if table.shape[1] != tables[0].shape[1]:
-                raise ValueError(f"tables[{c}] must have the width of tables[0]")
-            if table.dtype is not tables[0].dtype:
-                raise ValueError(f"tables[{c}] must have the dtype of tables[0]")
-        require(_check_codes(codes, [table.shape[0] for table in tables]))
-        return tables[0].new_empty(size=(codes.shape[0], tables[0].shape[1]))
-
-    def launch(self, out: Tensor) -> None:
-        triton_module("lookup").lookup(self.codes, self.tables, out)
+        return self.tables[0].new_empty((self.codes.shape[0], self.tables[0].shape[1]))
 
     def decompose(self) -> Tensor:
         rows = [functional.embedding(self.codes[:, c], it) for c, it in enumerate(self.tables)]
@@ -120,27 +77,7 @@ class LookupBackward(Operator):
     sizes: list[int]
 
     def allocate(self) -> Tensor:
-        grad, codes = self.grad, self.codes
-        require(_check_codes(codes, self.sizes) or _check_matrix("grad", grad, codes))
-        require(check_shape("grad", grad.shape, grad, (codes.shape[0], grad.shape[1])))
-        return grad.new_empty(size=(sum(self.sizes), grad.shape[1]))
-
-    def launch(self, out: Tensor) -> None:
-        grad, codes, sizes = self.grad, self.codes, self.sizes
-        kernels, count = triton_module("lookup"), len(sizes)
-        if not out.numel() or not grad.numel():
-            out.zero_()
-        elif count <= kernels.MAX_TABLES and out.shape[0] <= count * kernels.MAX_MEAN_SIZE:
-            kernels.sum_by_code(grad, codes, sizes, out)
-        elif count == 1:  # a neighbour sum, along edges from each row to its code
-            rows = torch.arange(len(codes), dtype=codes.dtype, device=codes.device)
-            edges = edges_along(rows, codes[:, 0], len(grad), len(out))
-            out.copy_(gated_sum(grad, edges, out.dtype, None, None, NO_GATE))
-        else:
-            half = count // 2
-            top = sum(sizes[:half])
-            LookupBackward(grad, codes[:, :half], sizes[:half]).launch(out[:top])
-            LookupBackward(grad, codes[:, half:], sizes[half:]).launch(out[top:])
+        return self.grad.new_empty((sum(self.sizes), self.grad.shape[1]))
 
     def saved(self, wanted: set[str]) -> Collection[str]:
         return ("codes",)

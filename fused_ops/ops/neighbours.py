@@ -1,4 +1,4 @@
-"""What every reduction over a node's neighbours has in common: its checks and its derivatives.
+"""What every reduction over a node's neighbours has in common: its result and its derivatives.
 
     out[i] = (1 + self_eps + eps) * x_dst[i]
              + the reduction, over edges e = (j -> i), of gate(e) * weight[e] * relu(x[j] + attr[e])
@@ -16,18 +16,12 @@ from torch import Tensor
 
 from fused_ops._checks import (
     TYPE_NAMES,
-    Refusal,
-    check_edge_index,
-    check_eps,
-    check_features,
-    check_operand,
     parse_float_type,
-    require,
 )
 from fused_ops._torch import Results
 from fused_ops.ops.gate import GATE_DIMS, GATE_FEATURES, NO_GATE, Gate
 from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
-from fused_ops.ops.sort_edges import SortEdges, check_csr
+from fused_ops.ops.sort_edges import SortEdges
 from fused_ops.ops.terms import Message
 
 # These differentiate into each other, so this module reaches them by their schemas.
@@ -67,44 +61,9 @@ class Neighbours(Operator):
     def saved_to_linearise(self, wanted: set[str]) -> Collection[str]:
         raise NotImplementedError
 
-    def check(self) -> Refusal | None:
-        x, (weight, attr, relu), gate = self.x, self.message(), self.gate()
-        if refusal := check_features("x", x) or check_edge_index(
-            self.edge_index, device := x.device
-        ):
-            return refusal
-        shape, num_edges = x.shape, self.edge_index.shape[1]
-        num_rows, num_cols, width = self.num_rows, shape[-2], shape[-1]
-        with_ids = _needs_ids(weight, attr, gate)
-        if relu and (attr is None or gate is not NO_GATE):
-            return Refusal("relu needs attr and no gate")
-        refusal = check_csr(self.csr, device, num_rows, num_cols, num_edges, with_ids)
-        refusal = refusal or self._check_self_term(num_cols, width)
-        if refusal is None and with_ids:
-            refusal = check_operand("weight", weight, x, (num_edges,))
-            refusal = refusal or check_operand("attr", attr, x, (num_edges, width))
-        if refusal is None and gate is not NO_GATE:
-            dtype = parse_float_type(self.out_type)
-            refusal = gate.check(x, num_rows, num_cols, num_edges)
-            refusal = refusal or gate.check_precision(dtype, x, self.x_dst, weight, attr)
-        return refusal
-
-    def _check_self_term(self, num_cols: int, width: int) -> Refusal | None:
-        if self.self_eps is None and (self.eps is not None or self.x_dst is not None):
-            return Refusal("eps and x_dst need self_eps")
-        if self.self_eps is not None and self.x_dst is None and self.num_rows != num_cols:
-            return Refusal("x must have one row per target to be its own x_dst")
-        refusal = None if self.eps is None else check_eps(self.eps, self.x.device)
-        if refusal or self.x_dst is None:
-            return refusal
-        return check_operand("x_dst", self.x_dst, self.x, (self.num_rows, width))
-
     def allocate_out(self) -> Tensor:
-        require(self.check())
-        *leading, _, width = self.x.shape
-        # By keyword: torch first tries a positional tuple as an integer, which doubles the time.
-        size, dtype = (*leading, self.num_rows, width), parse_float_type(self.out_type)
-        return self.x.new_empty(size=size, dtype=dtype)
+        shape = *self.x.shape[:-2], self.num_rows, self.x.shape[-1]
+        return self.x.new_empty(shape, dtype=parse_float_type(self.out_type))
 
     def plain_messages(self) -> Tensor:
         """For `decompose`: [..., E, F], before any gate."""
@@ -140,7 +99,7 @@ class Neighbours(Operator):
     def backward(self, wanted: set[str], grad: Tensor, *_: Tensor | None) -> Derivatives:
         grads = {}
         if "eps" in wanted and self.eps is not None:
-            dots = _ops.row_dot.default(grad, self._self_features(), None, None)
+            dots = _ops.row_dot.default(grad, self._self_features())
             # Autograd casts it to the dtype of eps.
             grads["eps"] = _ops.col_sum.default(dots.view(dots.numel(), *self.eps.shape))
         if "x_dst" in wanted and self.x_dst is not None:

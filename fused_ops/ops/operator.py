@@ -11,6 +11,7 @@ from typing import ClassVar, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
 from fused_ops import _torch
@@ -42,14 +43,14 @@ class Operator:
     constant_results: ClassVar[Collection[str]] = ()  # which have no derivative
     results: Mapping[str, Tensor]  # in `backward` and `jvp`, those that `saved` named
 
-    # Two optional methods take a tensor for each result.
-    # `launch(*results)` fills them on a GPU, unless all are empty. Without it the call decomposes.
-    launch: ClassVar[Callable[..., None]]
-    # `backward(wanted, *grads)`. Of several results, one that nothing used has None for its own.
+    # Optional: `backward(wanted, *grads)` takes a gradient for each result. Of several results, one
+    # that nothing used has None for its own.
     backward: ClassVar[Callable[..., Derivatives]]
+    # Runs a call on plain tensors, of which one wants a gradient. `register` provides it.
+    record: ClassVar[Callable[..., Results]]
 
     def allocate(self) -> Results | None:
-        """Checks the arguments, and returns the empty results."""
+        """Returns empty results for a tracer. The arguments are checked in C++, when it runs."""
         raise NotImplementedError
 
     def decompose(self) -> Results:
@@ -121,10 +122,12 @@ class Operator:
 
     def dispatch(self) -> Results:
         """The one way to a kernel."""
-        if not tracers.is_watched():
-            values: Sequence[object] = type(self).read_values(self)
-            if type(values[0]) is Tensor:
-                return dispatcher.call_plainly(self.op, values)
+        if not is_dynamo_compiling():
+            values = type(self).read_values(self)
+            if dispatcher.is_plain(values):
+                if torch.is_grad_enabled() and dispatcher.any_requires_grad(*values):
+                    return type(self).record(*values)
+                return dispatcher.call_kernel(self.op, values)
         if tracers.cannot_hold_our_operators():
             return self.decompose()
         if torch.compiler.is_compiling():

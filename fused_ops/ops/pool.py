@@ -11,18 +11,10 @@ from torch import Tensor
 
 from fused_ops._checks import (
     INDICES,
-    Refusal,
-    check_features,
-    check_floats,
-    check_limit,
-    check_live_rows,
-    check_operand,
-    check_shape,
     check_tensor,
     is_count,
     require,
 )
-from fused_ops._library import triton_module
 from fused_ops._torch import Results
 from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.register import register
@@ -41,10 +33,9 @@ def pool(x: Tensor, batch: Tensor, size: int | None = None, reduce: str = "sum")
         size: the number of graphs; by default `batch.max() + 1`, which waits for a GPU.
         reduce: "sum", "mean", "max" or "min". A graph with no rows gives 0.
     """
-    require(check_floats("x", x))
+    require(check_tensor("x", x) or check_tensor("batch", batch))
     if x.dim() == 1:
         return pool(x.unsqueeze(-1), batch, size, reduce).squeeze(-1)
-    require(check_features("x", x) or _check_batch(batch, x) or _check_rows(batch, x))
     if size is None:
         size = _count_graphs(batch)
     elif not is_count(size):
@@ -55,25 +46,11 @@ def pool(x: Tensor, batch: Tensor, size: int | None = None, reduce: str = "sum")
 
 
 def _count_graphs(batch: Tensor) -> int:
-    if batch.shape[0] == 0:
+    if batch.numel() == 0 or batch.dtype not in INDICES:  # which the operator refuses
         return 0
     highest = batch.max()
     # TorchScript's tracer follows a size only while it is a tensor.
     return highest + 1 if torch.jit.is_tracing() else torch.sym_max(highest.item() + 1, 1)  # type: ignore[return-value]
-
-
-def _check_batch(batch: Tensor, like: Tensor) -> Refusal | None:
-    if refusal := check_tensor("batch", batch, like.device):
-        return refusal
-    if batch.dtype not in INDICES:
-        return Refusal(f"batch must be int64 or int32, got {batch.dtype}")
-    if batch.dim() != 1:
-        return Refusal(f"batch must have shape [N], got {list(batch.shape)}")
-    return check_limit(batch.shape[0], "rows")
-
-
-def _check_rows(batch: Tensor, x: Tensor) -> Refusal | None:
-    return check_shape("batch", batch.shape, x, (x.shape[-2],))
 
 
 @register(torch.ops.fused_ops.pool.default)
@@ -94,22 +71,10 @@ class Pool(Operator):
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         x = self.x
-        require(
-            check_features("x", x)
-            or _check_batch(self.graph_ids, x)
-            or _check_rows(self.graph_ids, x)
-            or check_limit(self.size, "graphs")
-            or check_live_rows(self.live_rows, x.device)
-        )
-        if self.reduce not in ("sum", "mean", *EXTREMES):
-            raise ValueError(f"reduce must be 'sum', 'mean', 'max' or 'min', got {self.reduce!r}")
         *leading, _, width = x.shape
         columns = width if self.reduce in EXTREMES else int(self.reduce == "mean")
         counts = x.new_empty(size=(*leading, self.size, columns), dtype=accumulator(x.dtype))
         return x.new_empty(size=(*leading, self.size, width)), counts
-
-    def launch(self, out: Tensor, counts: Tensor) -> None:
-        triton_module("pool").pool(self.x, self.graph_ids, self.reduce, self.live_rows, out, counts)
 
     def decompose(self) -> tuple[Tensor, Tensor]:
         x, rows, size = self.x.to(accumulator(self.x.dtype)), self.graph_ids, self.size
@@ -163,31 +128,8 @@ class Unpool(Operator):
     live_rows: Tensor | None
 
     def allocate(self) -> Tensor:
-        grad = self.grad
-        require(
-            check_features("grad", grad)
-            or _check_batch(self.graph_ids, grad)
-            or check_live_rows(self.live_rows, grad.device)
-        )
-        (*leading, size, width), num_rows = grad.shape, self.graph_ids.shape[0]
-        if self.counts is not None:
-            columns = 1 if self.counts.shape[-1:] == (1,) else width
-            require(check_operand("counts", self.counts, grad, (size, columns)))
-            if self.counts.dtype != accumulator(grad.dtype):
-                raise ValueError("counts must have the dtype that pool gave them")
-        if (self.gate_x is None) != (self.gate_best is None):
-            raise ValueError("gate_x and gate_best go together")
-        if self.gate_x is not None and self.gate_best is not None:
-            require(
-                check_operand("gate_x", self.gate_x, grad, (num_rows, width))
-                or check_operand("gate_best", self.gate_best, grad, (size, width))
-            )
-            if not self.gate_x.dtype == self.gate_best.dtype == grad.dtype:
-                raise ValueError("gate_x and gate_best must have the dtype of grad")
-        return grad.new_empty(size=(*leading, num_rows, width))
-
-    def launch(self, out: Tensor) -> None:
-        triton_module("pool").unpool(*self.values(), out)
+        *leading, _, width = self.grad.shape
+        return self.grad.new_empty((*leading, self.graph_ids.shape[0], width))
 
     def adjoint(self, terms: Tensor) -> Tensor:
         """Sums what the gate lets through of [..., N, F] `terms`, and divides by the counts."""

@@ -1,17 +1,16 @@
 """The one mechanism that registers an `Operator`. It knows none of them by name."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from typing_extensions import dataclass_transform
 
 from fused_ops import _torch
-from fused_ops._checks import require
-from fused_ops._library import check_gpu
 from fused_ops._torch import Results, dispatcher, tracers
 from fused_ops.ops.autograd import differentiable
 from fused_ops.ops.operator import OPERATORS, Operator, introduce
@@ -22,12 +21,13 @@ Kind = TypeVar("Kind", bound=Operator)
 
 @dataclass_transform()
 def register(op: _torch.Overload) -> Callable[[type[Kind]], type[Kind]]:
-    """Gives `op` its fake and CUDA kernels, its derivatives and its other rules."""
+    """Gives `op` its fake kernel, its derivatives and its other rules."""
 
     def decorate(kind: type[Kind]) -> type[Kind]:
         dataclasses.dataclass(kind, eq=False, repr=False)
         kind.op, kind.names = op, dispatcher.argument_names(op)
         kind.read_values = attrgetter(*kind.names)
+        kind.record = op
         OPERATORS.append(kind)
         if kind.allocate is Operator.allocate:  # a composite, which has no kernel of its own
             for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
@@ -41,29 +41,13 @@ def register(op: _torch.Overload) -> Callable[[type[Kind]], type[Kind]]:
 
 
 def _register_kernels(kind: type[Operator]) -> None:
-    op, launches = kind.op, hasattr(kind, "launch")
-
-    def on_cuda(*values: object) -> Results:
-        call = kind(*values)
-        if not launches:
-            return call.decompose()
-        out = call.allocate()
-        if (device := cast("Tensor", values[0]).get_device()) >= 0:
-            require(check_gpu(device))
-        if isinstance(out, Tensor):
-            if out.numel():
-                call.launch(out)
-        elif out is None or any(it.numel() for it in out):
-            call.launch(*out or ())
-        return out  # type: ignore[return-value]
-
-    def below_autograd(route: dispatcher.Route, values: Sequence[object]) -> Results:
-        # Redispatching to a Python kernel would only convert the arguments to C++ and back.
-        return on_cuda(*values) if route.to_cuda else dispatcher.below_autograd(op, route, values)
-
-    function = differentiable(kind, below_autograd)
-    differentiates = hasattr(kind, "backward")
+    op, differentiates = kind.op, hasattr(kind, "backward")
     decomposes = kind.decompose is not Operator.decompose
+    function = differentiable(kind)
+
+    def fake(*values: object) -> Results | None:
+        _refuse_some_on_meta(kind.names, values)
+        return kind(*values).allocate()
 
     def with_autograd(keys: dispatcher.Keys, *values: object) -> Results:
         route = dispatcher.route_of(keys)
@@ -73,22 +57,36 @@ def _register_kernels(kind: type[Operator]) -> None:
             if decomposes and tracers.cannot_hold_our_operators():
                 return kind(*values).decompose()
             values = tuple(introduce(kind, values))
-        if tangents or dispatcher.records_gradient(values):
+        if tangents or (torch.is_grad_enabled() and dispatcher.any_requires_grad(*values)):
             if differentiates:
-                return function(route, tangents, values)
+                return function(route, tangents, *values)
             if dispatcher.records_gradient(values) or dispatcher.has_tangent(values):
                 return kind(*values).decompose()
-        return below_autograd(route, values)
+        return dispatcher.redispatch(op, route, values)
 
     def restoring_errors(keys: dispatcher.Keys, *values: object) -> Results:
-        return below_autograd(dispatcher.route_of(keys), values)
+        return dispatcher.redispatch(op, dispatcher.route_of(keys), values)
 
-    library.impl(op, lambda *values: kind(*values).allocate(), "Meta")
-    library.impl(op, on_cuda, "CUDA")
+    library.impl(op, fake, "Meta")
+    if differentiates:
+        kind.record = functools.partial(function, None, False)
     if differentiates or decomposes:
         library.impl(op, with_autograd, "Autograd", with_keyset=True)
     if dispatcher.LOSES_VALUE_ERRORS:  # a call that skips autograd still passes this key
         library.impl(op, restoring_errors, "BackendSelect", with_keyset=True)
+
+
+def _refuse_some_on_meta(names: Sequence[str], values: Sequence[object]) -> None:
+    """One meta tensor among real ones brings a call to the fake kernel, which computes nothing."""
+    devices = {
+        tensor.device: name
+        for name, value in reversed([*zip(names, values, strict=False)])
+        for tensor in (value if isinstance(value, list) else [value])
+        if isinstance(tensor, Tensor)
+    }
+    if (name := devices.pop(torch.device("meta"), None)) and devices:
+        device, other = devices.popitem()
+        raise ValueError(f"{name} is on meta, but {other} is on {device}")
 
 
 def _register_batching(kind: type[Operator]) -> None:

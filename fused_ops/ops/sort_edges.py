@@ -1,10 +1,8 @@
-"""The operators that group a graph's edges by the row that receives them; see csrc/cpu/views.h."""
+"""The operators that group a graph's edges by the row that receives them; see csrc/views.h."""
 
 import torch
 from torch import Tensor
 
-from fused_ops._checks import Refusal, check_edge_index, check_limit, check_tensor, require
-from fused_ops._library import triton_module
 from fused_ops._torch import tracers
 from fused_ops.ops.operator import Operator
 from fused_ops.ops.register import library, register
@@ -22,33 +20,6 @@ def degrees(csr: Tensor, num_rows: int) -> Tensor:
     return csr.narrow(0, 1, num_rows) - csr.narrow(0, 0, num_rows)
 
 
-def check_csr(
-    csr: Tensor, device: torch.device, num_rows: int, num_cols: int, num_edges: int, needs_ids: bool
-) -> Refusal | None:
-    if refusal := check_tensor("csr", csr, device):
-        return refusal
-    ids = csr.numel() - csr_length(num_rows, num_edges, False)
-    if not isinstance(ids + num_cols, int):
-        return None  # symbolic sizes are checked when the kernel runs
-    if (num_rows | num_cols) >> 31:
-        return _check_nodes(num_rows, num_cols)
-    if (
-        csr.dtype is not torch.int32
-        or csr.dim() != 1
-        or not csr.is_contiguous()
-        or ids not in (0, num_edges)
-        or (num_edges > 0 and 0 in (num_rows, num_cols))
-    ):
-        return Refusal("csr is damaged, or was sorted for a graph of another size")
-    if needs_ids and ids != num_edges:
-        return Refusal("edge weights and features need a csr that was sorted with ids")
-    return None
-
-
-def _check_nodes(num_rows: int, num_cols: int) -> Refusal | None:
-    return check_limit(num_rows, "nodes") or check_limit(num_cols, "nodes")
-
-
 @register(_ops.sort_edges.default)
 class SortEdges(Operator):
     edge_index: Tensor
@@ -59,13 +30,8 @@ class SortEdges(Operator):
     presorted: bool  # they are grouped already, which is checked
 
     def allocate(self) -> Tensor:
-        require(check_edge_index(self.edge_index) or _check_nodes(self.num_rows, self.num_cols))
         length = csr_length(self.num_rows, self.edge_index.shape[1], self.with_ids)
         return self.edge_index.new_empty(length, dtype=torch.int32)
-
-    def launch(self, csr: Tensor, snapshot: Tensor | None = None) -> None:
-        how = self.num_rows, self.num_cols, self.transposed, self.with_ids, self.presorted
-        triton_module("sort_edges").sort_edges(self.edge_index, *how, csr, snapshot)
 
 
 tracers.merge_traced_calls(SortEdges.op, library)
@@ -84,15 +50,10 @@ class SnapshotEdges(Operator):
     result_names = "snapshot", "csr"
 
     def allocate(self) -> tuple[Tensor, Tensor]:
-        csr = self._sort().allocate()
-        return csr.new_empty(size=self.edge_index.shape), csr
-
-    def launch(self, snapshot: Tensor, csr: Tensor) -> None:
-        self._sort().launch(csr, snapshot)
-
-    def _sort(self) -> SortEdges:
-        size = self.num_dst, self.num_src
-        return SortEdges(self.edge_index, *size, False, self.with_ids, self.presorted)
+        edges = self.edge_index
+        length = csr_length(self.num_dst, edges.shape[1], self.with_ids)
+        snapshot = edges.new_empty(edges.shape, dtype=torch.int32)
+        return snapshot, snapshot.new_empty(length)
 
 
 @register(_ops.follow_edges.default)
@@ -110,23 +71,4 @@ class FollowEdges(Operator):
     result_names = ()
 
     def allocate(self) -> None:
-        edges, with_ids = self.edge_index, self.with_ids
-        require(check_edge_index(edges) or _check_nodes(self.num_src, self.num_dst))
-        num_edges, device = edges.shape[1], edges.get_device()
-        for held, length in (
-            (self.snapshot, 2 * num_edges),
-            (self.csr, csr_length(self.num_dst, num_edges, with_ids)),
-            (self.csr_t, csr_length(self.num_src, num_edges, with_ids)),
-        ):
-            if held is not None and not (
-                held.numel() == length
-                and held.dtype is torch.int32
-                and held.get_device() == device
-                and held.is_contiguous()
-                and held.storage_offset() == 0
-            ):
-                raise ValueError("snapshot, csr and csr_t must come from edges of these sizes")
-
-    def launch(self) -> None:
-        held, size = (self.snapshot, self.csr, self.csr_t), (self.num_src, self.num_dst)
-        triton_module("sort_edges").follow_edges(self.edge_index, *held, *size, self.with_ids)
+        return None

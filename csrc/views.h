@@ -1,11 +1,11 @@
-// What the loops know of tensors: raw pointers, strides and element types.
+// What the loops and the GPU's plans know of tensors: raw pointers, strides and element types.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 
-namespace fused_ops::cpu {
+namespace fused_ops {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -42,6 +42,13 @@ struct Matrix {
     return advanced(row * row_stride + col * col_stride);
   }
   Matrix batch(int64_t index) const { return advanced(index * batch_stride); }
+};
+
+// relu((in @ weight.T + bias) * scale + shift). The vectors are one-row matrices, or absent.
+struct Linear {
+  Matrix weight, bias, scale, shift;
+  int64_t in_width, out_width;
+  bool relu;
 };
 
 // A strided int32 or int64 vector of node indices. An absent one is the identity.
@@ -95,4 +102,4 @@ constexpr bool in_range(int64_t index, int64_t size) {
   throw std::out_of_range("an edge names a node that is not a row of the features");
 }
 
-}  // namespace fused_ops::cpu
+}  // namespace fused_ops

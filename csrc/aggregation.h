@@ -1,9 +1,9 @@
-// What the loops over edges are given: neighbour reductions and their derivatives.
+// What the loops and plans over edges are given: neighbour reductions and their derivatives.
 #pragma once
 
 #include "views.h"
 
-namespace fused_ops::cpu {
+namespace fused_ops {
 
 enum class Reduction { Sum, Mean, Max, Min };
 
@@ -23,7 +23,7 @@ struct Gate {
 
 // out[i] = self_scale * x_dst[i] + the reduction, over the edges e = (j -> i), of
 //          gate(e) * weight[e] * relu(x[j] + attr[e]).
-// Absent operands drop out. Weights have the accumulator's type.
+// Absent operands drop out. On the CPU, weights have the accumulator's type.
 struct Aggregation {
   // Rows with more edges than this are hubs: threads share them, a piece of this size each.
   static constexpr int64_t kPiece = 8192;
@@ -31,7 +31,10 @@ struct Aggregation {
   Csr csr;
   int64_t width;
   Matrix x, x_dst, weight, attr;
-  double self_scale;
+  double self_eps;
+  Matrix eps;         // one element
+  double self_scale;  // 1 + self_eps + eps, which only the CPU's loops are given
+  Dtype accumulator;
   Reduction reduction;
   bool relu;
   Gate gate;
@@ -83,4 +86,4 @@ struct RowDot {
   int64_t width;
 };
 
-}  // namespace fused_ops::cpu
+}  // namespace fused_ops
