@@ -13,6 +13,7 @@ SUBJECTS = [
     "captured",
     "step_time",
     "model",
+    "patched",
     "layers",
     "loader",
     "aggregate",

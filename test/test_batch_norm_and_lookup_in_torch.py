@@ -217,9 +217,8 @@ def messages(calls):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("where", ["cpu", "meta"])  # whose checks are those of a GPU
-def test_bad_arguments(where):
-    x, v, codes = torch.ones(5, 3, device=where), torch.ones(3, device=where), CODES.to(where)
+def test_bad_arguments(device):
+    x, v, codes = torch.ones(5, 3, device=device), torch.ones(3, device=device), CODES.to(device)
     calls = [
         lambda: batch_norm(x[None], v, v),
         lambda: batch_norm(x.long(), v, v),
@@ -255,7 +254,7 @@ ValueError: running_mean and running_var are written, so they must not be broadc
 TypeError: momentum must be a number; for a plain average pass 1 / batches seen
 ValueError: eps must not be negative
 ValueError: batch_norm has no derivative for running_mean or running_var
-ValueError: live_rows must be one int64 or int32
+ValueError: live_rows must be int64 or int32
 ValueError: codes must be int64 or int32
 ValueError: tables must hold at least one table
 ValueError: codes must have shape [N, C], with a column for each table

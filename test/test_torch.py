@@ -49,8 +49,10 @@ def test_below_autograd_records_nothing(device):
     x, sin = torch.ones(2, device=device, requires_grad=True), torch.ops.aten.sin.default
     keys = torch._C._dispatch_keys(x).remove(torch._C.DispatchKey.ADInplaceOrView)
     route = dispatcher.route_of(keys)
-    assert route[1:] == (False, device == "cpu", device == "cuda")
-    assert not dispatcher.below_autograd(sin, route, [x]).requires_grad
+    assert route[1:] == (False, True)
+    assert not dispatcher.redispatch(sin, route._replace(is_direct=False), [x]).requires_grad
+    assert not dispatcher.call_kernel(sin, [x]).requires_grad
+    assert torch.equal(dispatcher.redispatch(sin, route, [x.detach()]), x.sin())
 
 
 def test_schemas_are_read():

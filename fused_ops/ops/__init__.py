@@ -1,6 +1,6 @@
 """The mechanism that registers operators, and one module for each of them."""
 
-from fused_ops.ops import gather_segments, row_dot  # noqa: F401 (registers them)
+from fused_ops.ops import edge_grads, gather_segments, row_dot  # noqa: F401 (registers them)
 from fused_ops.ops.batch_norm import batch_norm
 from fused_ops.ops.col_sum import col_sum
 from fused_ops.ops.gin_aggregate import gin_aggregate, gine_aggregate
