@@ -50,11 +50,10 @@ def writing(self, h, b):
 
 
 OBSTACLES = {
-    "mixes rows whose number varies": lambda self, h, b: h.cumsum(0),
-    "`std` mixes rows": lambda self, h, b: pyg.LayerNorm(WIDTH, affine=False)(h),
+    "mixes rows whose number varies": lambda self, h, b: h.roll(1, 0),
     "`flip` mixes rows": lambda self, h, b: h.flip(1, 0),
     "`embedding` counts from": lambda self, h, b: functional.embedding(b.kind, h, padding_idx=-1),
-    "`roll` has no rule": lambda self, h, b: h.roll(1, 0),
+    "`cummax` has no rule": lambda self, h, b: h.cummax(0).values,
     "`repeat` mixes rows": lambda self, h, b: h[b.edge_index[0]] + self.linear(b.half).repeat(2, 1),
     "`Around.draws` keeps changing": lambda self, h, b: h * (self.draws.random() < 2),
     "waits to learn how many": lambda self, h, b: h[b.kind == 1],
@@ -66,7 +65,7 @@ OBSTACLES = {
     "`mul` differs": lambda self, h, b: h * (1.0 / h.size(0)),
     "reads a number that differs": lambda self, h, b: h * int(b.edge_index.max()),
     "is not that of any argument": lambda self, h, b: torch.cat([h, h]),
-    "counts from the end": lambda self, h, b: h[-1],
+    "counts from the end": lambda self, h, b: h[-2:],
     "custom autograd Function": lambda self, h, b: Doubled.apply(h),
     "random numbers on the host": lambda self, h, b: h * (random.random() < 2),
     "`Around.count` keeps changing": counting,

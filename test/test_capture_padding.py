@@ -1,6 +1,7 @@
 """Padded against unpadded, in float64: models, functions that mix rows, and sizes."""
 
 import textwrap
+import warnings
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from replay_samples import (
     Around,
     Bonded,
     Paper,
+    assert_alike,
     assert_trains_alike,
     batches,
     calls,
@@ -44,7 +46,7 @@ def pooled(network, pool, with_size):
 
 def per_node(layer, *attributes):
     def forward(self, batch):
-        return self.layer(batch.x, batch.edge_index, *[batch[it] for it in attributes])
+        return self.layer(batch.x, batch.edge_index, *[batch[name] for name in attributes])
 
     return Around(forward, layer=layer)
 
@@ -226,13 +228,90 @@ def test_counts_that_do_not_start_from_zero_make_no_mean(device):
     check(Around(forward, linear=nn.Linear(WIDTH, 2)), device, (30, 41, 35, 90))
 
 
+def test_an_infinity_in_a_later_row_gives_no_nan(device):
+    def forward(self, b):
+        hidden = torch.arange(WIDTH, device=b.x.device) == b.kind[:, None]
+        gate = (b.x.masked_fill(hidden, -torch.inf) * b.x[:, :1].abs()).sigmoid()
+        near = 1 / (b.x[b.edge_index[0] // 2] - b.x[b.edge_index[1] // 2]).norm(dim=1, keepdim=True)
+        return self.linear(gate).mean(0) + self.linear((near * b.edge_attr).tanh()).mean(0)
+
+    check(Around(forward, linear=nn.Linear(WIDTH, 2)), device, (30, 41, 35, 90))
+
+
+@pytest.mark.parametrize("divide", [torch.div, lambda x, n: x.clone().div_(n)])
+def test_a_size_that_float16_cannot_hold(divide, device):
+    mean = fused_ops.capture(lambda x: divide(x, x.size(0)))
+    for rows in (70_001, 70_010, 70_020, 70_000):
+        x = torch.full((rows, 1), 1000.0, dtype=torch.half, device=device)
+        assert mean(x).eq(x.new_tensor(1000 / rows)).all()
+    assert calls(mean, "replayed") >= 2
+
+
+def test_a_copy_of_a_strided_argument_stays_a_copy(device):
+    def function(x):
+        return x.contiguous().relu_() + x
+
+    captured = fused_ops.capture(function)
+    for rows in (30, 41, 35, 90):
+        x = torch.randn(rows, 8, device=device)[:, :4]
+        assert_alike(captured(x), function(x))
+    assert calls(captured, "replayed") >= 2
+
+
+def test_a_view_that_is_written_does_not_become_a_copy(device):
+    def function(x):
+        doubled = x * 2  # it has the strides of x
+        doubled.t().contiguous().relu_()
+        return doubled
+
+    captured = fused_ops.capture(function)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fused_ops")
+        for rows in (30, 41, 35, 90):
+            x = torch.randn(4, rows, device=device).t()
+            assert_alike(captured(x), function(x))
+
+
+class Messages(pyg.MessagePassing):
+    def forward(self, x, edge_index, attr):
+        return self.propagate(edge_index, x=x, attr=attr)
+
+    def message(self, x_j, attr):
+        return F.relu(x_j + attr)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, edges: self.layer(self.state, edges, x[edges[0]]),
+        lambda self, x, edges: (1 + self.state[0, 0]) * x + self.layer(x, edges, x[edges[0]]),
+        lambda self, x, _: F.batch_norm(x, None, None, None, self.state[0], True).relu(),
+    ],
+)
+def test_the_backward_pass_reads_no_state_that_stock_does_not(forward, device):
+    edges = torch.randint(9, (2, 30), device=device)
+    model = Around(lambda self, x: forward(self, x, edges), layer=Messages())
+    model.register_buffer("state", torch.randn(9, WIDTH))
+    ours, stock = twins(model, device)
+    for _ in range(4):
+        x, seed, state = torch.randn(3, 9, WIDTH, dtype=torch.float64, device=device)
+        grads = []
+        for each in (ours, stock):
+            out = each(leaf := x.clone().requires_grad_())
+            each.state.data.copy_(state)
+            grads += torch.autograd.grad(out, leaf, seed)
+        assert_alike(*grads)
+    assert calls(ours, "replayed") >= 2
+
+
 def test_the_fused_program(device):
     (_, variant), *_ = check(Bonded(), device, (30, 41, 35, 90))._fused_ops_replayer.variants
-    names = " ".join(it.name.removeprefix("fused_ops::") for it in variant.program.calls)
+    names = " ".join(call.name.removeprefix("fused_ops::") for call in variant.program.calls)
     assert_expected_inline(
         textwrap.fill(names, 90),
         """\
-is_padding like_first lookup_columns is_padding like_first lookup_columns padded_edges
-sort_edges sort_edges aggregate linear batch_norm linear batch_norm lookup_columns
-aggregate linear batch_norm linear batch_norm pool linear""",
+positions is_padding fill_padding lookup_columns positions is_padding fill_padding
+lookup_columns clone fill_padding confine spare redirect sort_edges sort_edges aggregate
+fill_padding linear batch_norm linear batch_norm lookup_columns clone aggregate
+fill_padding linear batch_norm linear batch_norm pool linear""",
     )

@@ -23,6 +23,8 @@ Stream = tuple[int, int, int]
 Subclass = TypeVar("Subclass", bound=Tensor)
 # A context in which `__torch_function__` is not called for subclasses.
 plain_functions = torch._C.DisableTorchFunctionSubclass
+# Raises at once on the CPU. On a GPU it is a kernel, which the host does not wait for.
+assert_on_device = torch._assert_async
 _ORDINARY = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 
 

@@ -1,4 +1,4 @@
-"""A graph can hold no work of the host's. What that makes from plain numbers is made once, here."""
+"""Makes once the tensors that the host makes from plain numbers: a graph can hold no host work."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,17 +9,17 @@ from fused_ops.replay.trace import Call, Trace, Value, dims_in, substitute, tens
 
 
 def fold(calls: Iterable[Call], trace: Trace, constants: dict[Value, Tensor]) -> Iterator[Call]:
-    """The calls that are left for the device. Fills `constants`."""
+    """Yields the calls that are left for the device, and fills `constants`."""
     device = trace.device
     for call in calls:
         if call.name == "new_tensor":
             like = {"dtype": call.results[0].dtype, "device": call.results[0].device}
             call = call._replace(function=torch.tensor, args=(call.get(1, "data"),), kwargs=like)
-        operands, stays = call.operands(), all(it.device == device for it in call.results)
-        if any(it.device != device and it not in constants for it in operands):
+        operands, stays = call.operands(), all(x.device == device for x in call.results)
+        if any(x.device != device and x not in constants for x in operands):
             cause = f"takes a tensor that is not on {device}"
             raise call.graph_break(cause, "move it there before the call")
-        if any(it.device == device for it in operands):
+        if any(x.device == device for x in operands):
             if not stays:
                 raise call.graph_break("waits for a result", "move the tensor outside the call")
             yield call

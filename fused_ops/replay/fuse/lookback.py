@@ -11,13 +11,16 @@ class Lookback:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.calls = trace, list[Call]()
         self._uses = collections.Counter(values_in(_torch.pytree.tree_leaves(trace.result)))
-        self._uses.update(it for call in trace.calls for it in call.operands())
+        self._uses.update(value for call in trace.calls for value in call.operands())
         self._writes = collections.defaultdict[int, list[int]](list)  # when, for each memory
         for at, call in enumerate(trace.calls):
             for value in call.writes:
                 self._writes[value.memory].append(at)
         self._made: dict[Value, tuple[int, Call]] = {}
         self._now = 0
+        names = [call.name for call in trace.calls]
+        passes = [at for at, name in enumerate(names) if name in ("backward", "autograd.grad")]
+        self._last_backward = max(passes) if "backward" in names else None
 
     def __iter__(self) -> Iterator[Call]:
         for at, call in enumerate(self.trace.calls):
@@ -29,33 +32,40 @@ class Lookback:
         self._made.update(dict.fromkeys(call.results, (self._now, call)))
 
     def absorb(self, earlier: Call) -> None:
-        self.calls = [it for it in self.calls if it is not earlier]
+        self.calls = [call for call in self.calls if call is not earlier]
 
     def replace(self, earlier: Call, call: Call) -> None:
-        self.calls = [call if it is earlier else it for it in self.calls]
+        self.calls = [call if kept is earlier else kept for kept in self.calls]
 
     def maker(self, value: object, *names: str, alone: bool = True) -> Call | None:
-        """The call that made `value`, if it could as well be made now, and for one user `alone`."""
+        """Returns the call that made `value`, if it could as well be made now.
+
+        `alone` asks that `value` has only one use.
+        """
         if not isinstance(value, Value) or value not in self._made:
             return None
         since, call = self._made[value]
         if (
             call.name not in names
+            or "out" in call.kwargs
             or value is not call.results[0]
             or call.modes != self.trace.calls[self._now].modes
             or (alone and self._uses[value] != 1)
         ):
             return None
-        memories = {it.memory for it in (value, *call.operands())}
-        is_stale = any(since < at < self._now for it in memories for at in self._writes[it])
+        memories = {x.memory for x in (value, *call.operands())}
+        is_stale = any(since < at < self._now for memory in memories for at in self._writes[memory])
         return None if is_stale else call
 
     def is_fresh_from(self, value: object, name: str) -> bool:
-        """Whether such a call made it for its one user, who may have written it since."""
+        """Tells whether such a call made `value` for its one user, who may have written it."""
         if not isinstance(value, Value) or value not in self._made:
             return False
         return self._made[value][1].name == name and self._uses[value] == 1
 
-    def stays(self, value: Value) -> bool:
-        """Whether nothing writes it from now on."""
-        return max(self._writes[value.memory], default=-1) < self._now
+    def is_safe_to_save(self, value: Value) -> bool:
+        """Tells whether `value` stays as it is until the last backward pass that may read it."""
+        if self._last_backward is None:  # the caller runs that pass, and may write state before it
+            is_state = any(value.memory == held.memory for held in self.trace.state)
+            return not is_state and max(self._writes[value.memory], default=-1) < self._now
+        return not any(self._now <= at < self._last_backward for at in self._writes[value.memory])

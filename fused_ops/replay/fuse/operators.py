@@ -13,11 +13,11 @@ from fused_ops.ops.operator import OPERATORS, Operator, accumulator
 from fused_ops.replay.observe.names import name_of
 from fused_ops.replay.trace import Call
 
-_KINDS = {name_of(it.op): it for it in OPERATORS}
+_KINDS = {name_of(kind.op): kind for kind in OPERATORS}
 
 
 def fields(call: Call) -> dict[str, object]:
-    """The arguments by name. Those that were left at their defaults are absent."""
+    """Returns the arguments by name. Those that were left at their defaults are absent."""
     return dict(zip(_KINDS[call.name].names, call.args, strict=False), **call.kwargs)
 
 
@@ -35,7 +35,7 @@ def lookup_columns(codes: Tensor, first: int, tables: Sequence[Tensor]) -> Tenso
 
 
 def biased_linear(x: Tensor, weight: Tensor, bias: Tensor, is_centred: bool = False) -> Tensor:
-    """Torch's sum for the gradient of a bias takes longer than a small layer's products.
+    """Applies a Linear. Torch's sum for the bias's gradient takes longer than small products.
 
     If a batch norm then takes the mean away, that gradient is zero, and needs no sum at all.
     """
@@ -56,6 +56,7 @@ class _Bias(torch.autograd.Function):
     @staticmethod
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         dtype, is_centred = ctx.bias
-        if is_centred:
-            return grad, grad.new_zeros(grad.shape[1], dtype=dtype), None
+        if is_centred and len(grad):
+            # A batch norm spreads a NaN to every row, so the first row tells of it.
+            return grad, (grad[0] * 0).to(dtype), None
         return grad, col_sum(grad, dtype=accumulator(grad.dtype)), None

@@ -28,8 +28,10 @@ _POOLED = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
 
 
 def fuse(trace: Trace) -> list[Call]:
+    """Returns the calls of `trace`, with every pattern applied."""
     for call in (past := Lookback(trace)):
-        found = (pattern(past, call) for pattern in _PATTERNS[call.name])
+        patterns = [] if "out" in call.kwargs else _PATTERNS[call.name]
+        found = (pattern(past, call) for pattern in patterns)
         past.keep(next(filter(None, found), call))
     return past.calls
 
@@ -59,7 +61,7 @@ def _batch_norm(past: Lookback, call: Call) -> Call | None:
         return None
     x, (_, mean, variance), options = call.tensor(), call.args, call.kwargs
     vectors = values_in((mean, variance, options["weight"], options["bias"]))
-    if len(x.shape) != 2 or any(it.dtype not in (torch.float32, x.dtype) for it in vectors):
+    if len(x.shape) != 2 or any(vector.dtype not in (torch.float32, x.dtype) for vector in vectors):
         return None
     given = {"x": x, "live_rows": None, "running_mean": mean, "running_var": variance}
     given |= {name: options[name] for name in ("weight", "bias", "eps")} | {"relu": False}
@@ -70,9 +72,9 @@ def _batch_norm(past: Lookback, call: Call) -> Call | None:
         past.replace(linear, linear.put(3, "is_centred", True))
     count, last = None, past.calls[-1] if past.calls else call
     if last.name == "add" and last.writes and (last.args[1:], last.kwargs) == ((1,), {}):
-        it = last.tensor()
-        if it in past.trace.state and (it.dtype, it.shape) == (torch.int64, ()):
-            count, call = it, call._replace(writes=(*call.writes, it))
+        counter = last.tensor()
+        if counter in past.trace.state and (counter.dtype, counter.shape) == (torch.int64, ()):
+            count, call = counter, call._replace(writes=(*call.writes, counter))
             past.absorb(last)
     given |= {"num_batches_tracked": count, "momentum": options["momentum"]}
     return calling(call, BatchNorm, given)
@@ -83,6 +85,11 @@ def _relu(past: Lookback, call: Call) -> Call | None:
     norm = past.maker(call.get(0, "input"), "fused_ops::batch_norm", "fused_ops::batch_norm_eval")
     if norm is None or norm is not past.calls[-1]:  # it writes, so it must keep its place
         return None
+    # Our backward pass reads the bias. A trained one changes with the weight, which stock's reads.
+    bias = fields(norm)["bias"]
+    is_read = isinstance(bias, Value) and call.results[0].requires_grad and not bias.requires_grad
+    if is_read and not past.is_safe_to_save(*values_in(bias)):
+        return None
     past.absorb(norm)
     return with_fields(norm, relu=True)._replace(results=(*call.results, *norm.results[1:]))
 
@@ -92,7 +99,7 @@ def _embedding(past: Lookback, call: Call) -> Call | None:
     if call.function is not functional.embedding or call.kwargs["padding_idx"] is not None:
         return None
     codes, table, first = call.tensor(0), call.tensor(1), 0
-    if any(call.kwargs[it] for it in ("max_norm", "scale_grad_by_freq", "sparse")):
+    if any(call.kwargs[name] for name in ("max_norm", "scale_grad_by_freq", "sparse")):
         return None
     if len(codes.shape) != 1 or table.dtype not in FLOATS or table.padded_axes():
         return None
@@ -105,15 +112,15 @@ def _embedding(past: Lookback, call: Call) -> Call | None:
 
 @_at("add")
 def _sum_of_lookups(past: Lookback, call: Call) -> Call | None:
-    terms = [it for it in call.args if it != 0 or type(it) is not int]  # a sum may start from 0
-    parts = [part for it in terms if (part := past.maker(it, "lookup_columns")) is not None]
+    terms = [x for x in call.args if x != 0 or type(x) is not int]  # a sum may start from 0
+    parts = [part for term in terms if (part := past.maker(term, "lookup_columns")) is not None]
     if call.kwargs or len(call.args) != 2 or len(parts) != len(terms):
         return None
-    match [it.args for it in parts]:
+    match [part.args for part in parts]:
         case [(codes, int(first), tuple(tables))]:
             pass
         case [(codes, int(first), tuple(tables)), (same, then, tuple(more))]:
-            kinds = {(it.dtype, it.shape[1]) for it in (*tables, *more)}
+            kinds = {(table.dtype, table.shape[1]) for table in (*tables, *more)}
             if same is not codes or then != first + len(tables) or len(kinds) > 1:
                 return None
             tables += more
@@ -126,7 +133,7 @@ def _sum_of_lookups(past: Lookback, call: Call) -> Call | None:
 
 @_at("scatter_add", "scatter_reduce")
 def _pool(past: Lookback, call: Call) -> Call | None:
-    """PyG's global pools. Their ids are an argument, and most likely in order."""
+    """Fuses PyG's global pools. Their ids are an argument, and most likely in order."""
     x, out, ids = call.get(3, "src"), call.results[0], _spread(past, call.get(2, "index"))
     reduce = "sum" if call.name == "scatter_add" else _POOLED.get(str(call.get(4, "reduce")))
     if (
@@ -147,7 +154,7 @@ def _pool(past: Lookback, call: Call) -> Call | None:
 
 @_at("div")
 def _mean_pool(past: Lookback, call: Call) -> Call | None:
-    """A sum pool, divided by `zeros.scatter_add_(0, ids, ones).clamp(min=1)`."""
+    """Fuses a sum pool that is divided by `zeros.scatter_add_(0, ids, ones).clamp(min=1)`."""
     sums = past.maker(call.get(0, "input"), "fused_ops::pool", alone=False)
     clamp = past.maker(_spread(past, call.get(1, "other")), "clamp")
     count = clamp and past.maker(clamp.get(0, "input"), "scatter_add")
@@ -167,7 +174,7 @@ def _mean_pool(past: Lookback, call: Call) -> Call | None:
 
 
 def _spread(past: Lookback, value: object) -> Value | None:
-    """The vector of which the matrix `value` repeats each entry along a row."""
+    """Returns the vector of which the matrix `value` repeats each entry along a row."""
     expand = past.maker(value, "expand_as", "expand", alone=False)
     view = expand and past.maker(expand.args[0], "view", "unsqueeze", "reshape", alone=False)
     if expand is None or view is None or len(expand.results[0].shape) != 2:
@@ -178,21 +185,23 @@ def _spread(past: Lookback, value: object) -> Value | None:
 
 @_at("fused_ops::aggregate", "fused_ops::aggregate_extreme")
 def _uncopied(past: Lookback, call: Call) -> Call | None:
-    """A patched layer copies what the user might overwrite; here we know whether they do."""
+    """Leaves out a patched layer's copies of what the user might overwrite, if they cannot."""
     copies = {name: past.maker(fields(call).get(name), "clone") for name in ("x", "eps")}
-    kept = {name: it.tensor() for name, it in copies.items() if it and past.stays(it.tensor())}
-    return with_fields(call, **kept)
+    originals = {name: copy.tensor() for name, copy in copies.items() if copy is not None}
+    return with_fields(call, **{k: x for k, x in originals.items() if past.is_safe_to_save(x)})
 
 
 @_at("add")
 def _self_term(past: Lookback, call: Call) -> Call | None:
-    """`(1 + eps) * x + sums`, as hand-written GIN layers have it."""
+    """Fuses `(1 + eps) * x + sums`, as hand-written GIN layers have it."""
     for own, other in (call.args, call.args[::-1]) if len(call.args) == 2 else ():
         sums, product = past.maker(other, "fused_ops::aggregate"), past.maker(own, "mul")
         if sums is None or product is None or call.kwargs or product.kwargs:
             continue
         (x,), out = values_in(fields(sums)["x"]), call.results[0]
-        scale = next((past.maker(it, "add") for it in product.args if it is not x), None)
+        scale = next(
+            (past.maker(factor, "add") for factor in product.args if factor is not x), None
+        )
         if scale is None or scale.writes or scale.kwargs or scale.args[1:] != (1,):
             continue
         eps, has_none = scale.tensor(), fields(sums).get("self_eps") is None
@@ -204,6 +213,9 @@ def _self_term(past: Lookback, call: Call) -> Call | None:
             and out.shape == x.shape == sums.results[0].shape
         ):
             past.absorb(sums)
+            if out.requires_grad and not past.is_safe_to_save(eps):  # stock saves only 1 + eps
+                copy = call.becomes(torch.clone, eps)
+                past.keep(copy._replace(results=(eps := past.trace.new_value(eps),)))
             whole = with_fields(sums, self_eps=0.0, eps=eps, out_type=TYPE_NAMES[out.dtype])
             return whole._replace(results=call.results)
     return None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from fused_ops.replay.pad.padder import SPARE
+from fused_ops.replay.pad.sizes import SPARE
 
 Bucket = tuple[int, ...]  # a size for each dim
 MOST = 6  # for one program
@@ -12,8 +12,8 @@ _MOST_WASTE = 1 / 4
 
 
 def choose(counts: Sequence[int], made: Collection[Bucket]) -> Bucket:
-    """The bucket for a batch, which may be a new one."""
-    best = min((it for it in made if _fits(counts, it)), key=sum, default=None)
+    """Returns the bucket for a batch: one of those that were `made`, or a new one."""
+    best = min((bucket for bucket in made if _fits(counts, bucket)), key=sum, default=None)
     is_full = len(made) >= MOST
     if best is not None and (is_full or sum(best) <= sum(counts) * (1 + _MOST_WASTE) + 4 * _STEP):
         return best
@@ -23,7 +23,7 @@ def choose(counts: Sequence[int], made: Collection[Bucket]) -> Bucket:
 
 
 def _needed(count: int) -> int:
-    """Padded edges are spread over the padded nodes, so those must not be too few."""
+    """Returns the least capacity for `count`. Padded edges need padded nodes to spread over."""
     return count + SPARE + count // 64
 
 

@@ -1,165 +1,204 @@
-"""Builds the padded form of a list of calls, in which padding never shows.
-
-Along a `Dim`, the first `count` entries are live and the rest are padding. Two things stay true:
-no live entry depends on padding, so padding's gradient is zero; and padding is finite wherever the
-first live entry is, so that this zero spoils no sum. Most functions keep both by themselves. Before
-the others, `rules` resets the padding to what that function ignores.
-"""
+"""Builds the padded form of a list of calls. The rules ask it for counts, masks and indices."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from fused_ops.ops.sort_edges import SortEdges
+from fused_ops import _torch
+from fused_ops.replay.observe.names import words
+from fused_ops.replay.pad import masks
+from fused_ops.replay.pad.sizes import Size, is_host_dim, least_count
 from fused_ops.replay.trace import (
     Call,
     Dim,
-    Formula,
     Function,
+    Joined,
     Line,
     Modes,
+    Selected,
     Trace,
     Value,
-    values_in,
 )
 
-SPARE = 2  # entries of padding that every dim has, for padded edges to join
+Shape = tuple[Size, ...]
+_RESHAPES = words("view reshape unsqueeze expand expand_as broadcast_to")
 
 
 class Padder:
-    """In the calls that it makes, a `Dim` as a number stands for the padded size."""
+    """In the calls that it makes, a `Dim` among the arguments stands for its capacity."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace, self.calls = trace, list[Call]()
-        self.counts: dict[Dim, Value] = {}  # on the device
+    def __init__(self, trace: Trace, constants: dict[Value, Tensor]) -> None:
+        self.trace, self.calls, self.constants = trace, list[Call](), constants
+        self.counts: dict[Dim, Value] = {}  # that the host sends
+        self.selected_counts: dict[Dim, Value] = {}
         self.least: dict[Dim, int] = {}  # counts under which the calls would mean something else
-        self.modes, self.line = Modes(True, None), Line("", 0)
-        self._made: dict[str, Call] = {}
+        self.zeroed: set[Value] = set()  # whose padding is known to be zero
+        self.modes, self.line = Modes(True, None), Line("", 0)  # of the call that is being padded
+        self._shared: dict[str, Call] = {}
+        self._scalars: dict[tuple[str, torch.dtype], Value] = {}
+        self._reshapes: dict[Value, Call] = {}
+        toggles = (call for call in trace.calls if call.name == "set_requires_grad")
+        self._toggled = {call.tensor().memory for call in toggles}
 
     def append(self, call: Call) -> None:
         self.calls.append(call)
-        if written := {it.memory for it in call.writes}:
-            self._made = {
-                key: it
-                for key, it in self._made.items()
-                if written.isdisjoint(value.memory for value in it.operands())
-            }
+        is_zeroed = call.results and masks.gives_zero_padding(call, self.zeroed)
+        changed = call.operands() if call.name == "set_requires_grad" else call.writes
+        if stale := {value.memory for value in changed}:
+            self._forget(stale)
+        if is_zeroed:
+            self.zeroed.add(call.results[0])
+        if call.name in _RESHAPES:
+            self._reshapes[call.results[0]] = call
 
-    def emit(self, like: Value, function: Function, *args: object) -> Value:
-        """A call of our own, made once however often it is asked for."""
-        call = Call(function.__name__.strip("_"), function, args, {}, (), (), self.modes, self.line)
-        key, is_shared = repr(call), not any(it.dtype.is_floating_point for it in values_in(args))
-        if not (is_shared and key in self._made):
-            self._made[key] = call = call._replace(results=(self.trace.new_value(like),))
-            self.calls.append(call)
-        return self._made[key].results[0]
+    def _forget(self, stale: set[int]) -> None:
+        def holds(call: Call) -> bool:
+            return all(value.memory not in stale for value in (*call.operands(), *call.results))
 
-    def count(self, size: object) -> object:
-        """The number of live entries, or a formula in such numbers: a tensor unless it is fixed."""
-        scalar = Value(-1, (), torch.int64, self.trace.device, False, -1)
-        if isinstance(size, Formula):
-            return self.emit(scalar, size.function, *map(self.count, size.operands))
+        self.zeroed = {value for value in self.zeroed if value.memory not in stale}
+        self._shared = {key: call for key, call in self._shared.items() if holds(call)}
+        self._reshapes = {key: call for key, call in self._reshapes.items() if holds(call)}
+
+    def like(
+        self, value: Value, shape: Shape | None = None, dtype: torch.dtype | None = None
+    ) -> Value:
+        """Returns a new value with memory of its own, and otherwise like `value`."""
+        shape = value.shape if shape is None else shape
+        changed = dataclasses.replace(value, shape=shape, dtype=dtype or value.dtype)
+        changed.requires_grad &= changed.dtype.is_floating_point
+        return self.trace.new_value(changed)
+
+    def integers(self, *shape: Size) -> Value:
+        return self.trace.new_value(Value(-1, shape, torch.int64, self.trace.device, False, -1))
+
+    def call(self, result: Value, function: Function, *args: object) -> Value:
+        """Appends a call of our own that gives `result`, which is a new value."""
+        self.append(self._own_call(function, args, result))
+        return result
+
+    def shared(self, result: Value, function: Function, *args: object) -> Value:
+        """Like `call`, but makes it once however often it is asked for. Nothing may write it."""
+        call = self._own_call(function, args, result)
+        key = repr((call._replace(results=()), result.requires_grad and self.modes.grad))
+        if key not in self._shared:
+            self.append(call)
+            self._shared[key] = call
+        return self._shared[key].results[0]
+
+    def _own_call(self, function: Function, args: tuple[object, ...], result: Value) -> Call:
+        name = function.__name__.strip("_")
+        return Call(name, function, args, {}, (result,), (), self.modes, self.line)
+
+    def scalar(self, number: float, dtype: torch.dtype) -> Value:
+        """Returns a constant on the device, which is made now and not in the recording."""
+        if (key := (repr(number), dtype)) not in self._scalars:
+            self._scalars[key] = value = self.like(self.integers(), dtype=dtype)
+            with torch.inference_mode(False):
+                self.constants[value] = torch.full((), number, dtype=dtype, device=value.device)
+        return self._scalars[key]
+
+    def wants_gradient(self, value: object) -> bool:
+        if not (isinstance(value, Value) and self.modes.grad):
+            return False
+        return value.requires_grad or value.memory in self._toggled
+
+    def count(self, size: Size) -> Value | int:
+        """Returns the number of live entries: a tensor, unless the size is fixed."""
+        if isinstance(size, Selected):
+            return self.selected_counts[size]
+        if isinstance(size, Joined):
+            return self.shared(self.integers(), _total, *map(self.count, size.parts))
         if isinstance(size, Dim) and size not in self.counts:
-            self.counts[size] = self.trace.new_value(scalar)
+            self.counts[size] = self.integers()
         return self.counts[size] if isinstance(size, Dim) else size
 
-    def require(self, size: Dim, least: int) -> None:
-        self.least[size] = max(self.least.get(size, 0), least)
+    def require(self, call: Call, size: Size, least: int, eager_raises: bool = True) -> None:
+        """Keeps `call` from being replayed with fewer than `least` live entries along `size`."""
+        if not isinstance(size, Dim) or least <= least_count(size):
+            return
+        if is_host_dim(size):
+            self.least[size] = max(self.least.get(size, 0), least)
+        elif eager_raises:
+            self.check(call, torch.ge, self.count(size), least, f"needs at least {least} rows")
+        else:
+            raise call.graph_break("depends on how many rows a mask selects")
 
-    def is_padding(self, value: Value, axis: int) -> Value:
-        like, size = dataclasses.replace(value, dtype=torch.bool), value.shape[axis]
-        return self.emit(like, _is_padding, self.count(size), size)
+    def check(self, call: Call, compare: Function, a: object, b: object, problem: str) -> None:
+        """Asserts on the device, for what raises in an eager call."""
+        holds = self.shared(self.like(self.integers(), dtype=torch.bool), compare, a, b)
+        message = f"{call.line.file}:{call.line.number}: `{call.name}` {problem}"
+        self.append(call.becomes(_torch.assert_on_device, holds, message)._replace(results=()))
 
-    def filled(self, value: Value, fill: object, axes: Iterable[int] | None = None) -> Value:
-        for axis in value.padded_axes() if axes is None else axes:
-            value = self.emit(value, _filled, value, self.is_padding(value, axis), axis, fill)
+    def positions(self, size: Size) -> Value:
+        return self.shared(self.integers(size), _positions, size, self.trace.device)
+
+    def is_padding(self, size: Size) -> Value:
+        result = self.like(self.integers(size), dtype=torch.bool)
+        return self.shared(result, _is_padding, self.positions(size), self.count(size))
+
+    def filled(self, value: Value, fill: float, axes: Iterable[int] | None = None) -> Value:
+        """Returns `value` with `fill` for its padding along `axes`, by default along all."""
+        axes = value.padded_axes() if axes is None else [*axes]
+        if fill == 0 and value in self.zeroed:
+            return value
+        for axis in axes:
+            scalars = self.scalar(fill, value.dtype), self.scalar(0, value.dtype)
+            where = self.is_padding(value.shape[axis]), axis
+            value = self.shared(self.like(value), masks.fill_padding, value, *where, *scalars)
+        if fill == 0 and axes and axes == value.padded_axes():
+            self.zeroed.add(value)
         return value
 
-    def like_first(self, value: Value) -> Value:
-        """Padding repeats the first entry, for functions that may not be finite everywhere."""
-        for axis in value.padded_axes():
-            value = self.emit(value, _like_first, value, self.is_padding(value, axis), axis)
-        return value
+    def masking_gradients(self, call: Call) -> None:
+        """Appends `call`, whose backward pass then gets zeros for the padding of its gradients."""
+        stages = [self._stages(result) for result in call.results]
+        self.append(call._replace(results=tuple(values[0] for values in stages)))
+        memories = {value.memory for value in call.operands()}
+        for values in stages:
+            for axis, x, result in zip(values[0].padded_axes(), values, values[1:], strict=False):
+                where, zero = (self.is_padding(x.shape[axis]), axis), self.scalar(0, x.dtype)
+                self.call(result, masks.mask_gradient, x, *where, zero, x.memory in memories)
 
-    def confined(self, index: Value, size: int | Dim, wraps: bool = False) -> Value:
-        """For entries of a dimension of `size`, whose padding a bad index must not reach."""
-        if not isinstance(size, Dim):
-            return index
-        return self.emit(index, _confined, index, self.count(size), size, wraps)
+    def _stages(self, result: Value) -> list[Value]:
+        """Returns aliases of `result`, one to go into the mask of each padded axis, and itself."""
+        aliases = [self.like(result) for _ in result.padded_axes() if self.wants_gradient(result)]
+        for alias in aliases:
+            alias.memory = result.memory
+        return [*aliases, result]
 
-    def gathering(self, index: Value, size: int | Dim, wraps: bool = False) -> Value:
-        return self.like_first(self.confined(index, size, wraps))
+    def broadcast(self, value: Value, shape: Shape) -> Value:
+        """Expands `value` over the padded axes of `shape`, so that its gradient leaves them out."""
+        own = (1,) * (len(shape) - len(value.shape)) + value.shape
+        pairs = zip(own, shape, strict=False)
+        wanted = tuple(size if isinstance(size, Dim) else mine for mine, size in pairs)
+        if wanted == own or not self.wants_gradient(value):
+            return value
+        expanded = self.like(value, wanted)
+        expanded.requires_grad, expanded.memory = True, value.memory
+        self.masking_gradients(self._own_call(Tensor.expand, (value, wanted), expanded))
+        return expanded
 
-    def edges(self, edge_index: Value, sources: int | Dim, targets: int | Dim) -> Value:
-        """If the edges are padded, both kinds of node must be."""
-        if not (isinstance(sources, Dim) or isinstance(targets, Dim)):
-            return edge_index
-        padding = self.is_padding(edge_index, 1) if edge_index.padded_axes() else None
-        ends = (self.count(sources), sources), (self.count(targets), targets)
-        return self.emit(edge_index, _padded_edges, edge_index, padding, *ends)
-
-    def sort(
-        self, edge_index: Value, rows: object, cols: object, transposed: bool, ids: bool
-    ) -> Value:
-        return self.emit(edge_index, _sort_edges, edge_index, rows, cols, transposed, ids)
-
-
-def _is_padding(count: Tensor, size: int) -> Tensor:
-    return torch.arange(size, device=count.device) >= count
-
-
-def _along(mask: Tensor, like: Tensor, axis: int) -> Tensor:
-    return mask.view(-1, *[1] * (like.dim() - axis - 1))
-
-
-def _unexpanded(index: Tensor) -> Tensor:
-    """A gather's or a scatter's index is mostly one column, repeated by strides."""
-    if index.is_floating_point():
-        return index
-    return index[tuple(slice(None if stride else 1) for stride in index.stride())]
+    def reshape_of(self, value: Value) -> Call | None:
+        """Returns the view or the expansion that made `value`, if that added no padded axis."""
+        call = self._reshapes.get(value)
+        if call is None or _dims(call.tensor().shape) != _dims(value.shape):
+            return None
+        return call if call.tensor().dtype is value.dtype else None
 
 
-def _filled(x: Tensor, padding: Tensor, axis: int, fill: float) -> Tensor:
-    return _unexpanded(x).masked_fill(_along(padding, x, axis), fill).expand(x.shape)
+def _dims(shape: Sequence[Size]) -> list[Dim]:
+    return [size for size in shape if isinstance(size, Dim)]
 
 
-def _like_first(x: Tensor, padding: Tensor, axis: int) -> Tensor:
-    given = _unexpanded(x)
-    first = given.detach().narrow(axis, 0, 1)
-    return torch.where(_along(padding, x, axis), first, given).expand(x.shape)
+def _total(first: Tensor | int, *others: Tensor | int) -> Tensor | int:
+    return sum(others, first)
 
 
-def _confined(index: Tensor, count: Tensor | int, size: int, wraps: bool = False) -> Tensor:
-    """An index past the live entries is sent past the padding too, for the kernel to report."""
-    given = _unexpanded(index)
-    given = torch.where(given < 0, given + count, given) if wraps else given
-    is_bad = (given >= count) | (given < 0) if wraps else given >= count
-    return given.masked_fill(is_bad, size).expand(index.shape)
+def _positions(capacity: int, device: torch.device) -> Tensor:
+    return torch.arange(capacity, device=device)
 
 
-def _padded_edges(
-    edge_index: Tensor,
-    padding: Tensor | None,
-    sources: tuple[Tensor, int],
-    targets: tuple[Tensor, int],
-) -> Tensor:
-    """They lead from one half of the padded nodes to the other: no hubs, and no sums of sums."""
-    (count, size), (targets_count, targets_size) = sources, targets
-    if count is targets_count:
-        edges = _confined(edge_index, count, size)
-    else:
-        edges = torch.stack(
-            [_confined(it, *end) for it, end in zip(edge_index, (sources, targets), strict=True)]
-        )
-    if padding is None:
-        return edges
-    turn = torch.arange(len(padding), device=padding.device, dtype=edges.dtype)
-    first = turn % ((size - count) // 2)
-    last = first if count is targets_count else turn % ((targets_size - targets_count) // 2)
-    return torch.where(padding, torch.stack((count + first, targets_size - 1 - last)), edges)
-
-
-def _sort_edges(edge_index: Tensor, rows: int, cols: int, transposed: bool, ids: bool) -> Tensor:
-    return SortEdges(edge_index, rows, cols, transposed, ids, False).run()
+def _is_padding(positions: Tensor, count: Tensor) -> Tensor:
+    return positions >= count

@@ -1,17 +1,21 @@
 """A trace, fused and padded: calls that serve every batch up to a size, with no user's Python."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fused_ops import _torch
+from fused_ops._torch import capturing
 from fused_ops.replay.fuse import constants
+from fused_ops.replay.fuse.merge import merge, without_dead
 from fused_ops.replay.fuse.patterns import fuse
-from fused_ops.replay.observe.names import DROPPABLE
-from fused_ops.replay.pad import index_rules, rules
+from fused_ops.replay.pad import rules
+from fused_ops.replay.pad.masks import drop_needless_masks
 from fused_ops.replay.pad.padder import Padder
+from fused_ops.replay.pad.rules import operators
+from fused_ops.replay.pad.sizes import LEAST, Sizes, capacity, host_dims, padded_shape
 from fused_ops.replay.record import optimizers
 from fused_ops.replay.trace import (
     Call,
@@ -23,29 +27,30 @@ from fused_ops.replay.trace import (
     dims_in,
     evaluate,
     map_leaves,
-    substitute,
     tensors_in,
     values_in,
 )
 
-Sizes = Mapping[Dim, int]
-_LEAST = 2  # torch treats sizes of 0 and 1 apart: they broadcast, and batch norm refuses them
+_PURE = {name for name, rule in rules.RULES.items() if rule.is_pure}
+_PURE |= {*operators.AGGREGATIONS, *operators.SORTS}
 
 
 class Program:
     def __init__(self, trace: Trace) -> None:
-        """Of a trace that has its dims. Raises `GraphBreak`."""
+        """Fuses and pads `trace`. Raises `GraphBreak`."""
         self.trace, self.is_step = trace, trace.is_step()
         self.results = values_in(_torch.pytree.tree_leaves(trace.result))
         self.is_differentiable = not self.is_step and any(it.requires_grad for it in self.results)
         self._constants: dict[Value, Tensor] = {}
-        calls = self._without_dead(fuse(trace))
-        padder = self._pad([*constants.fold(calls, trace, self._constants)])
-        self.calls, self.counts = self._without_dead(padder.calls), padder.counts
+        self._traced = len(trace.values)  # the values after these are our own
+        calls = [*constants.fold(self._without_dead(fuse(trace)), trace, self._constants)]
+        padder = self._pad(self._without_dead([*merge(calls, _PURE)]))
+        self.calls = drop_needless_masks(self._without_dead(padder.calls), self.results)
         self._check_effects()
 
         used = {*self.results, *(it for call in self.calls for it in call.operands())}
-        self.inputs = [it for it in trace.inputs if it in used]
+        self.inputs = [value for value in trace.inputs if value in used]
+        self.counts = {dim: value for dim, value in padder.counts.items() if value in used}
         self.state = {value: it for value, it in trace.state.items() if value in used}
         memories = {it.memory for call in self.calls for it in call.writes}
         self.written = [it for it in self.state if it.memory in memories]
@@ -65,41 +70,28 @@ class Program:
         self.steps = [
             it.function for it in self.calls if isinstance(it.function, optimizers.FusedStep)
         ]
-        found = dims_in(
-            [[*self.counts], [it.shape for it in used], [it.given() for it in self.calls]]
-        )
-        dims = sorted(set(found), key=lambda it: it.index)
-        # The dims that are padded, each with the fewest live entries that it may have.
-        self.dims = {it: max(_LEAST, padder.least.get(it, 0)) for it in dims}
+        sizes = dims_in([[value.shape for value in used], [call.given() for call in self.calls]])
+        dims = sorted({dim for size in sizes for dim in host_dims(size)}, key=lambda dim: dim.index)
+        # The dims that the host chooses capacities for, each with the least count that it may have.
+        self.dims = {dim: max(LEAST, padder.least.get(dim, 0)) for dim in dims}
 
     def _without_dead(self, calls: Sequence[Call]) -> list[Call]:
-        """A call that writes is dead only if nothing reads that memory again."""
-        needed, kept = set(self.results), []
-        grads = (it for call in calls if call.name == "grad" for it in call.results)
-        read = {it.memory for it in (*needed, *self.trace.state, *self.trace.inputs, *grads)}
-        for call in reversed(calls):
-            is_felt = needed.intersection(call.results) or any(
-                it.memory in read for it in call.writes
-            )
-            if is_felt or call.name not in DROPPABLE:
-                kept.append(call)
-                needed.update(operands := call.operands())
-                read.update(it.memory for it in operands)
-        return kept[::-1]
+        return without_dead(calls, self.trace, self.results, {*_PURE, "grad"})
 
     def _pad(self, calls: Sequence[Call]) -> Padder:
-        padder, with_ids = Padder(self.trace), any(map(index_rules.needs_ids, calls))
-        # What lies beyond the live entries of an input is left from earlier batches, NaN and all.
-        used = {it for call in calls for it in call.operands()}
-        floats = (it for it in self.trace.inputs if it.dtype.is_floating_point and it in used)
-        cleaned = {it: padder.filled(it, 0) for it in floats}
-        for call in (substitute(it, cleaned) for it in calls):
+        padder = Padder(self.trace, self._constants)
+        with_ids = any(map(operators.needs_ids, calls))
+        for call in calls:
             padder.modes, padder.line = call.modes, call.line
-            if call.name in index_rules.AGGREGATIONS:
-                call = index_rules.share_sorts(padder, call, with_ids)
-            elif call.name not in index_rules.SORTS:
-                call = rules.apply(padder, call)
-            padder.append(call)
+            if call.name in operators.AGGREGATIONS:
+                operators.aggregate(padder, call, with_ids)
+            elif call.name in operators.SORTS:  # dead, once the aggregations have their own
+                padder.append(call)
+            else:
+                rules.apply(padder, call)
+        for call in self._without_dead(padder.calls):
+            if call.name in operators.SORTS and any(map(Value.padded_axes, call.results)):
+                raise call.graph_break("makes a Graph whose size varies", "make it before the call")
         return padder
 
     def _check_effects(self) -> None:
@@ -116,8 +108,6 @@ class Program:
                 raise call.graph_break(
                     "writes to the model's state", "capture the whole step instead"
                 )
-            if call.name in index_rules.SORTS and any(map(Value.padded_axes, call.results)):
-                raise call.graph_break("makes a Graph whose size varies", "make it before the call")
         if any(it.device != trace.device for it in self.results):
             raise GraphBreak("it returns a tensor on the host", "make that outside the call")
         if any(it.requires_grad != value.requires_grad for value, it in trace.state.items()):
@@ -154,22 +144,25 @@ class Program:
         return True
 
     def run(self, given: dict[Value, Tensor], capacities: Sizes) -> list[Tensor]:
-        """`given` holds the padded inputs, the counts and the state. Returns the padded results."""
+        """Returns the padded results. `given` holds the padded inputs, the counts and the state."""
         tensors = self._constants | given
         touched = [{*call.results, *call.operands()} for call in self.calls]
-        last_uses = {it: at for at, values in enumerate(touched) for it in values}
+        last_uses = {value: at for at, values in enumerate(touched) for value in values}
+        last_writes = {x.memory: at for at, call in enumerate(self.calls) for x in call.writes}
         for at, call in enumerate(self.calls):
             self._run_call(call, tensors, capacities)
+            if any(last_writes.get(value.memory, -1) > at for value in touched[at]):
+                self._keep_aliasing(call, tensors)
             for value in touched[at]:
                 if last_uses[value] == at and value not in self.results:
                     del tensors[value]
-        return [tensors[it] for it in self.results]
+        return [tensors[value] for value in self.results]
 
     def _run_call(self, call: Call, tensors: dict[Value, Tensor], capacities: Sizes) -> None:
         def look_up(term: Dim | Value) -> object:
-            return capacities[term] if isinstance(term, Dim) else tensors[term]
+            return capacity(term, capacities) if isinstance(term, Dim) else tensors[term]
 
-        args, kwargs = map_leaves(call.given(), lambda it: evaluate(it, look_up))
+        args, kwargs = map_leaves(call.given(), lambda term: evaluate(term, look_up))
         try:
             with _under(call.modes, self.trace.device):
                 made = tensors_in(call.function(*args, **kwargs))
@@ -178,14 +171,25 @@ class Program:
         if len(made) < len(call.results):
             raise call.graph_break("gives no tensor when it is recorded")
         for value, tensor in zip(call.results, made, strict=False):
-            tensors[value], was_observed = tensor, value.index < len(self.trace.shapes)
-            expected = value.dtype, value.device, padded_shape(value, capacities)
-            if was_observed and (tensor.dtype, tensor.device, tensor.shape) != expected:
+            tensors[value], found = tensor, (tensor.dtype, tensor.device, tensor.shape)
+            is_traced = value.index < self._traced
+            if is_traced and found != (value.dtype, value.device, padded_shape(value, capacities)):
                 raise call.graph_break("gives another kind of tensor when it is padded")
 
+    def _keep_aliasing(self, call: Call, tensors: dict[Value, Tensor]) -> None:
+        """Makes each result share memory with just the operands that it did when it was traced.
 
-def padded_shape(value: Value, sizes: Sizes) -> tuple[int, ...]:
-    return tuple(sizes[it] if isinstance(it, Dim) else it for it in value.shape)
+        Whether `contiguous` or `reshape` copies depends on strides, and a recording's may differ.
+        """
+        operands = call.operands()
+        for result in call.results:
+            was_view = any(value.memory == result.memory for value in operands)
+            is_view = any(capturing.is_alias(tensors[result], tensors[x]) for x in operands)
+            if is_view and not was_view:
+                with _under(call.modes, self.trace.device):
+                    tensors[result] = tensors[result].clone()
+            elif was_view and not is_view:
+                raise call.graph_break("gives a view that is written, but a copy when it is padded")
 
 
 def first_line(error: Exception) -> str:
@@ -193,7 +197,7 @@ def first_line(error: Exception) -> str:
 
 
 def _under(modes: Modes, device: torch.device) -> contextlib.ExitStack:
-    """Autocast's cache would keep casts of weights that a replay goes on to change."""
+    """Enters `modes`. Autocast's cache would keep casts of weights that a replay changes."""
     stack, casts = contextlib.ExitStack(), modes.autocast is not None
     stack.enter_context(torch.set_grad_enabled(modes.grad))
     stack.enter_context(torch.autocast(device.type, modes.autocast, casts, cache_enabled=False))

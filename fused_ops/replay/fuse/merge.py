@@ -1,0 +1,92 @@
+"""Finds values that are equal because the same calls made them, and computes each once.
+
+The three layers of a GCN, for example, each add self loops and normalise the same edges.
+"""
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+
+from fused_ops.replay.trace import Call, Selected, Trace, Value, map_leaves, substitute
+
+
+class Numbering:
+    """Gives two values one number if they hold the same now, after all the calls that it was told.
+
+    A value is known by the call that made it, and by the writes to its memory since.
+    """
+
+    def __init__(self, pure: Collection[str]) -> None:
+        self._pure = pure
+        self._numbers: dict[Hashable, int] = {}
+        self._origins: dict[Value, int] = {}
+        self._writes: dict[int, int] = {}
+        self._made: set[int] = set()  # memories that a pure call allocated
+        self._outside_writes = 0  # to any other memory, whose aliases we may not know
+
+    def number(self, value: Value) -> int:
+        origin = self._origins.get(value, value)
+        outside = None if value.memory in self._made else self._outside_writes
+        return self._intern((origin, value.shape, self._writes.get(value.memory), outside))
+
+    def add(self, call: Call) -> None:
+        is_pure = call.name in self._pure
+        key = self._intern(self._describe(call) if is_pure else object())
+        written = {value.memory for value in call.writes}
+        if not self._made.issuperset(written) or call.name in ("backward", "set_grad"):
+            self._outside_writes += 1
+        for place, value in enumerate(call.writes):
+            self._writes[value.memory] = self._intern((key, place, self._writes.get(value.memory)))
+        operands = {value.memory for value in call.operands()}
+        for place, value in enumerate(call.results):
+            self._origins[value] = self._intern((key, place))
+            if is_pure and value.memory not in operands:
+                self._made.add(value.memory)
+
+    def _describe(self, call: Call) -> Hashable:
+        def describe(leaf: object) -> object:
+            return f"#{self.number(leaf)}" if isinstance(leaf, Value) else repr(leaf)
+
+        return call.function, repr(map_leaves(call.given(), describe)), call.modes
+
+    def _intern(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+
+def merge(calls: Sequence[Call], pure: Collection[str]) -> Iterator[Call]:
+    """Makes each call read the first of equal values. That leaves the others' makers dead.
+
+    Values with gradients stay apart, since a backward pass through one would free the other's.
+    """
+    last_write = {}
+    for at, call in enumerate(calls):
+        for value in call.operands() if call.name == "set_requires_grad" else call.writes:
+            last_write[value.memory] = at
+    numbering, first = Numbering(pure), dict[int, Value]()
+    for at, call in enumerate(calls):
+        settled = (
+            value
+            for value in call.operands()
+            if last_write.get(value.memory, -1) < at and not value.requires_grad
+        )
+        equals = {value: first.setdefault(numbering.number(value), value) for value in settled}
+        numbering.add(call)
+        yield substitute(call, equals)
+
+
+def without_dead(
+    calls: Sequence[Call], trace: Trace, results: Sequence[Value], pure: Collection[str]
+) -> list[Call]:
+    """Drops the pure calls whose results nothing needs, and whose writes nothing reads."""
+    # A selection's count may be needed without its entries.
+    selections: dict[Selected, Value] = {}
+    for value in (value for call in reversed(calls) for value in call.results):
+        selections |= {size: value for size in value.shape if isinstance(size, Selected)}
+    grads = [value for call in calls if call.name == "grad" for value in call.results]
+    read = {value.memory for value in (*results, *trace.state, *trace.inputs, *grads)}
+    needed, kept = {*results, *selections.values()}, []
+    for call in reversed(calls):
+        is_felt = needed.intersection(call.results) or any(x.memory in read for x in call.writes)
+        if is_felt or call.name not in pure:
+            kept.append(call)
+            needed.update(operands := call.operands())
+            read.update(value.memory for value in operands)
+    return kept[::-1]

@@ -1,0 +1,130 @@
+"""The rules of our own operators. Batch norm and pools read the count, and need no masks."""
+
+import torch
+from torch import Tensor
+
+from fused_ops.ops.sort_edges import SortEdges
+from fused_ops.replay.fuse.operators import fields, with_fields
+from fused_ops.replay.pad import indices
+from fused_ops.replay.pad.padder import Padder
+from fused_ops.replay.pad.rules.table import mixes_rows, rule
+from fused_ops.replay.pad.sizes import SPARE, Size, least_count
+from fused_ops.replay.trace import DERIVED, Call, Dim, Value, dims_in, values_in
+
+AGGREGATIONS = "fused_ops::aggregate", "fused_ops::aggregate_extreme", "fused_ops::gin_layer"
+SORTS = "fused_ops::sort_edges", "fused_ops::snapshot_edges"  # `aggregate` makes its own
+
+
+@rule("lookup_columns fused_ops::lookup")
+def _lookup(padder: Padder, call: Call) -> None:
+    codes, *tables = call.operands()
+    if codes.padded_axes() != [0] or any(table.padded_axes() for table in tables):
+        raise mixes_rows(call)
+    padder.masking_gradients(call.put(0, "codes", padder.filled(codes, 0)))
+
+
+@rule("fused_ops::col_sum")
+def _col_sum(padder: Padder, call: Call) -> None:
+    x = call.tensor(0, "x")
+    padder.append(call.put(0, "x", padder.filled(x, 0, {0} & {*x.padded_axes()})))
+
+
+@rule("fused_ops::batch_norm fused_ops::batch_norm_eval", is_pure=False)
+@rule("fused_ops::pool", takes_sizes=True)
+def _with_live_rows(padder: Padder, call: Call) -> None:
+    given = fields(call)
+    (x,), size = values_in(given["x"]), given.pop("size", None)
+    if given.get("live_rows") is not None or isinstance(x.shape[-1], Dim) or any(dims_in(given)):
+        raise mixes_rows(call)
+    if isinstance(size, Dim):
+        (graph_ids,) = values_in(given["graph_ids"])
+        call = with_fields(call, graph_ids=indices.confined(padder, graph_ids, size))
+    rows = x.shape[-2]
+    if call.name == "fused_ops::batch_norm" and least_count(rows) < 2:
+        padder.check(call, torch.ne, padder.count(rows), 1, "needs more than one row in training")
+    padder.append(
+        with_fields(call, live_rows=padder.count(rows) if isinstance(rows, Dim) else None)
+    )
+
+
+def needs_ids(call: Call) -> bool:
+    return call.name in AGGREGATIONS and any(map(fields(call).get, ("weight", "attr")))
+
+
+def aggregate(padder: Padder, call: Call, with_ids: bool) -> None:
+    """Appends an aggregation. All along the same edges share one sort, and one of the reverse."""
+    given = fields(call)
+    x, edges, csr = values_in([given[name] for name in ("x", "edge_index", "csr")])
+    sources, targets = x.shape[-2], call.results[0].shape[-2]
+    if given["transposed"] or isinstance(x.shape[-1], Dim) or given.get("gate_x") is not None:
+        raise mixes_rows(call)
+    if DERIVED in (sources, targets, *edges.shape):
+        raise call.graph_break("takes a size that varies, and is not that of any argument")
+    if any(dims_in([value for name, value in given.items() if name != "num_rows"])):
+        raise call.graph_break("takes a size that varies as a number", "make the size a tensor")
+
+    sums_rows = padder.wants_gradient(given.get("eps"))  # its gradient is the sum of grad * x
+    if sums_rows:
+        own = "x" if given.get("x_dst") is None else "x_dst"
+        given[own] = padder.filled(values_in(given[own])[0], 0)
+    features = values_in([given["x"], given.get("x_dst")])
+    # An infinite eps would make NaN of these zeros, as it leaves nothing finite in any live row.
+    keeps_zeros = padder.zeroed.issuperset(features) and call.name != "fused_ops::gin_layer"
+
+    padded = given["edge_index"] = padded_edges(padder, edges, sources, targets)
+    rows, cols = targets, sources
+    if edges.padded_axes():
+        rows, cols = given["num_rows"], _ = _with_spare(targets), _with_spare(sources)
+        for name in {"x", "x_dst"} & {name for name in given if given[name] is not None}:
+            given[name] = indices.with_spare_rows(padder, values_in(given[name])[0], -2)
+    if padded is not edges or csr not in (*padder.trace.inputs, *padder.trace.state):
+        given["csr"] = sorted_edges(padder, padded, rows, cols, False, with_ids)
+    if "csr_t" in given and (padded is not edges or given["csr_t"] is None):
+        given["csr_t"] = None
+        if padder.wants_gradient(x):
+            given["csr_t"] = sorted_edges(padder, padded, cols, rows, True, with_ids)
+
+    call = with_fields(call, **given)
+    if rows != targets:
+        return _append_without_spare_rows(padder, call, rows)
+    padder.masking_gradients(call) if sums_rows else padder.append(call)
+    if keeps_zeros and not needs_ids(call):
+        padder.zeroed.add(call.results[0])
+    return None
+
+
+def _with_spare(size: Size) -> Size:
+    return size if isinstance(size, Dim) else size + SPARE
+
+
+def _append_without_spare_rows(padder: Padder, call: Call, rows: Size) -> None:
+    longer = [padder.like(x, (*x.shape[:-2], rows, x.shape[-1])) for x in call.results]
+    padder.append(call._replace(results=tuple(longer)))
+    for x, result in zip(longer, call.results, strict=True):
+        padder.call(result, _first_rows, x, result.shape[-2])
+
+
+def _first_rows(x: Tensor, rows: int) -> Tensor:
+    return x[..., :rows, :].contiguous()
+
+
+def padded_edges(padder: Padder, edges: Value, sources: Size, targets: Size) -> Value:
+    """Returns `edges` with its padding between spare nodes, which a fixed size must be given."""
+    extended = bool(edges.padded_axes())
+    if sources == targets or not (extended or any(dims_in((sources, targets)))):
+        return indices.into(padder, edges, sources, extended=extended)
+    ends = []
+    for row, size in enumerate((sources, targets)):
+        end = padder.shared(padder.like(edges, edges.shape[1:]), Tensor.select, edges, 0, row)
+        ends.append(indices.into(padder, end, size, extended=extended))
+    return padder.shared(padder.like(edges), torch.stack, ends)
+
+
+def sorted_edges(
+    padder: Padder, edges: Value, rows: Size, cols: Size, transposed: bool, with_ids: bool
+) -> Value:
+    return padder.shared(padder.integers(), _sort_edges, edges, rows, cols, transposed, with_ids)
+
+
+def _sort_edges(edges: Tensor, rows: int, cols: int, transposed: bool, with_ids: bool) -> Tensor:
+    return SortEdges(edges, rows, cols, transposed, with_ids, False).run()
