@@ -5,7 +5,7 @@ The three layers of a GCN, for example, each add self loops and normalise the sa
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
-from fused_ops.replay.trace import Call, Selected, Trace, Value, map_leaves, substitute
+from fused_ops.replay.trace import Call, Selected, Trace, Value, map_leaves, substitute, values_in
 
 
 class Numbering:
@@ -19,27 +19,22 @@ class Numbering:
         self._numbers: dict[Hashable, int] = {}
         self._origins: dict[Value, int] = {}
         self._writes: dict[int, int] = {}
-        self._made: set[int] = set()  # memories that a pure call allocated
-        self._outside_writes = 0  # to any other memory, whose aliases we may not know
+        self._gradients: set[int] = set()  # memories that backward passes write unseen
 
     def number(self, value: Value) -> int:
+        if value.memory in self._gradients:
+            return self._intern(object())
         origin = self._origins.get(value, value)
-        outside = None if value.memory in self._made else self._outside_writes
-        return self._intern((origin, value.shape, self._writes.get(value.memory), outside))
+        return self._intern((origin, value.shape, self._writes.get(value.memory)))
 
     def add(self, call: Call) -> None:
-        is_pure = call.name in self._pure
-        key = self._intern(self._describe(call) if is_pure else object())
-        written = {value.memory for value in call.writes}
-        if not self._made.issuperset(written) or call.name in ("backward", "set_grad"):
-            self._outside_writes += 1
+        key = self._intern(self._describe(call) if call.name in self._pure else object())
         for place, value in enumerate(call.writes):
             self._writes[value.memory] = self._intern((key, place, self._writes.get(value.memory)))
-        operands = {value.memory for value in call.operands()}
         for place, value in enumerate(call.results):
             self._origins[value] = self._intern((key, place))
-            if is_pure and value.memory not in operands:
-                self._made.add(value.memory)
+        if call.name in ("grad", "set_grad"):
+            self._gradients.update(x.memory for x in values_in((call.results, call.args[1:])))
 
     def _describe(self, call: Call) -> Hashable:
         def describe(leaf: object) -> object:
@@ -60,6 +55,9 @@ def merge(calls: Sequence[Call], pure: Collection[str]) -> Iterator[Call]:
     for at, call in enumerate(calls):
         for value in call.operands() if call.name == "set_requires_grad" else call.writes:
             last_write[value.memory] = at
+    for call in calls:
+        if call.name == "set_grad":
+            last_write |= {value.memory: len(calls) for value in values_in(call.args[1:])}
     numbering, first = Numbering(pure), dict[int, Value]()
     for at, call in enumerate(calls):
         settled = (

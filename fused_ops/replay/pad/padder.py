@@ -1,5 +1,6 @@
 """Builds the padded form of a list of calls. The rules ask it for counts, masks and indices."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
@@ -109,7 +110,9 @@ class Padder:
         if isinstance(size, Selected):
             return self.selected_counts[size]
         if isinstance(size, Joined):
-            return self.shared(self.integers(), _total, *map(self.count, size.parts))
+            parts = collections.Counter(size.parts)
+            terms = [(self.count(part), copies) for part, copies in parts.items()]
+            return self.shared(self.integers(), _total, terms)
         if isinstance(size, Dim) and size not in self.counts:
             self.counts[size] = self.integers()
         return self.counts[size] if isinstance(size, Dim) else size
@@ -192,7 +195,8 @@ def _dims(shape: Sequence[Size]) -> list[Dim]:
     return [size for size in shape if isinstance(size, Dim)]
 
 
-def _total(first: Tensor | int, *others: Tensor | int) -> Tensor | int:
+def _total(terms: list[tuple[Tensor | int, int]]) -> Tensor | int:
+    first, *others = (count if copies == 1 else count * copies for count, copies in terms)
     return sum(others, first)
 
 

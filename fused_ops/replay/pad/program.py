@@ -31,9 +31,6 @@ from fused_ops.replay.trace import (
     values_in,
 )
 
-_PURE = {name for name, rule in rules.RULES.items() if rule.is_pure}
-_PURE |= {*operators.AGGREGATIONS, *operators.SORTS}
-
 
 class Program:
     def __init__(self, trace: Trace) -> None:
@@ -44,7 +41,7 @@ class Program:
         self._constants: dict[Value, Tensor] = {}
         self._traced = len(trace.values)  # the values after these are our own
         calls = [*constants.fold(self._without_dead(fuse(trace)), trace, self._constants)]
-        padder = self._pad(self._without_dead([*merge(calls, _PURE)]))
+        padder = self._pad(self._without_dead([*merge(calls, rules.PURE)]))
         self.calls = drop_needless_masks(self._without_dead(padder.calls), self.results)
         self._check_effects()
 
@@ -76,7 +73,7 @@ class Program:
         self.dims = {dim: max(LEAST, padder.least.get(dim, 0)) for dim in dims}
 
     def _without_dead(self, calls: Sequence[Call]) -> list[Call]:
-        return without_dead(calls, self.trace, self.results, {*_PURE, "grad"})
+        return without_dead(calls, self.trace, self.results, {*rules.PURE, "grad"})
 
     def _pad(self, calls: Sequence[Call]) -> Padder:
         padder = Padder(self.trace, self._constants)

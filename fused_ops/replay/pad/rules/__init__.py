@@ -12,7 +12,11 @@ from fused_ops.replay.pad.rules import (
 )
 from fused_ops.replay.pad.rules.table import RULES, apply
 
+PURE = {name for name, rule in RULES.items() if rule.is_pure}
+PURE |= {*operators.AGGREGATIONS, *operators.SORTS}
+
 __all__ = [
+    "PURE",
     "RULES",
     "apply",
     "indexing",

@@ -116,12 +116,7 @@ def _subscript(padder: Padder, call: Call) -> None:
     axes = _axes_of_items(x, items)
     used = [place for place, item in enumerate(items) if not _takes_all(x, axes[place], item)]
     if any(index.dtype in (torch.bool, torch.uint8) for index in values_in(items)):
-        if len(used) > 1 or None in items:
-            raise call.graph_break("takes a mask beside other indices", "index in two steps")
-        (mask,), axis = values_in(items), axes[used[0]]
-        if call.name == "getitem":
-            return append_selection(padder, call, x, mask, axis)
-        return _assign_at_mask(padder, call, mask, axis)
+        return _at_a_mask(padder, call, items, axes, used)
 
     tensors = [place for place in used if isinstance(items[place], Value)]
     for place in used:
@@ -158,6 +153,31 @@ def _subscript(padder: Padder, call: Call) -> None:
     return (
         _append_with_spare_rows(padder, call, axes[tensors[0]]) if extends else padder.append(call)
     )
+
+
+def _at_a_mask(
+    padder: Padder, call: Call, items: list[object], axes: list[int], used: list[int]
+) -> None:
+    """Pads `x[mask, 0]` as `x[:, 0][mask]`."""
+    x, (mask, *others) = call.tensor(), values_in(items)
+    place = items.index(mask)
+    beside = [x.shape[axes[other]] for other in used if other != place]
+    if others or None in items or any(dims_in((beside, [items[other] for other in used]))):
+        raise call.graph_break("takes a mask beside other indices", "index in two steps")
+    axis = axes[place] - sum(isinstance(item, int) for item in items[:place])
+    if beside:
+        key = (*items[:place], *[slice(None)] * len(mask.shape), *items[place + 1 :])
+        sizes = [1 if isinstance(size, Dim) else size for size in x.shape]
+        picked = {axes[at] for at, item in enumerate(items) if isinstance(item, int)}
+        before = [size for at, size in enumerate(x.shape) if at not in picked]
+        after = torch.empty(sizes, device="meta")[key].shape  # type: ignore[index]
+        shape = tuple(a if isinstance(a, Dim) else b for a, b in zip(before, after, strict=True))
+        view = padder.like(x, shape)
+        view.memory = x.memory
+        call = call.put(0, "", padder.call(view, Tensor.__getitem__, x, key))
+    if call.name == "getitem":
+        return append_selection(padder, call, call.tensor(), mask, axis)
+    return _assign_at_mask(padder, call, mask, axis)
 
 
 def _is_dim(size: Size) -> bool:

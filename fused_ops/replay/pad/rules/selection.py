@@ -81,6 +81,7 @@ def _concatenate(padder: Padder, call: Call) -> None:
     parts, (result,) = values_in(call.get(0, "tensors")), call.results
     axis = axis_of(call, result, dim_of(call, 1, 0))
     sizes = [part.shape[axis] for part in parts if len(part.shape) == len(result.shape)]
+    sizes = [size for size in sizes if size != 0]
     if not any(isinstance(size, Dim) for size in sizes[:-1]):
         return padder.append(call)  # the live entries come first as it is
     if not isinstance(joined := result.shape[axis], Joined):
