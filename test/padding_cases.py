@@ -102,6 +102,12 @@ def _recurrent(function, gates, pair=False):
     return [case]
 
 
+def _self_attention(t):
+    steps, (weight, _, bias, _) = torch.stack([t.x, t.y]), _gates(t, 3)
+    layers = weight, bias, None, None, False, 0.0, weight[:WIDTH], None
+    return F.multi_head_attention_forward(steps, steps, steps, WIDTH, 2, *layers)
+
+
 def _second_order(t):
     h = F.linear(t.x * t.w, t.m).tanh()
     energy = (h[t.edges[0]] * t.e).sum() + h.softmax(0).square().sum() + t.m[t.group].mul(h).mean()
@@ -247,6 +253,7 @@ CASES |= {
     "vector_norm": [lambda t: torch.linalg.vector_norm(t.x, 1, 0)],
     "normalize": [lambda t: F.normalize(t.x * t.w)],
     "cosine_similarity": [lambda t: F.cosine_similarity(t.x, t.w[None])],
+    "cross": [lambda t: torch.cross(t.x[:, :3], t.m[:1, :3], dim=1)],
     "glu": [lambda t: F.glu(t.x)],
     "sort": [lambda t: (t.x.sort(dim=0, stable=True), t.x.sort(dim=1, stable=True))],
     "argsort": [lambda t: t.x.argsort(dim=0, descending=True, stable=True)],
@@ -279,6 +286,11 @@ CASES |= {
     "einsum": [
         lambda t: (torch.einsum("nf,fg->ng", t.x, t.m), torch.einsum("nf,ng", t.x, t.y)),
     ],
+    "cdist": [lambda t: torch.cdist(t.x, t.e.nan_to_num(0, 0, 0), 1)],
+    "scaled_dot_product_attention": [
+        lambda t: F.scaled_dot_product_attention(*[x.view(-1, 2, 2) for x in (t.x, t.y, t.x)])
+    ],
+    "multi_head_attention_forward": [_self_attention],
     # Losses
     "cross_entropy": [
         lambda t: F.cross_entropy(t.x * t.w, t.group, label_smoothing=0.1),
@@ -316,6 +328,7 @@ CASES |= {
     "getitem": [
         lambda t: (t.x[t.edges[0]], t.x[-1 - t.edges], t.m[t.group], t.x[t.edges[0], 1]),
         lambda t: (t.x[:3], t.x[1], t.x[-2], t.x[..., 1], t.x[None, :, 1:]),
+        lambda t: (t.x[:, [0, 2]], t.x[[1, -1]], t.x[t.edges[0, :, None], t.group[t.edges[0]]]),
         lambda t: (t.m[t.group, t.group], t.x[t.edges[0], t.group[t.edges[1]]]),
     ],
     "setitem": [

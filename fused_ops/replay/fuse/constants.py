@@ -15,6 +15,8 @@ def fold(calls: Iterable[Call], trace: Trace, constants: dict[Value, Tensor]) ->
         if call.name == "new_tensor":
             like = {"dtype": call.results[0].dtype, "device": call.results[0].device}
             call = call._replace(function=torch.tensor, args=(call.get(1, "data"),), kwargs=like)
+        if call.name in ("getitem", "setitem") and call.tensor().device == device:
+            call = call.put(1, "", _with_tensors_for_lists(call.args[1], trace, constants))
         operands, stays = call.operands(), all(x.device == device for x in call.results)
         if any(x.device != device and x not in constants for x in operands):
             cause = f"takes a tensor that is not on {device}"
@@ -36,3 +38,15 @@ def fold(calls: Iterable[Call], trace: Trace, constants: dict[Value, Tensor]) ->
                 yield call.becomes(Tensor.clone, kept)
             else:
                 constants.update(zip(call.results, made, strict=True))
+
+
+def _with_tensors_for_lists(key: object, trace: Trace, constants: dict[Value, Tensor]) -> object:
+    """Moves a subscript's lists, as in `x[:, [0, 2]]`, to the device."""
+    if isinstance(key, tuple):
+        return tuple(_with_tensors_for_lists(item, trace, constants) for item in key)
+    if not (isinstance(key, list) and key and all(type(index) is int for index in key)):
+        return key
+    value = trace.new_value(Value(-1, (len(key),), torch.int64, trace.device, False, -1))
+    with torch.inference_mode(False):
+        constants[value] = torch.tensor(key, device=trace.device)
+    return value

@@ -78,8 +78,10 @@ def without_dead(
     selections: dict[Selected, Value] = {}
     for value in (value for call in reversed(calls) for value in call.results):
         selections |= {size: value for size in value.shape if isinstance(size, Selected)}
-    grads = [value for call in calls if call.name == "grad" for value in call.results]
-    read = {value.memory for value in (*results, *trace.state, *trace.inputs, *grads)}
+    read = {value.memory for value in (*results, *trace.state, *trace.inputs)}
+    for call in calls:  # autograd holds gradients, and what a backward pass will need
+        if call.name in ("grad", "set_grad") or any(x.requires_grad for x in call.results):
+            read.update(value.memory for value in (*call.operands(), *call.results))
     needed, kept = {*results, *selections.values()}, []
     for call in reversed(calls):
         is_felt = needed.intersection(call.results) or any(x.memory in read for x in call.writes)

@@ -104,6 +104,6 @@ def _keeps_zero_gradients(call: Call) -> bool:
 
 def _masks_gradient(call: Call) -> bool:
     if call.name in _BATCH_NORMS or call.name == "fused_ops::pool":
-        return True
+        return len(call.results[0].shape) == 2
     is_mask = call.function in (fill_padding, mask_gradient)
     return is_mask and len(call.results[0].padded_axes()) == 1

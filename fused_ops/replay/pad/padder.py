@@ -82,7 +82,7 @@ class Padder:
     def shared(self, result: Value, function: Function, *args: object) -> Value:
         """Like `call`, but makes it once however often it is asked for. Nothing may write it."""
         call = self._own_call(function, args, result)
-        key = repr((call._replace(results=()), result.requires_grad and self.modes.grad))
+        key = repr((call._replace(results=()), result.dtype.is_floating_point and self.modes.grad))
         if key not in self._shared:
             self.append(call)
             self._shared[key] = call

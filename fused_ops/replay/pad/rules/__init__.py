@@ -9,6 +9,7 @@ from fused_ops.replay.pad.rules import (
     reductions,
     selection,
     shapes,
+    subscripts,
 )
 from fused_ops.replay.pad.rules.table import RULES, apply
 
@@ -27,4 +28,5 @@ __all__ = [
     "reductions",
     "selection",
     "shapes",
+    "subscripts",
 ]

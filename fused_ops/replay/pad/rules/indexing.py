@@ -1,14 +1,13 @@
-"""The rules of gathers, scatters and subscripts."""
+"""The rules of gathers and scatters."""
 
 import torch
 from torch import Tensor
 
 from fused_ops.replay.pad import indices
 from fused_ops.replay.pad.padder import Padder
-from fused_ops.replay.pad.rules.selection import append_selection, selected_positions
 from fused_ops.replay.pad.rules.table import axis_of, copy_into, dim_of, mixes_rows, rule
 from fused_ops.replay.pad.sizes import Size
-from fused_ops.replay.trace import Call, Dim, Value, dims_in, values_in
+from fused_ops.replay.trace import Call, Dim, Value, dims_in
 
 
 def _append_gather(padder: Padder, call: Call, index: Value, size: Size) -> None:
@@ -43,8 +42,17 @@ def _embedding(padder: Padder, call: Call) -> None:
         raise call.no_rule("leave them out")
     codes, rows = call.tensor(), call.tensor(1).shape[0]
     if isinstance(rows, Dim) and call.kwargs["padding_idx"] is not None:
-        _require_first_rows(padder, call, rows, call.kwargs["padding_idx"])
+        require_first_rows(padder, call, rows, call.kwargs["padding_idx"])
     _append_gather(padder, call.put(0, "input", indices.into(padder, codes, rows)), codes, rows)
+
+
+def require_first_rows(padder: Padder, call: Call, size: Dim, item: object) -> None:
+    """Requires that the rows at `item`, a number or a slice, are live."""
+    if isinstance(item, int) and item >= 0:
+        return padder.require(call, size, item + 1)
+    if isinstance(item, slice) and item.stop is not None and min(item.start or 0, item.stop) >= 0:
+        return padder.require(call, size, item.stop, eager_raises=False)
+    raise call.graph_break("counts from the end of rows whose number varies")
 
 
 @rule("repeat_interleave", takes_sizes=True)
@@ -88,10 +96,10 @@ def _scatter(padder: Padder, call: Call) -> None:
         call = call.put(3, source_name, padder.filled(source, 0, [axis]))
         return padder.append(call.put(2, "index", indices.into(padder, index, size)))
     call = call.put(2, "index", indices.into(padder, index, size, wraps, extended=True))
-    return _append_with_spare_rows(padder, call, axis)
+    return append_with_spare_rows(padder, call, axis)
 
 
-def _append_with_spare_rows(padder: Padder, call: Call, axis: int) -> None:
+def append_with_spare_rows(padder: Padder, call: Call, axis: int) -> None:
     """Appends `call` on a longer copy of its first operand, whose new rows take the padding."""
     out = call.tensor()
     longer = indices.with_spare_rows(padder, out, axis)
@@ -105,164 +113,3 @@ def _append_with_spare_rows(padder: Padder, call: Call, axis: int) -> None:
         kept = padder.call(padder.like(live[0], out.shape), Tensor.narrow, *live)
         return padder.append(copy_into(call, out, kept))
     return padder.append(call.becomes(torch.narrow_copy, *live))
-
-
-@rule("getitem setitem", takes_sizes=True)
-def _subscript(padder: Padder, call: Call) -> None:
-    x, key = call.tensor(), call.args[1]
-    items = list(key) if isinstance(key, tuple) else [key]
-    if any(dims_in(call.args[2:])) or any(isinstance(item, (list, bool)) for item in items):
-        raise call.no_rule()
-    axes = _axes_of_items(x, items)
-    used = [place for place, item in enumerate(items) if not _takes_all(x, axes[place], item)]
-    if any(index.dtype in (torch.bool, torch.uint8) for index in values_in(items)):
-        return _at_a_mask(padder, call, items, axes, used)
-
-    tensors = [place for place in used if isinstance(items[place], Value)]
-    for place in used:
-        item, size = items[place], x.shape[axes[place]]
-        if any(dims_in(item)):
-            raise call.graph_break("takes a size that varies as an index", "use a pool or a gather")
-        if place in tensors or not isinstance(size, Dim):
-            continue
-        if isinstance(item, int) and item < 0 and call.name == "getitem" and len(items) == 1:
-            padder.require(call, size, -item)
-            return padder.append(call.becomes(_row_from_the_end, x, padder.count(size), item))
-        _require_first_rows(padder, call, size, item)
-
-    given = values_in(items)
-    sizes = [x.shape[axes[place]] for place in tensors]
-    # A padded index reaches padding if it indexes a padded axis. One is enough for the whole entry.
-    padded = {size for index in given for size in index.shape if isinstance(size, Dim)}
-    leaks = bool(padded) and not any(
-        isinstance(size, Dim) and len(index.padded_axes()) == len(padded) == 1
-        for index, size in zip(given, sizes, strict=True)
-    )
-    extends = leaks and call.name == "setitem"
-    if extends and (len(given[0].padded_axes()) != 1 or len(padded) != 1):
-        raise call.no_rule("use index_add or scatter")
-    for place, index, size in zip(tensors, given, sizes, strict=True):
-        is_extended = extends and place == tensors[0]
-        items[place] = indices.into(padder, index, size, wraps=True, extended=is_extended)
-    call = call.put(1, "", tuple(items))
-    if call.name == "getitem":
-        return padder.masking_gradients(call) if leaks else padder.append(call)
-
-    kept = [size for axis, size in enumerate(x.shape) if axis not in {axes[at] for at in used}]
-    call = _with_assigned_value(padder, call, sum(map(_is_dim, kept)) + len(padded), bool(given))
-    return (
-        _append_with_spare_rows(padder, call, axes[tensors[0]]) if extends else padder.append(call)
-    )
-
-
-def _at_a_mask(
-    padder: Padder, call: Call, items: list[object], axes: list[int], used: list[int]
-) -> None:
-    """Pads `x[mask, 0]` as `x[:, 0][mask]`."""
-    x, (mask, *others) = call.tensor(), values_in(items)
-    place = items.index(mask)
-    beside = [x.shape[axes[other]] for other in used if other != place]
-    if others or None in items or any(dims_in((beside, [items[other] for other in used]))):
-        raise call.graph_break("takes a mask beside other indices", "index in two steps")
-    axis = axes[place] - sum(isinstance(item, int) for item in items[:place])
-    if beside:
-        key = (*items[:place], *[slice(None)] * len(mask.shape), *items[place + 1 :])
-        sizes = [1 if isinstance(size, Dim) else size for size in x.shape]
-        picked = {axes[at] for at, item in enumerate(items) if isinstance(item, int)}
-        before = [size for at, size in enumerate(x.shape) if at not in picked]
-        after = torch.empty(sizes, device="meta")[key].shape  # type: ignore[index]
-        shape = tuple(a if isinstance(a, Dim) else b for a, b in zip(before, after, strict=True))
-        view = padder.like(x, shape)
-        view.memory = x.memory
-        call = call.put(0, "", padder.call(view, Tensor.__getitem__, x, key))
-    if call.name == "getitem":
-        return append_selection(padder, call, call.tensor(), mask, axis)
-    return _assign_at_mask(padder, call, mask, axis)
-
-
-def _is_dim(size: Size) -> bool:
-    return isinstance(size, Dim)
-
-
-def _axes_of_items(x: Value, items: list[object]) -> list[int]:
-    """Returns the axis at which each item of a subscript starts."""
-
-    def width(item: object) -> int:
-        is_mask = isinstance(item, Value) and item.dtype in (torch.bool, torch.uint8)
-        return len(item.shape) if isinstance(item, Value) and is_mask else item not in (None, ...)
-
-    axes, rest = [0], len(x.shape) - sum(map(width, items))
-    for item in items:
-        axes.append(axes[-1] + (rest if item is ... else width(item)))
-    return axes
-
-
-def _takes_all(x: Value, axis: int, item: object) -> bool:
-    if not isinstance(item, slice):
-        return item in (None, ...)
-    return item.start in (None, 0) and item.stop in (None, x.shape[axis]) and item.step in (None, 1)
-
-
-def _require_first_rows(padder: Padder, call: Call, size: Dim, item: object) -> None:
-    """The first rows are live if there are enough of them."""
-    if isinstance(item, int) and item >= 0:
-        return padder.require(call, size, item + 1)
-    if isinstance(item, slice) and item.stop is not None and min(item.start or 0, item.stop) >= 0:
-        return padder.require(call, size, item.stop, eager_raises=False)
-    raise call.graph_break("counts from the end of rows whose number varies")
-
-
-def _row_from_the_end(x: Tensor, count: Tensor, offset: int) -> Tensor:
-    return x.index_select(0, (count + offset).view(1)).squeeze(0)
-
-
-def _with_assigned_value(padder: Padder, call: Call, padded_axes: int, has_indices: bool) -> Call:
-    """Checks the value of a `setitem`, whose target has so many padded axes."""
-    x, value = call.tensor(), call.args[2]
-    if isinstance(value, (int, float)) and has_indices:  # torch would copy it from the host
-        return call.put(2, "", padder.scalar(value, x.dtype))
-    is_repeated = isinstance(value, Value) and len(value.padded_axes()) != padded_axes
-    if is_repeated and padder.wants_gradient(value):
-        raise call.graph_break("repeats a value over rows whose number varies", "expand it first")
-    return call
-
-
-def _assign_at_mask(padder: Padder, call: Call, mask: Value, axis: int) -> None:
-    """Appends `x[:, ..., mask] = value`, with the mask from `axis` on."""
-    x, value = call.tensor(), call.args[2]
-    after = len(x.shape) - axis - len(mask.shape)
-    if x.shape[axis:][: len(mask.shape)] != mask.shape:
-        raise mixes_rows(call)
-    if isinstance(value, (int, float)):
-        filling = call.becomes(_fill_at_mask, x, mask, after, value)
-        return padder.append(filling._replace(writes=call.writes))
-    if not isinstance(value, Value):
-        raise call.no_rule()
-    rows = value.shape[-after - 1] if len(value.shape) > after else 1
-    if rows == 1 and len(value.shape) <= after + 1:  # the same value for all
-        value = padder.broadcast(value, x.shape)
-    elif len(mask.shape) == 1 and len(value.shape) == len(x.shape):
-        positions = selected_positions(padder, call, mask, rows)
-        ranks = padder.call(
-            padder.integers(*mask.shape), _ranks, positions, padder.positions(x.shape[axis])
-        )
-        shape = (*value.shape[:axis], *mask.shape, *value.shape[axis + 1 :])
-        value = padder.call(padder.like(value, shape), Tensor.index_select, value, axis, ranks)
-        value, mask = padder.broadcast(value, x.shape), padder.filled(mask, False)
-    else:
-        raise call.no_rule("use torch.where")
-    copying = call.becomes(_copy_at_mask, x, mask, after, value)
-    return padder.append(copying._replace(writes=call.writes))
-
-
-def _ranks(selected: Tensor, positions: Tensor) -> Tensor:
-    """Inverts a selection. What the mask leaves out gets some rank too, which is never used."""
-    return torch.searchsorted(selected[:-1], positions)
-
-
-def _fill_at_mask(x: Tensor, mask: Tensor, after: int, value: float) -> None:
-    x.masked_fill_(mask.view(*mask.shape, *[1] * after), value)
-
-
-def _copy_at_mask(x: Tensor, mask: Tensor, after: int, value: Tensor) -> None:
-    x.copy_(torch.where(mask.view(*mask.shape, *[1] * after), value, x))

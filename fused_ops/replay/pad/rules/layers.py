@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.table import mixes_rows, rule
-from fused_ops.replay.trace import Call, Dim, Value, map_given, values_in
+from fused_ops.replay.trace import Call, Dim, Value, dims_in, map_given, values_in
 
 
 def _append_zeroed(padder: Padder, call: Call) -> None:
@@ -70,6 +70,26 @@ def _recurrent(padder: Padder, call: Call) -> None:
     _append_layer(padder, call, values_in(weights))
 
 
+@rule("scaled_dot_product_attention", is_pure=False)
+def _attention(padder: Padder, call: Call) -> None:
+    """The batch may be padded, but not the sequences."""
+    for x in call.operands():
+        is_shared = padder.wants_gradient(x) and x.shape[:-2] != call.results[0].shape[:-2]
+        if is_shared or any(dims_in(x.shape[-2:])):
+            raise mixes_rows(call)
+    padder.append(call)
+
+
+@rule("multi_head_attention_forward", is_pure=False)
+def _multi_head_attention(padder: Padder, call: Call) -> None:
+    if any(x.padded_axes() != [1] or len(x.shape) != 3 for x in values_in(call.args[:3])):
+        raise mixes_rows(call)
+    if any(x.padded_axes() and padder.wants_gradient(x) for x in values_in(call.kwargs)):
+        raise call.no_rule("detach the masks")
+    _append_zeroed(padder, call)
+
+
+@rule("cdist")
 @rule("matmul mm bmm mv dot outer addmm baddbmm einsum")
 def _product(padder: Padder, call: Call) -> None:
     factors = call.operands()

@@ -52,9 +52,9 @@ def needs_ids(call: Call) -> bool:
 
 
 def aggregate(padder: Padder, call: Call, with_ids: bool) -> None:
-    """Appends an aggregation. All along the same edges share one sort, and one of the reverse."""
+    """Appends an aggregation. Its padded edges are self loops of padded nodes."""
     given = fields(call)
-    x, edges, csr = values_in([given[name] for name in ("x", "edge_index", "csr")])
+    x, edges = values_in([given["x"], given["edge_index"]])
     sources, targets = x.shape[-2], call.results[0].shape[-2]
     if given["transposed"] or isinstance(x.shape[-1], Dim) or given.get("gate_x") is not None:
         raise mixes_rows(call)
@@ -63,45 +63,54 @@ def aggregate(padder: Padder, call: Call, with_ids: bool) -> None:
     if any(dims_in([value for name, value in given.items() if name != "num_rows"])):
         raise call.graph_break("takes a size that varies as a number", "make the size a tensor")
 
-    sums_rows = padder.wants_gradient(given.get("eps"))  # its gradient is the sum of grad * x
+    # The gradient of eps is a sum over rows, and those of the edges sum over any leading axes.
+    shared = ("eps", "weight", "attr") if any(dims_in(x.shape[:-2])) else ("eps",)
+    sums_rows = any(padder.wants_gradient(given.get(name)) for name in shared)
+    features = {name: rows for name in ("x", "x_dst") for rows in values_in(given.get(name))}
     if sums_rows:
-        own = "x" if given.get("x_dst") is None else "x_dst"
-        given[own] = padder.filled(values_in(given[own])[0], 0)
-    features = values_in([given["x"], given.get("x_dst")])
+        features = {name: padder.filled(rows, 0) for name, rows in features.items()}
     # An infinite eps would make NaN of these zeros, as it leaves nothing finite in any live row.
-    keeps_zeros = padder.zeroed.issuperset(features) and call.name != "fused_ops::gin_layer"
-
-    padded = given["edge_index"] = padded_edges(padder, edges, sources, targets)
-    rows, cols = targets, sources
+    keeps_zeros = padder.zeroed.issuperset(features.values()) and not needs_ids(call)
     if edges.padded_axes():
-        rows, cols = given["num_rows"], _ = _with_spare(targets), _with_spare(sources)
-        for name in {"x", "x_dst"} & {name for name in given if given[name] is not None}:
-            given[name] = indices.with_spare_rows(padder, values_in(given[name])[0], -2)
-    if padded is not edges or csr not in (*padder.trace.inputs, *padder.trace.state):
-        given["csr"] = sorted_edges(padder, padded, rows, cols, False, with_ids)
-    if "csr_t" in given and (padded is not edges or given["csr_t"] is None):
-        given["csr_t"] = None
-        if padder.wants_gradient(x):
-            given["csr_t"] = sorted_edges(padder, padded, cols, rows, True, with_ids)
+        features = {name: indices.with_spare_rows(padder, features[name], -2) for name in features}
+        given["num_rows"] = _with_spare(targets)
+    given |= _padded_graph(padder, call, sources, targets, with_ids)
+    padded = with_fields(call, **given | features)
 
-    call = with_fields(call, **given)
-    if rows != targets:
-        return _append_without_spare_rows(padder, call, rows)
-    padder.masking_gradients(call) if sums_rows else padder.append(call)
-    if keeps_zeros and not needs_ids(call):
+    if is_longer := bool(edges.padded_axes()) and not isinstance(targets, Dim):
+        shapes = ((*out.shape[:-2], _with_spare(targets), out.shape[-1]) for out in call.results)
+        padded = padded._replace(results=tuple(map(padder.like, call.results, shapes)))
+    if sums_rows:
+        padder.masking_gradients(padded)
+    else:
+        padder.append(padded)
+    for longer, result in zip(padded.results, call.results, strict=True) if is_longer else ():
+        padder.call(result, _first_rows, longer, targets)
+    if keeps_zeros and call.name != "fused_ops::gin_layer":
         padder.zeroed.add(call.results[0])
-    return None
+
+
+def _padded_graph(
+    padder: Padder, call: Call, sources: Size, targets: Size, with_ids: bool
+) -> dict[str, Value | None]:
+    """Returns an aggregation's edges and their sorts, which all along the same edges share."""
+    given = fields(call)
+    x, edges, csr = values_in([given[name] for name in ("x", "edge_index", "csr")])
+    padded = padded_edges(padder, edges, sources, targets)
+    if edges.padded_axes():
+        sources, targets = _with_spare(sources), _with_spare(targets)
+    graph: dict[str, Value | None] = {"edge_index": padded}
+    if padded is not edges or csr not in (*padder.trace.inputs, *padder.trace.state):
+        graph["csr"] = sorted_edges(padder, padded, targets, sources, False, with_ids)
+    if "csr_t" in given and (padded is not edges or given["csr_t"] is None):
+        graph["csr_t"] = None
+        if padder.wants_gradient(x):
+            graph["csr_t"] = sorted_edges(padder, padded, sources, targets, True, with_ids)
+    return graph
 
 
 def _with_spare(size: Size) -> Size:
     return size if isinstance(size, Dim) else size + SPARE
-
-
-def _append_without_spare_rows(padder: Padder, call: Call, rows: Size) -> None:
-    longer = [padder.like(x, (*x.shape[:-2], rows, x.shape[-1])) for x in call.results]
-    padder.append(call._replace(results=tuple(longer)))
-    for x, result in zip(longer, call.results, strict=True):
-        padder.call(result, _first_rows, x, result.shape[-2])
 
 
 def _first_rows(x: Tensor, rows: int) -> Tensor:

@@ -215,6 +215,13 @@ def _along_a_fixed_axis(padder: Padder, call: Call) -> None:
     padder.append(call)
 
 
+@rule("cross")
+def _cross(padder: Padder, call: Call) -> None:
+    if dim_of(call, 2) is None and call.function is not torch.linalg.cross:
+        raise call.no_rule("pass `dim`")  # torch takes the first axis of size 3, even the rows
+    padder.append(with_broadcasts(padder, call))
+
+
 @rule("sort argsort topk")
 def _sort(padder: Padder, call: Call) -> None:
     x, place = call.tensor(), 2 if call.name == "topk" else 1
