@@ -3,6 +3,7 @@
 
 #include "gpu/plans.h"
 #include "parallel.h"
+#include "pinned.h"
 
 namespace fused_ops {
 namespace {
@@ -104,13 +105,6 @@ Matrix view_increments(const Call& call, const Tensor& increments, const Tensor&
           sizes.size() == 2 ? increments.stride(1) : 0};
 }
 
-bool is_pinned(const Tensor& tensor) {
-  using torch::stable::detail::from;
-  StableIValue stack[] = {from(tensor), from(std::nullopt)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::is_pinned", "", stack, TORCH_ABI_VERSION));
-  return torch::stable::detail::to<bool>(stack[0]);
-}
-
 // A GPU also reads its source from pinned memory.
 Tensor gather_segments(const Tensor& source, int64_t dim, const Tensor& starts,
                        const Tensor& offsets, const OptionalTensor& increments, int64_t size) {
@@ -142,9 +136,7 @@ Tensor gather_segments(const Tensor& source, int64_t dim, const Tensor& starts,
   job.inner *= bytes / size_of(dtype);
   const bool from_host = starts.is_cuda() && source.is_cpu() && source.numel() > 0;
   if (from_host) {
-    require(source.is_contiguous() && is_pinned(source),
-            "source must be on the device of starts, or contiguous in pinned memory");
-    job.source = {Call(source, "source").elements(source, "source"), dtype};
+    job.source = {pinned_elements(source), dtype};
   } else {
     const Tensor& present = source.numel() ? source : starts;  // an empty one may be anywhere
     job.source = {call.elements(call.hold(call.contiguous(present)), "source"), dtype};
@@ -158,8 +150,7 @@ Tensor gather_segments(const Tensor& source, int64_t dim, const Tensor& starts,
     gather_on_cpu(job);
   } else if (out.numel() > 0) {
     gpu::gather_segments(call, job);
-    // Before it reuses pinned memory, torch waits only for streams that copied from it.
-    if (from_host) torch::stable::to(restride(source, {1}, {1}), out.device(), true);
+    if (from_host) keep_until_read(source, out);
   }
   return out;
 }

@@ -14,6 +14,7 @@ INTERPRETED_EXAMPLES = {
     "batch_norm": 2,
     "col_sum": 2,
     "gin_layer": 4,
+    "loader_batch": 3,
     "loader_gather": 8,
     "lookup": 2,
     "pool": 2,

@@ -113,14 +113,14 @@ def test_every_attribute_at_once_and_the_graphs_come_back(device):
         assert_same(ours.to("cpu"), theirs.to("cpu"))
 
 
-def test_a_batch_takes_one_gather_an_attribute_and_no_collation(device):
+def test_a_batch_takes_one_operator_and_no_collation(device):
     loader = packed(molecules(64), batch_size=32, device=device)
     with operator_calls() as calls, pytest.MonkeyPatch.context() as patch:
         patch.delattr(Batch, "from_data_list")
         assert len(list(loader)) == 2
     assert calls == {
         "digest_watched": 1,
-        "gather_segments": 2 * len(["x", "edge_index", "y", "batch"]),
+        "gather_batch": 2,
     }
 
 
@@ -130,6 +130,14 @@ def test_unpacked_graphs_need_none_of_pygs_work_for_each_graph(monkeypatch):
     monkeypatch.delattr(Batch, "from_data_list")
     monkeypatch.delattr(internals, "collate_attribute")
     assert_same(list(loader), expected)
+
+
+def test_a_batchs_tensors_share_no_memory_and_no_version(device):
+    """A script may keep `batch.y` alone, or write to it while autograd holds `batch.x`."""
+    batch = next(iter(packed(molecules(8), batch_size=8, device=device)))
+    batch.y += 1
+    assert batch.x._version == 0
+    assert all(value.untyped_storage().nbytes() == value.nbytes for _, value in batch)
 
 
 def test_the_examples_of_pygs_rules():

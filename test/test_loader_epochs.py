@@ -204,6 +204,27 @@ def test_it_never_waits_for_the_gpu(fits, monkeypatch):
 
 
 @pytest.mark.cuda
+def test_a_batch_takes_one_copy_and_one_kernel():
+    batches = iter(packed(molecules(COUNT), batch_size=4, follow_batch=["x"], device="cuda"))
+    next(batches)
+    torch.cuda.synchronize()
+    with torch.profiler.profile() as profile:
+        next(batches)
+        torch.cuda.synchronize()
+    on_gpu = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert on_gpu == ["Memcpy HtoD (Pinned -> Device)", "copy_pieces"]
+
+
+@pytest.mark.cuda
+def test_large_tensors_are_pinned_for_a_script_that_moves_its_batches():
+    graphs = [graph.update({"x": torch.randn(9, 1024)}) for graph in molecules(COUNT)]
+    loader = packed(graphs, batch_size=4)
+    torch.cuda.init()
+    assert {(batch.x.is_pinned(), batch.y.is_pinned()) for batch in loader} == {(True, False)}
+    assert_same_epoch(loader)
+
+
+@pytest.mark.cuda
 def test_pin_memory_pins_batches_that_stay_on_the_host():
     loader = packed(molecules(COUNT), batch_size=4, pin_memory=True)
     assert all(value.is_pinned() for batch in loader for _, value in batch)

@@ -26,10 +26,13 @@ def soak_calls():
         torch.randn(shape, requires_grad=True) for shape in ((9, 4), (20, 4), (20,), (1,))
     )
     edges, square = random_edges(9, 9, 20), torch.randn(4, 4)
+    batch_tables = [*map(torch.tensor, ([[0], [20]], [0, 0, 1, 1, 0, 3, 0, 0, 0], [0, 0]))]
     return [
         lambda: ops.same_edges(edges, edges.int()),
         lambda: fused_ops.Graph(edges, 9),
         lambda: ops.gather_segments(edges, 1, edges[0, :1], edges.new_zeros(1), None, 5),
+        lambda: ops.gather_batch(edges, [edges], *batch_tables, None),
+        lambda: ops.end_watch(ops.watch_tensors([edges])),
         lambda: fused_ops.col_sum(x, 2, torch.float64),
         lambda: fused_ops.gin_aggregate(x, edges, eps, edge_weight=weight),
         lambda: fused_ops.gine_aggregate(x, edges, attr),

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from fused_ops.pyg.loader.counts import Choice, Counts
+from fused_ops.pyg.loader.gatherer import Recipes
 
 Value = TypeVar("Value")  # of an attribute; PyG's slices and increments nest as it does
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
@@ -61,15 +61,15 @@ class Column(abc.ABC, Generic[Value]):
     def add(self, chunk: Chunk[Value]) -> None: ...
 
     @abc.abstractmethod
-    def finish(self, counts: Counts, allocate: Allocate) -> None: ...
+    def finish(self, recipes: Recipes, allocate: Allocate) -> None: ...
 
     @abc.abstractmethod
-    def take(self, choice: Choice) -> tuple[object, object, object]:
+    def take(self, graphs: Sequence[int], gathered: list[Tensor]) -> tuple[object, object, object]:
         """The value, the slices and the increments."""
 
     @abc.abstractmethod
-    def by_size(self, function: Callable[[int], Tensor]) -> object:
-        """`function` of the column of `Counts` that has the sizes, nested like the attribute."""
+    def by_size(self, function: Callable[[int], int]) -> object:
+        """`function` of the column of `Recipes` that has the sizes, nested like the attribute."""
 
     def leaves(self) -> Iterable["Column"]:
         return [self]

@@ -9,7 +9,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.data.data import BaseData
 
 from fused_ops.pyg.loader import internals
-from fused_ops.pyg.loader.counts import Integers
+from fused_ops.pyg.loader.gatherer import Integers
 
 Joined = tuple[object, object, object]  # an attribute's value, slices and increments
 

@@ -4,13 +4,12 @@ import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor, TensorFrame
 
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column
-from fused_ops.pyg.loader.counts import Choice, Counts
+from fused_ops.pyg.loader.gatherer import Recipes
 from fused_ops.pyg.loader.tensors import Tensors
 
 Entries = Mapping[Hashable, object]  # or a list, whose keys are its places
@@ -37,22 +36,25 @@ class Nested(Column[Entries]):
         for at in chunk.slices if self._is_dict else range(len(chunk.slices)):
             name, key = f"{chunk.name}[{at!r}]", at if self._is_dict else chunk.key
             results = chunk.collated[at], chunk.slices[at], chunk.incs[at]
-            yield at, Chunk(name, key, chunk.cat_dims, [it[at] for it in chunk.values], *results)
+            yield (
+                at,
+                Chunk(name, key, chunk.cat_dims, [value[at] for value in chunk.values], *results),
+            )
 
     def add(self, chunk: Chunk[Entries]) -> None:
         for at, entry in self._entries(chunk):
             self._columns[at].add(entry)
 
-    def finish(self, counts: Counts, allocate: Allocate) -> None:
+    def finish(self, recipes: Recipes, allocate: Allocate) -> None:
         for column in self._columns.values():
-            column.finish(counts, allocate)
+            column.finish(recipes, allocate)
 
-    def take(self, choice: Choice) -> tuple[object, object, object]:
-        taken = [column.take(choice) for column in self._columns.values()]
-        value, slices, incs = (self._nest([it[place] for it in taken]) for place in range(3))
+    def take(self, graphs: Sequence[int], gathered: list[Tensor]) -> tuple[object, object, object]:
+        taken = [column.take(graphs, gathered) for column in self._columns.values()]
+        value, slices, incs = (self._nest([entry[place] for entry in taken]) for place in range(3))
         return value, slices, incs
 
-    def by_size(self, function: Callable[[int], Tensor]) -> object:
+    def by_size(self, function: Callable[[int], int]) -> object:
         return self._nest([column.by_size(function) for column in self._columns.values()])
 
     def leaves(self) -> list[Column]:
@@ -71,24 +73,26 @@ class Objects(Column[object]):
 
     def add(self, chunk: Chunk) -> None:
         chunk.require_one("its entries", map(_outline, chunk.values))
-        if any(isinstance(it, _JOINED) for it in chunk.values):
-            chunk.require_one("type", (type(it).__name__ for it in chunk.values))
+        if any(isinstance(value, _JOINED) for value in chunk.values):
+            chunk.require_one("type", (type(value).__name__ for value in chunk.values))
             raise chunk.refuse(f"is of type {type(chunk.values[0]).__name__}")
         self.extend(chunk.values[:-1])
 
     def extend(self, values: list[object]) -> None:
-        self.needs_moving |= not all(isinstance(it, _IMMUTABLE) for it in values)
+        self.needs_moving |= not all(isinstance(value, _IMMUTABLE) for value in values)
         self._values += values
 
-    def finish(self, counts: Counts, allocate: Allocate) -> None:
-        self._ones = counts.ones
+    def finish(self, recipes: Recipes, allocate: Allocate) -> None:
+        self._ones, self._slices = recipes.ones, recipes.slices(recipes.ones)
 
-    def take(self, choice: Choice) -> tuple[list[object], Tensor, None]:
-        values = [self._values[it] for it in choice.graphs.tolist()]
-        slices = torch.from_numpy(choice.sums[self._ones].copy())
-        return [*map(_unshared, values)] if self.needs_moving else values, slices, None
+    def take(
+        self, graphs: Sequence[int], gathered: list[Tensor]
+    ) -> tuple[list[object], Tensor, None]:
+        values = [self._values[graph] for graph in graphs]
+        copies = [*map(_unshared, values)] if self.needs_moving else values
+        return copies, gathered[self._slices], None
 
-    def by_size(self, function: Callable[[int], Tensor]) -> Tensor:
+    def by_size(self, function: Callable[[int], int]) -> int:
         return function(self._ones)
 
 
@@ -109,7 +113,7 @@ def _unshared(value: object) -> object:
     if type(value) is list or type(value) is tuple:
         return type(value)(map(_unshared, value))
     if type(value) is dict:
-        return {key: _unshared(it) for key, it in value.items()}
+        return {key: _unshared(entry) for key, entry in value.items()}
     if isinstance(value, Tensor | BaseData):
         return value.clone()
     return copy.copy(value) if isinstance(value, np.ndarray | set | bytearray) else value

@@ -1,7 +1,7 @@
 """A data set that PyG has collated once, from which any batch can be gathered."""
 
 import math
-import operator
+from array import array
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -12,25 +12,25 @@ from torch_geometric.data.data import BaseData
 from tqdm import tqdm
 
 from fused_ops._library import check_gpu
-from fused_ops._torch import dispatcher
 from fused_ops.pyg.loader import internals
 from fused_ops.pyg.loader.collation import collate
 from fused_ops.pyg.loader.columns import Column, Unpackable
-from fused_ops.pyg.loader.counts import Counts, Integers
 from fused_ops.pyg.loader.datasets import has_transform, without_caching
+from fused_ops.pyg.loader.gatherer import Gatherer, Recipes
 from fused_ops.pyg.loader.internals import attributes_in, key_of
-from fused_ops.pyg.loader.stores import Owners, PackedStore
+from fused_ops.pyg.loader.stores import PackedStore
 from fused_ops.pyg.loader.tensors import Tensors
 
 _CHUNK = 256  # graphs that PyG collates at a time
 _QUIET_SECONDS = 1.5  # before the progress bar shows
 _MOST_TRANSFORMED = 1 << 30  # bytes: a transform may be there because its results are too large
+_WORTH_PINNING = 1 << 16  # bytes
 _DEVICE_SHARE = 0.5  # of the GPU's free memory; the rest is left for training
 
 
-def read_indices(indices: Iterable[int]) -> Integers:
-    graphs = np.fromiter(map(operator.index, indices), np.int64)
-    if not len(graphs):
+def read_indices(indices: Iterable[int]) -> "array[int]":
+    graphs = array("q", indices)
+    if not graphs:
         raise ValueError("batch_sampler gave an empty batch")
     return graphs
 
@@ -85,8 +85,7 @@ class Pack:
 
         spills = has_kernels and self._bytes > _DEVICE_SHARE * _free_bytes(self.target)
         self.home = host if spills else self._gathers_on
-        self._counts = Counts(self._length)
-        owners = Owners(self._counts, self._gathers_on)
+        recipes = Recipes(self._length)
 
         def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
             if self._gathers_on == host:
@@ -94,21 +93,23 @@ class Pack:
             return torch.empty(shape, dtype=dtype, device=self.home, pin_memory=spills)
 
         for store in self._stores:
-            store.finish(self._counts, allocate, owners)
+            store.finish(recipes, allocate)
+        self._gather = Gatherer(recipes, self._gathers_on)
         if self._gathers_on != host:  # batches may be made on other streams
             torch.cuda.current_stream(self.target).synchronize()
 
     def __len__(self) -> int:
         return self._length
 
-    def batch(self, graphs: Integers) -> Batch:
-        choice = self._counts.choose(graphs, self._gathers_on)
+    def batch(self, graphs: "array[int]") -> Batch:
+        # A script that uses a GPU is about to move the batch there.
+        pinned_from = _WORTH_PINNING if torch.cuda.is_initialized() else None
+        gathered = self._gather(graphs, pinned_from)
         batch = self._new_batch()
         slices: dict[Hashable, object] = {}
         incs: dict[Hashable, object] = {}
-        with dispatcher.without_autograd():  # nothing that is packed requires a gradient
-            for store, packed in zip(batch.stores, self._stores, strict=True):
-                packed.fill(store, slices, incs, choice)
+        for store, packed in zip(batch.stores, self._stores, strict=True):
+            packed.fill(store, slices, incs, graphs, gathered)
         internals.set_parts(batch, len(graphs), slices, incs)
         if self._moves:
             return batch.to(self.target, non_blocking=self.target.type == "cuda")

@@ -68,7 +68,7 @@ class Packer:
             self._payoff.served += len(graphs)
             if pack is not None:
                 return pack.batch(graphs)
-            items = [dataset[place] for place in graphs.tolist()]
+            items = [dataset[place] for place in graphs]
             return move(collate(items, follow, exclude), device)
 
         return map(batch, drawn)

@@ -1,6 +1,5 @@
 """The attributes of one of PyG's stores: all of a `Data`, or one type of node or edge."""
 
-import functools
 from collections.abc import Sequence
 from typing import cast
 
@@ -10,33 +9,11 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
-from fused_ops.ops.gather_segments import GatherSegments
+from fused_ops import _torch
 from fused_ops.pyg.loader import internals
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column, Unpackable
 from fused_ops.pyg.loader.containers import Objects, column_for
-from fused_ops.pyg.loader.counts import Choice, Counts
-
-
-class Owners:
-    """Makes `batch` and `ptr`, which say what belongs to which graph, for a column of sizes."""
-
-    def __init__(self, counts: Counts, device: torch.device) -> None:
-        self._counts, self._device = counts, device
-        self._zeros: dict[int, Tensor] = {}
-
-    def prepare(self, column: int) -> Tensor:
-        """Each graph's part of `batch` is a run of these zeros, plus its place in the batch."""
-        largest = self._counts.largest(column)
-        self._zeros[column] = torch.zeros(largest, dtype=torch.int64, device=self._device)
-        return self._zeros[column]
-
-    def batch(self, choice: Choice, column: int) -> Tensor:
-        starts, places = choice.starts[self._counts.zeros], choice.offsets[self._counts.ones]
-        offsets, size = choice.offsets[column], choice.sums.item(column, -1)
-        return GatherSegments(self._zeros[column], 0, starts, offsets, places, size).run()
-
-    def ptr(self, choice: Choice, column: int) -> Tensor:
-        return choice.offsets[column].clone()
+from fused_ops.pyg.loader.gatherer import Recipes
 
 
 class PackedStore:
@@ -47,7 +24,6 @@ class PackedStore:
         self._attributes = [key for key in first if key not in exclude and key != "ptr"]
         self._columns: dict[str, Column] = {}
         self._nodes: list[Tensor] = []
-        self._node_column: int | None = None
 
     def add(self, graphs: list[BaseData], collated: Batch, place: int) -> None:
         """Takes in store number `place` of a chunk."""
@@ -88,36 +64,50 @@ class PackedStore:
     def leaves(self) -> list[Column]:
         return [leaf for column in self._columns.values() for leaf in column.leaves()]
 
-    def finish(self, counts: Counts, allocate: Allocate, owners: Owners) -> None:
-        self._owners = owners
+    def finish(self, recipes: Recipes, allocate: Allocate) -> None:
+        # For each followed attribute, and for the nodes: the places of `batch` and `ptr`.
+        self._followed: dict[str, tuple[object, object]] = {}
+        self._owners: tuple[int, int] | None = None
         for key, column in self._columns.items():
-            column.finish(counts, allocate)
+            column.finish(recipes, allocate)
             if key in self._follow:
-                column.by_size(owners.prepare)
+                self._followed[key] = (
+                    column.by_size(recipes.owners),
+                    column.by_size(recipes.pointers),
+                )
         if self._nodes:
-            self._node_column = counts.add(torch.cat(self._nodes).numpy())
-            self._nodes = []
-            owners.prepare(self._node_column)
+            nodes, self._nodes = recipes.column_of(torch.cat(self._nodes).numpy()), []
+            self._owners = recipes.owners(nodes), recipes.pointers(nodes)
 
     def fill(
         self,
         store: BaseStorage,
         slices: dict,
         incs: dict,
-        choice: Choice,
+        graphs: Sequence[int],
+        gathered: list[Tensor],
     ) -> None:
         """Fills a store of an empty batch, and its part of the batch's slices and increments."""
         if self._key is not None and self._columns.keys() - {"num_nodes"}:
             slices, incs = slices.setdefault(self._key, {}), incs.setdefault(self._key, {})
-        values, owners = internals.attributes_in(store), self._owners
+        values = internals.attributes_in(store)
         for key, column in self._columns.items():
             if key == "num_nodes":
-                internals.set_node_counts(store, cast("list[int]", column.take(choice)[0]))
+                internals.set_node_counts(
+                    store, cast("list[int]", column.take(graphs, gathered)[0])
+                )
                 continue
-            values[key], slices[key], incs[key] = column.take(choice)
-            if key in self._follow:
-                values[f"{key}_batch"] = column.by_size(functools.partial(owners.batch, choice))
-                values[f"{key}_ptr"] = column.by_size(functools.partial(owners.ptr, choice))
-        if self._node_column is not None:
-            values["batch"] = owners.batch(choice, self._node_column)
-            values["ptr"] = owners.ptr(choice, self._node_column)
+            values[key], slices[key], incs[key] = column.take(graphs, gathered)
+            if key in self._followed:
+                values[f"{key}_batch"], values[f"{key}_ptr"] = (
+                    _look_up(places, gathered) for places in self._followed[key]
+                )
+        if self._owners is not None:
+            values["batch"], values["ptr"] = gathered[self._owners[0]], gathered[self._owners[1]]
+
+
+def _look_up(places: object, gathered: list[Tensor]) -> object:
+    """The tensors at `places`, which may be nested in dicts and lists."""
+    if isinstance(places, int):
+        return gathered[places]
+    return _torch.pytree.tree_map(gathered.__getitem__, places)

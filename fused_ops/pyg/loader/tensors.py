@@ -1,14 +1,14 @@
 """The column of an attribute that PyG concatenates: tensors, or numbers."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fused_ops.ops.gather_segments import INTEGERS, GatherSegments
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column
-from fused_ops.pyg.loader.counts import Choice, Counts
+from fused_ops.pyg.loader.gatherer import Recipes
 from fused_ops.pyg.loader.internals import is_dense
 
 _TRAITS = "dtype", "ndim", "device", "layout", "requires_grad"
@@ -69,40 +69,33 @@ class Tensors(Column[Tensor]):
         spread = incs.reshape(len(incs), *ones, *self._step_shape).expand(-1, *self._slice_shape)
         return spread.flatten(1)
 
-    def finish(self, counts: Counts, allocate: Allocate) -> None:
+    def finish(self, recipes: Recipes, allocate: Allocate) -> None:
         sizes, steps = torch.cat(self._sizes), torch.cat(self._steps)
         self._sizes, self._steps = [], []
-        self._size_column = counts.add(sizes.numpy())
-        self._step_columns = [counts.add(it) for it in steps.reshape(len(steps), -1).numpy().T]
-        self._adds = bool(steps.any())
-        self._spread_columns: list[int] = []  # for each element of a slice, if steps are tensors
-        if self._step_shape:
-            columns = torch.tensor([self._step_columns], device="cpu")
-            self._spread_columns = self._spread(columns)[0].tolist()
+        self._size_column = recipes.column_of(sizes.numpy())
+        step_columns = [*map(recipes.column_of, steps.reshape(len(steps), -1).numpy().T)]
+        added = step_columns if steps.any() else []
+        if added and self._step_shape:  # a column for each element of a slice
+            added = self._spread(torch.tensor([added], device="cpu"))[0].tolist()
 
         shape = [*self._slice_shape]
         shape[self._dim] = end = int(sizes.sum())
-        self._values = allocate(shape, self.parts[0].dtype)
+        values = allocate(shape, self.parts[0].dtype)
         while self.parts:  # each is freed as it goes, so that there are never two copies
             part = self.parts.pop()
             end -= part.size(self._dim)
-            self._values.narrow(self._dim, end, part.size(self._dim)).copy_(part)
+            values.narrow(self._dim, end, part.size(self._dim)).copy_(part)
+        self._values = recipes.values(values, self._size_column, self._dim, added)
+        self._slices = recipes.slices(self._size_column)
+        self._incs = recipes.increments(step_columns)
 
-    def take(self, choice: Choice) -> tuple[Tensor, Tensor, Tensor]:
-        column, slices = self._size_column, choice.sums[self._size_column].copy()
+    def take(self, graphs: Sequence[int], gathered: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        incs = gathered[self._incs]
         if self._step_shape:
-            incs = choice.sums[self._step_columns, :-1].T.copy().reshape(-1, *self._step_shape)
-            added = [choice.offsets[it] for it in self._spread_columns]
-            increments = torch.stack(added, 1) if self._adds and added else None
-        else:
-            incs = choice.sums[self._step_columns[0], :-1].copy()
-            increments = choice.offsets[self._step_columns[0]] if self._adds else None
-        starts, offsets = choice.starts[column], choice.offsets[column]
-        size = slices.item(-1)
-        value = GatherSegments(self._values, self._dim, starts, offsets, increments, size).run()
-        return value, torch.from_numpy(slices), torch.from_numpy(incs)
+            incs = incs.view(len(graphs), *self._step_shape)
+        return gathered[self._values], gathered[self._slices], incs
 
-    def by_size(self, function: Callable[[int], Tensor]) -> Tensor:
+    def by_size(self, function: Callable[[int], int]) -> int:
         return function(self._size_column)
 
 
