@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-import workloads
+from graph_files import read_set
 from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.data import Batch, Data
@@ -70,26 +70,24 @@ def synthetic_molecules(count: int = 4110, elements: int = 37) -> list[Data]:
 
 
 def load_graphs(source: str) -> tuple[list[Data], bool]:
-    """The graphs of an .npz file or a TUDataset, and whether their nodes have labels.
+    """The graphs of an .npz file or a TUDataset, and whether their nodes have features or labels.
 
-    Features are one-hot labels, or else one-hot degrees, or a constant where those would be huge.
+    Labels are one-hot, after any features. With neither, the features are one-hot degrees, or a
+    constant where those would be huge.
     """
     if source.endswith(".npz"):
-        arrays = workloads.read_arrays(Path(source), "batch", "y")
-        edge_index, batch, y = arrays["edge_index"], arrays["batch"].long(), arrays["y"]
-        labels = arrays.get("node_label")
+        edge_index, batch, y, features, labels = read_set(Path(source))
     else:
         whole = Batch.from_data_list(list(TUDataset("data", source)))
-        edge_index, batch, y = whole.edge_index, whole.batch, whole.y
+        edge_index, batch, y, features = whole.edge_index, whole.batch, whole.y, None
         labels = None if whole.x is None else whole.x.argmax(1)
-    kinds, codes = (degree(edge_index[1], len(batch)) if labels is None else labels).unique(
-        return_inverse=True
-    )
-    x = (
-        functional.one_hot(codes).float()
-        if labels is not None or len(kinds) < 200
-        else torch.ones(len(batch), 1)
-    )
+    given = [] if features is None else [features]
+    given += [] if labels is None else [_one_hot(labels)]
+    if given:
+        x = torch.cat(given, 1)
+    else:
+        degrees = degree(edge_index[1], len(batch))
+        x = _one_hot(degrees) if len(degrees.unique()) < 200 else torch.ones(len(batch), 1)
 
     owners, sizes = batch[edge_index[0]], batch.bincount()
     local = (edge_index - (sizes.cumsum(0) - sizes)[owners])[:, owners.argsort(stable=True)]
@@ -98,4 +96,8 @@ def load_graphs(source: str) -> tuple[list[Data], bool]:
         local.split(owners.bincount(minlength=len(sizes)).tolist(), 1),
         y.unique(return_inverse=True)[1].split(1),
     )
-    return [Data(x, edges, y=y) for x, edges, y in zip(*parts, strict=True)], labels is not None
+    return [Data(x, edges, y=y) for x, edges, y in zip(*parts, strict=True)], bool(given)
+
+
+def _one_hot(values: Tensor) -> Tensor:
+    return functional.one_hot(values.unique(return_inverse=True)[1]).float()

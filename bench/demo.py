@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import workloads
 from classifier import load_graphs, synthetic_molecules
+from graph_files import read_graph
 from harness import DTYPES, hardware, measure
 from model import TOLERANCE, captured, contenders, exact_step
 from tables import Result, figure
@@ -31,14 +32,8 @@ _NAMES = {
 def load(path: Path | None) -> workloads.Workload:
     if path is None:
         return workloads.load("torchbench", "cpu")
-    arrays = workloads.read_arrays(path)
-    try:
-        graph = fused_ops.Graph(arrays["edge_index"], int(arrays["num_nodes"]))
-        x = arrays["x"].float() if "x" in arrays else torch.randn(graph.size[0], 64)
-        fused_ops.gin_aggregate(x, graph)
-    except (ValueError, IndexError) as error:
-        raise SystemExit(f"{path}: {error}") from error
-    return workloads.Workload(x, graph.edge_index)
+    edge_index, nodes, x, _ = read_graph(path)
+    return workloads.Workload(torch.randn(nodes, 64) if x is None else x, edge_index)
 
 
 def jobs(device: str, graph: workloads.Workload) -> Iterator[tuple[str, dict[str, Result]]]:
@@ -71,7 +66,7 @@ def train(dataset: Path | None, device: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graph", nargs="?", type=Path, help="an .npz with edge_index and num_nodes")
+    parser.add_argument("graph", nargs="?", type=Path, help="an .npz file with edge_index")
     parser.add_argument("--dataset", type=Path, help="an .npz that also has batch and y")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each, but train on one")
     args = parser.parse_args()

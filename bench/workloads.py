@@ -1,11 +1,10 @@
 """The graphs and models that the benchmarks share."""
 
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from graph_files import read_graph, read_set
 from torch import Tensor
 
 # Nodes, edges and features.
@@ -29,19 +28,6 @@ def names(device: str, graphs: Path | None) -> list[str]:
     return [name for name in SYNTHETIC if device == "cuda" or name != "large"] + real
 
 
-def read_arrays(path: Path, *required: str) -> dict[str, Tensor]:
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            arrays = {name: torch.as_tensor(file[name]) for name in file}
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise SystemExit(f"cannot read {path} as an .npz file of numbers: {error}") from error
-    if missing := [name for name in ("edge_index", "num_nodes", *required) if name not in arrays]:
-        raise SystemExit(f"{path} has no array named {', '.join(missing)}")
-    if arrays["edge_index"].dtype == torch.int32:
-        arrays["edge_index"] = arrays["edge_index"].long()
-    return arrays
-
-
 def uniform(nodes: int, edges: int, width: int, device: str) -> Workload:
     return Workload(
         torch.randn(nodes, width, device=device), torch.randint(nodes, (2, edges), device=device)
@@ -52,12 +38,11 @@ def load(name: str, device: str, graphs: Path | None = None) -> Workload:
     """With real graphs at hand, "molecules" is a batch of 128 of NCI1's."""
     torch.manual_seed(0)
     if graphs and name in REAL:
-        arrays = read_arrays(graphs / f"{name}.npz")
-        nodes, edge_index, width = int(arrays["num_nodes"]), arrays["edge_index"], 128
+        (edge_index, nodes, *_), width = read_graph(graphs / f"{name}.npz"), 128
     elif graphs and name == "molecules" and (graphs / "NCI1.npz").exists():
-        arrays = read_arrays(graphs / "NCI1.npz", "batch")
-        nodes, width = int((arrays["batch"] < 128).sum()), SYNTHETIC[name][2]
-        edge_index = arrays["edge_index"][:, arrays["edge_index"][0] < nodes].contiguous()
+        edge_index, batch, *_ = read_set(graphs / "NCI1.npz")
+        nodes, width = int((batch < 128).sum()), SYNTHETIC[name][2]
+        edge_index = edge_index[:, edge_index[0] < nodes].contiguous()
     elif name == "skewed":
         nodes, edges, width = SYNTHETIC[name]
         edge_index = torch.randperm(nodes)[(nodes * torch.rand(2, edges).double() ** 2.5).long()]

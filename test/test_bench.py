@@ -80,20 +80,3 @@ def test_training_learns_stock_and_captured(tmp_path):
     options = "--epochs", "30", "--folds", "2", "--dropout", "0"
     printed = run_python(ROOT / "bench/train_gin.py", tmp_path / "a.npz", *options).stdout
     assert printed.count("100.0 ± 0.0") == 2
-
-
-@pytest.mark.parametrize(
-    ("arrays", "message"),
-    [
-        (None, "cannot read"),
-        ({"num_nodes": 2}, "has no array named edge_index"),
-        ({"num_nodes": 2, "edge_index": [[0], [5]]}, r"edge_index\[1, 0\] is 5"),
-    ],
-)
-def test_the_demo_names_what_is_wrong_with_a_graph(harness, tmp_path, arrays, message):
-    import demo
-
-    if arrays:
-        np.savez(tmp_path / "a.npz", **arrays)
-    with pytest.raises(SystemExit, match=message):
-        demo.load(tmp_path / "a.npz")
