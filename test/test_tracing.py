@@ -35,6 +35,7 @@ fused_ops::cpu_capability() -> str
 fused_ops::digest_watched(int watch) -> int
 fused_ops::end_watch(int watch) -> ()
 fused_ops::follow_edges(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, SymInt num_src, SymInt num_dst, bool with_ids) -> ()
+fused_ops::gather_batch(Tensor like, Tensor[] sources, Tensor totals, Tensor recipes, Tensor graphs, int? pinned_from) -> Tensor[]
 fused_ops::gather_segments(Tensor source, int dim, Tensor starts, Tensor offsets, Tensor? increments, SymInt size) -> Tensor
 fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarType? out_dtype=None) -> Tensor

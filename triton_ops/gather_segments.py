@@ -1,4 +1,4 @@
-"""Copies whole segments of a tensor end to end, adding increments: how a batch is made."""
+"""Copies whole segments of a tensor end to end, adding increments."""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
 """`gather_segments`: runs of positions along one dimension, end to end, with increments added.
 
 Segment `i` fills the result from `offsets[i]` to the next offset, or to `size`, with the source
-from `starts[i]` on. It makes each attribute of the loader's batches.
+from `starts[i]` on. The loader packs each attribute with it.
 """
 
 import torch
