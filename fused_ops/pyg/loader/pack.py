@@ -24,7 +24,9 @@ from fused_ops.pyg.loader.tensors import Tensors
 _CHUNK = 256  # graphs that PyG collates at a time
 _QUIET_SECONDS = 1.5  # before the progress bar shows
 _MOST_TRANSFORMED = 1 << 30  # bytes: a transform may be there because its results are too large
-_WORTH_PINNING = 1 << 16  # bytes
+# A tensor of this many bytes reaches a GPU sooner from pinned memory. A script that keeps all its
+# batches would lock as much memory as the data has, so that is only for data up to a limit.
+_WORTH_PINNING, _MOST_PINNED = 1 << 16, 1 << 30
 _DEVICE_SHARE = 0.5  # of the GPU's free memory; the rest is left for training
 
 
@@ -103,8 +105,8 @@ class Pack:
 
     def batch(self, graphs: "array[int]") -> Batch:
         # A script that uses a GPU is about to move the batch there.
-        pinned_from = _WORTH_PINNING if torch.cuda.is_initialized() else None
-        gathered = self._gather(graphs, pinned_from)
+        pins = self._bytes <= _MOST_PINNED and torch.cuda.is_initialized()
+        gathered = self._gather(graphs, _WORTH_PINNING if pins else None)
         batch = self._new_batch()
         slices: dict[Hashable, object] = {}
         incs: dict[Hashable, object] = {}

@@ -4,6 +4,7 @@ Containers must still hold the very same objects, and tensors must still have th
 version counter is trusted, since NumPy and `.data` go round it.
 """
 
+import gc
 import operator
 import weakref
 from collections import defaultdict
@@ -32,10 +33,10 @@ class Watch:
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
-        self._containers: list[Collection[object]] = []
+        self._dicts: list[dict] = []
+        self._others: list[Collection[object]] = []  # sequences, and views of other mappings
         tensors = self._walk(contents.objects)
-        self._lengths = [*map(len, self._containers)]
-        self._entries = [*chain.from_iterable(self._containers)]
+        self._outline, self._entries = self._read_outline(), self._read_entries()
 
         self._floats = [each for each in tensors if each.is_floating_point() or each.is_complex()]
         self._on_host = _Digest([tensor for tensor in tensors if tensor.is_cpu])
@@ -46,10 +47,9 @@ class Watch:
         before = self._contents
         return (
             contents.settings == before.settings
-            and len(contents.objects) == len(before.objects)
-            and all(map(operator.is_, contents.objects, before.objects))
-            and [*map(len, self._containers)] == self._lengths
-            and all(map(operator.is_, chain.from_iterable(self._containers), self._entries))
+            and _are_identical(contents.objects, before.objects)
+            and self._read_outline() == self._outline
+            and _are_identical(self._read_entries(), self._entries)
             and self._read_tensors() == self._tensors
         )
 
@@ -70,14 +70,26 @@ class Watch:
                     values += map(attributes_of, group)
                 elif issubclass(kind, BaseData | BaseStorage | BaseTransform):
                     values += map(vars, group)
+                elif kind is dict:
+                    self._dicts += group
+                    values += chain.from_iterable(map(dict.values, group))
                 elif issubclass(kind, Mapping):
                     views = [mapping.values() for mapping in group]
-                    self._containers += group + views
+                    self._others += group + views
                     values += chain.from_iterable(views)
                 elif issubclass(kind, tuple | MutableSequence):
-                    self._containers += group
+                    self._others += group
                     values += chain.from_iterable(group)
         return tensors
+
+    def _read_outline(self) -> tuple[list[int], list[object]]:
+        return [*map(len, chain(self._dicts, self._others))], [*chain.from_iterable(self._dicts)]
+
+    def _read_entries(self) -> list[object]:
+        """The garbage collector lists the values of many dicts in half the time of any loop."""
+        entries = gc.get_referents(*self._dicts)
+        entries += chain.from_iterable(self._others)
+        return entries
 
     def _read_tensors(self) -> list[object]:
         state: list[object] = [self._on_host(), _torch.any_requires_grad(self._floats)]
@@ -86,6 +98,10 @@ class Watch:
             state.append((tensor.device, tensor.dtype, tensor.shape))
             groups[tensor.device, tensor.dtype].append(tensor.detach().flatten())
         return state + [_Digest([torch.cat(group).cpu()])() for group in groups.values()]
+
+
+def _are_identical(now: list[object], before: list[object]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 class _Digest:
