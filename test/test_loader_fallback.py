@@ -161,6 +161,24 @@ def test_it_says_once_that_it_cannot_pack_and_the_remedy_works():
     assert_same([*loader, *loader], [*packed(list(dataset), batch_size=2)] * 2)
 
 
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_a_random_transform_gets_a_copy_of_each_graph_and_pygs_random_numbers(
+    is_typed, monkeypatch
+):
+    def marked(graph):
+        assert "mark" not in graph
+        graph.mark = torch.rand(1)
+        return graph
+
+    graphs = [HeteroData(a={"x": graph.x}) if is_typed else graph for graph in molecules(9)]
+    dataset = Subset(InMemory(graphs, marked).shuffle()[1:], torch.tensor([5, 0, 3, 2, 7]))
+    loader = unpacked(dataset, batch_size=2, shuffle=True)
+    for _ in range(2):  # before and after the data set has cached its graphs
+        assert_same_epoch(loader)
+    monkeypatch.delattr(Dataset, "__getitem__")
+    assert len(list(loader)) == 3
+
+
 def ring(nodes, dimensions):
     around = torch.arange(nodes)
     edges = torch.stack([around, around.roll(1)]).repeat(1, 2)

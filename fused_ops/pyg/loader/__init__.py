@@ -4,7 +4,7 @@ This module imports neither PyG nor NumPy; its siblings do, when the first loade
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import TYPE_CHECKING
 
@@ -100,7 +100,18 @@ class DataLoader(data.DataLoader):
         return uses_pack
 
     def _collated(self) -> "Iterator[Batch]":
-        """An epoch of torch's own loader, with its workers."""
-        with self._collater.for_its_owner():
-            items = super().__iter__()
+        """An epoch that is collated batch by batch, as by torch's own loader."""
+        from fused_ops.pyg.loader.datasets import quick_reader
+
+        needs_torch = self.num_workers or self.pin_memory or self.batch_sampler is None
+        items: Iterator[object]
+        if read := None if needs_torch else quick_reader(self.dataset):
+
+            def collated(indices: Iterable[int]) -> object:
+                return self.collate_fn([*map(read, indices)])
+
+            items = map(collated, draw_indices(self, resumed=False))
+        else:
+            with self._collater.for_its_owner():
+                items = super().__iter__()
         return Epoch(map(self._collater.next_of, repeat(items), repeat(self.device)), self)

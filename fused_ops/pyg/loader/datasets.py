@@ -1,6 +1,6 @@
 """Which data sets are known to give the same graph at every access, and what they are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.data.separate import separate
 from torch_geometric.data.storage import recursive_apply
 
-from fused_ops.pyg.loader.internals import cache_of, whole_of
+from fused_ops.pyg.loader.internals import cache_of, shallow_copy, whole_of
 
 # These depend only on the graph and on their own attributes, and write to neither.
 PURE_TRANSFORMS = frozenset(
@@ -41,13 +41,20 @@ def obstacle(dataset: object) -> str | None:
 
     known = list, tuple, InMemoryDataset, Subset, ConcatDataset
     base = next((kind for kind in known if isinstance(dataset, kind)), None)
-    for method in ("__getitem__", "__getitems__", "get"):
-        own = getattr(type(dataset), method, None) is not getattr(base, method, None)
-        if own or method in getattr(dataset, "__dict__", ()):
-            return f"{name} has its own {method}, which may give another graph at every access"
+    if method := _own_access(dataset, base):
+        return f"{name} has its own {method}, which may give another graph at every access"
     if not base:
         return f"{name} cannot be indexed"
     return next(filter(None, map(obstacle, _parts(dataset))), None)
+
+
+def _own_access(dataset: object, base: type | None) -> str | None:
+    """A method by which it gives graphs in another way than `base` does."""
+    for method in ("__getitem__", "__getitems__", "get"):
+        own = getattr(type(dataset), method, None) is not getattr(base, method, None)
+        if own or method in getattr(dataset, "__dict__", ()):
+            return method
+    return None
 
 
 def _is_pure(transform: object) -> bool:
@@ -105,6 +112,28 @@ def _pick(items: Sequence, places: Sequence[int] | None) -> list:
     """A new list, of the items at `places` or of all."""
     items = items.tolist() if isinstance(items, torch.Tensor | np.ndarray) else items
     return [*items] if places is None else [items[place] for place in places]
+
+
+def quick_reader(dataset: Dataset) -> Callable[[int], object] | None:
+    """Returns `dataset[index]` as a function for one epoch, where we can do that faster.
+
+    An InMemoryDataset spends longer on finding a graph than many a transform spends on it.
+    """
+    if isinstance(dataset, Subset) and not _own_access(dataset, Subset):
+        inner, chosen = quick_reader(dataset.dataset), dataset.indices
+        return inner and (lambda index: inner(chosen[index]))
+    if not isinstance(dataset, InMemoryDataset) or _own_access(dataset, InMemoryDataset):
+        return None
+    places = dataset.indices()
+
+    def read(index: int) -> object:
+        cache = cache_of(dataset)
+        if not cache or (cached := cache[places[index]]) is None:
+            return dataset[index]
+        graph = shallow_copy(cached)
+        return graph if dataset.transform is None else dataset.transform(graph)
+
+    return read
 
 
 def without_caching(dataset: Dataset) -> Dataset:

@@ -46,7 +46,7 @@ def batch_maker(graph: BaseData) -> Callable[[], Batch]:
     """
     kind = graph.__class__
     if kind.__init__ is Data.__init__ and kind.stores_as is Data.stores_as:
-        return functools.partial(_copy_blank, _blank(kind))
+        return functools.partial(shallow_copy, _blank(kind))
     construct = _constructor(kind)
 
     def make(like: BaseData) -> Batch:
@@ -74,11 +74,16 @@ def _constructor(kind: type) -> Callable[[], Batch]:
     return functools.partial(call, **dict.fromkeys(required))
 
 
-def _copy_blank(blank: Batch) -> Batch:
-    batch, store = object.__new__(type(blank)), object.__new__(type(blank._store))
-    vars(batch).update(vars(blank), _store=store)
-    vars(store).update(_mapping={}, _parent=weakref.ref(batch))
-    return batch
+def shallow_copy(graph: BaseData) -> BaseData:
+    """Returns `copy.copy(graph)`, for a `Data` in a third of the time."""
+    if type(graph).__copy__ is not Data.__copy__:
+        return copy.copy(graph)
+    twin, store = object.__new__(type(graph)), object.__new__(type(graph._store))
+    vars(twin).update(vars(graph), _store=store)
+    own = vars(store)
+    own.update(vars(graph._store), _mapping=attributes_of(graph).copy(), _parent=weakref.ref(twin))
+    own.pop("_cached_attr", None)
+    return twin
 
 
 def set_parts(batch: Batch, graphs: int, slices: ByKey, incs: ByKey) -> None:
