@@ -5,6 +5,7 @@ Importing the package registers the operators under `torch.ops.fused_ops`.
 
 from fused_ops._library import cpu_capability, library_path, save_kernels  # isort: skip (it checks torch's version first)
 from fused_ops import reference
+from fused_ops.explaining import explain
 from fused_ops.graph import Graph
 from fused_ops.ops import (
     batch_norm,
@@ -17,7 +18,8 @@ from fused_ops.ops import (
 )
 from fused_ops.pyg import patch
 from fused_ops.pyg.loader import DataLoader
-from fused_ops.replay import capture, explain, unpatch
+from fused_ops.replay import capture
+from fused_ops.unpatching import unpatch
 
 __all__ = [
     "DataLoader",

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import inspect
-import threading
 import warnings
 from unittest import mock
 
@@ -16,27 +14,20 @@ from torch_geometric.nn import GINConv, MessagePassing, global_add_pool, global_
 
 import fused_ops
 from fused_ops.replay.record import cuda_graphs
-from fused_ops.replay.record.recording import Bundle
 
 WIDTH, ATOMS, BONDS = 8, (7, 3, 4), (3, 2)
 
 
-class ArenaOnTheCpu:
+class ArenaOnTheCpu(cuda_graphs.Arena):
     """Stands in for CUDA graphs: a replay does the work again, into the same buffers."""
 
-    def __init__(self, device):
-        self.device, self.lock = device, threading.RLock()
-        self.ticket, self.has_warned = None, False
+    def enter(self):
+        pass
 
-    @contextlib.contextmanager
-    def taken(self):
-        self.ticket = None
-        yield
-
-    def record(self, work):
+    def record(self, work, written):
         def buffers(made):
             parts = pytree.tree_leaves(made)
-            return [t for it in parts for t in (it.flats if isinstance(it, Bundle) else [it])]
+            return [t for part in parts for t in getattr(part, "flats", [part])]
 
         def replay():
             keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
@@ -44,48 +35,59 @@ class ArenaOnTheCpu:
             none = torch._C._dispatch_tls_local_exclude_set()
             none = none.remove(torch._C.DispatchKey.AutogradFunctionality)
             none = none.remove(torch._C.DispatchKey.ADInplaceOrView)
-            with torch.inference_mode(False), torch._C._ForceDispatchKeyGuard(keys, none):
+            with (
+                torch.inference_mode(False),
+                torch._C._ForceDispatchKeyGuard(keys, none),
+                torch.autograd._unsafe_preserve_version_counter(versioned),
+            ):
                 for old, new in zip(buffers(made), buffers(work()), strict=True):
                     old.data.copy_(new)
 
-        with _leaving_no_trace():
-            made = work()
+        # A real recording runs no kernel, and a real replay changes no version.
+        versioned = tuple(tensor for tensor in written if not tensor.is_inference())
+        before = [tensor.detach().clone() for tensor in written]
+        try:
+            with torch.random.fork_rng([]):
+                made = work()
+        finally:
+            for tensor, old in zip(written, before, strict=True):
+                if 0 not in tensor.stride():  # or else it is expanded, and cannot be written
+                    tensor.data.copy_(old)
         return cuda_graphs.Recorded(replay, made)
 
 
-@contextlib.contextmanager
-def _leaving_no_trace():
-    """As a real recording does, which runs no kernel."""
-    frames = {it.function: it.frame.f_locals for it in inspect.stack(0)}
-    call, recording = frames["_replay"], frames["_record"]["self"]
-    variant = call["variant"]
-    if not hasattr(recording, "_graph"):  # these kernels do run, so they need a real batch
-        inputs = [call["arguments"].tensors[it.index].detach() for it in variant.program.inputs]
-        recording._stage(inputs, call["counts"])
-    before = [it.detach().clone() for it in variant.held]
-    with torch.random.fork_rng([]):
-        yield
-    for now, old in zip(variant.held, before, strict=True):
-        now.data.copy_(old)
+class BackendOnTheCpu(cuda_graphs.Backend):
+    arena = ArenaOnTheCpu
+
+    def device_for(self, tensors):
+        return torch.device("cpu")
+
+    def require_usable(self, device):
+        pass
+
+    def generator(self, device):
+        return torch.default_generator
 
 
-@contextlib.contextmanager
 def replaying_on(device):
-    with contextlib.ExitStack() as stack:
-        if device == "cpu":
-            for name, value in {
-                "Arena": ArenaOnTheCpu,
-                "device_for": lambda _: torch.device("cpu"),
-                "require_usable": lambda _: None,
-                "generator": lambda _: torch.default_generator,
-            }.items():
-                stack.enter_context(mock.patch.object(cuda_graphs, name, value))
-        yield
+    """Returns a context in which `capture` replays on that device."""
+    backend = BackendOnTheCpu() if device == "cpu" else cuda_graphs.backend
+    return mock.patch.object(cuda_graphs, "backend", backend)
 
 
-def calls(captured, path):
+def calls(captured, path, stage="forward"):
+    """Counts the calls that went that way as a whole."""
     replayer = getattr(captured, "replayer", None) or vars(captured)["_fused_ops_replayer"]
-    return replayer.replays if path == "replayed" else sum(replayer.eager_calls.values())
+    return sum(count for key, count in replayer.tally.items() if key[:2] == (stage, path))
+
+
+def replayed_parts(captured):
+    """Returns the stages of each part that were ever replayed or fused, by the part's name."""
+    found = {}
+    for row in fused_ops.explain(captured):
+        if row.path in ("replayed", "fused"):
+            found.setdefault(row.name, []).append(row.stage)
+    return found
 
 
 @contextlib.contextmanager
@@ -211,6 +213,10 @@ def twins(model, device, dtype=torch.float64):
     """A captured model and a stock one."""
     model = model.to(device, dtype)
     return fused_ops.capture(copy.deepcopy(model)), model
+
+
+def copies(tree):
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
 
 
 def state_of(model):

@@ -63,7 +63,8 @@ def test_unpatch_and_pickle(make, device):
     ours, stock = twins(make(), device)
     given = [(it,) if make is Paper else (it.x, it.edge_index) for it in batches(device)]
     for model in (ours, pickle.loads(pickle.dumps(ours))):
-        assert_alike([model(*it) for it in given], [stock(*it) for it in given])
+        for inputs in given:
+            assert_alike(model(*inputs), stock(*inputs))
         assert calls(model, "replayed") == 5
         replayer = weakref.ref(model._fused_ops_replayer)
         assert fused_ops.unpatch(model) is model

@@ -305,7 +305,7 @@ def test_the_backward_pass_reads_no_state_that_stock_does_not(forward, device):
 
 
 def test_the_fused_program(device):
-    (_, variant), *_ = check(Bonded(), device, (30, 41, 35, 90))._fused_ops_replayer.variants
+    variant, *_ = check(Bonded(), device, (30, 41, 35, 90))._fused_ops_replayer.variants
     names = " ".join(call.name.removeprefix("fused_ops::") for call in variant.program.calls)
     assert_expected_inline(
         textwrap.fill(names, 90),

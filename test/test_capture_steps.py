@@ -90,7 +90,7 @@ def test_a_step_with_clipping_and_a_scheduler(model, optimizer, device):
         assert_alike(state_of(ours.model), state_of(stock.model), 1e-6)
     for actual, expected in kept:
         assert_alike(actual, expected, 1e-6)
-    assert calls(step, "replayed") == len(SIZES) - 3
+    assert calls(step, "replayed") == len(SIZES) - 2
     saved = [it.optimizer.state_dict() for it in (ours, stock)]
     assert saved[0]["param_groups"] == saved[1]["param_groups"]
     torch.testing.assert_close(saved[0]["state"], saved[1]["state"], check_device=False)
@@ -105,7 +105,7 @@ def test_a_scheduler_inside_the_step(device):
         assert_alike(result, stock.scheduled_step(batch), 1e-6)
         assert type(result["nodes"]) is int
     assert ours.scheduler.get_last_lr() == stock.scheduler.get_last_lr() != [2 * RATE, RATE]
-    assert calls(step, "replayed") == len(SIZES) - 3
+    assert calls(step, "replayed") == len(SIZES) - 2
 
 
 @pytest.mark.parametrize("whole", [True, False])
@@ -244,7 +244,7 @@ def test_adversarial_steps_and_a_critic_that_is_frozen_meanwhile(device):
     for batch in batches(device):
         captured(ours, batch), step(stock, batch)
     assert_alike(state_of(ours.model), state_of(stock.model), 1e-6)
-    assert calls(captured, "replayed") == 4
+    assert calls(captured, "replayed") == 5
 
 
 def warmed_up(device, model=None):
@@ -255,7 +255,7 @@ def warmed_up(device, model=None):
 
 
 @pytest.mark.parametrize("how", ["two forwards", "retained", "second derivative"])
-def test_a_backward_pass_whose_activations_are_gone(how, device):
+def test_backward_passes_of_every_kind(how, device):
     def train(model):
         loss = model(first).square().sum()
         if how == "two forwards":
@@ -269,10 +269,9 @@ def test_a_backward_pass_whose_activations_are_gone(how, device):
 
     ours, stock = warmed_up(device)
     first, second = batches(device, (33, 44))
-    with pytest.warns(UserWarning, match="runs this backward pass eagerly"):
-        train(ours)
-    train(stock)
+    train(ours), train(stock)
     assert_alike(state_of(ours), state_of(stock), 1e-6)
+    assert calls(ours, "eager", "backward") == (0 if how == "two forwards" else 1)
 
 
 def test_a_repeated_forward_pass_draws_the_same_masks(device):
@@ -280,10 +279,10 @@ def test_a_repeated_forward_pass_draws_the_same_masks(device):
         lambda self, b: functional.dropout(b.x * self.w, 0.5), w=nn.Parameter(torch.ones(WIDTH))
     )
     ours, _ = twins(model, device)
-    *_, first, _ = (ours(it) for it in batches(device)[:4])
-    with pytest.warns(UserWarning, match="runs this backward pass eagerly"):
-        first.sum().backward()
-    assert_alike(ours.w.grad, first.sum(0))
+    *_, out = (ours(batch) for batch in batches(device)[:4])
+    out.sum().backward(retain_graph=True), out.sum().backward()
+    assert_alike(ours.w.grad, 2 * out.sum(0))
+    assert calls(ours, "eager", "backward") == 1
 
 
 def test_a_parameter_that_is_written_before_the_backward_pass_is_an_error(device):
@@ -299,7 +298,7 @@ def test_recordings_are_bounded(device):
     ours, stock = twins(Paper(), device)
     sizes = [int(20 * 1.5**it) for it in range(12)]
     assert_trains_alike(ours, stock, batches(device, sizes + sizes[:3]), 1e-8)
-    ((_, variant),) = ours._fused_ops_replayer.variants
+    (variant,) = ours._fused_ops_replayer.variants
     assert calls(ours, "replayed") == 13
     assert len(variant.recordings) == 6
 
@@ -310,26 +309,19 @@ def test_a_captured_model_inside_a_captured_step(device):
     step = fused_ops.capture(ours.step)
     for batch in batches(device):
         assert_alike(step(batch), stock.step(batch), 1e-6)
-    assert calls(step, "replayed") == 4
+    assert calls(step, "replayed") == 5
 
 
 @pytest.mark.cuda
 def test_a_replay_is_one_graph_and_no_python():
-    entered = []
     ours, _ = trainers(Bonded(), "cuda", torch.float32)
-
-    @fused_ops.capture
-    def step(batch):
-        entered.append(True)
-        return ours.step(batch)
-
+    step = fused_ops.capture(ours.step)
     *first, last = batches("cuda", dtype=torch.float32)
     for batch in first:
         step(batch)
     with torch.profiler.profile() as profile:
         step(last)
     names = [it.name for it in profile.events()]
-    assert len(entered) == 3
     assert names.count("cudaGraphLaunch") == 1
     assert not [it for it in names if it.startswith(("fused_ops::", "aten::addmm", "cuLaunch"))]
 

@@ -15,11 +15,12 @@ from fused_ops import _library
 # A module may import from its own layer and from those before it.
 LAYERS = [
     ["triton_ops"],
-    ["fused_ops._checks", "fused_ops._library", "fused_ops._torch"],
+    ["fused_ops._checks", "fused_ops._library", "fused_ops._pyg", "fused_ops._torch"],
     ["fused_ops.graph"],
     ["fused_ops.ops"],
     ["fused_ops.compiler", "fused_ops.pyg", "fused_ops.reference"],
     ["fused_ops.replay"],
+    ["fused_ops.explaining", "fused_ops.unpatching"],
 ]
 
 

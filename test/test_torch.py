@@ -157,32 +157,3 @@ def test_what_capture_asks_of_functions_and_tensors():
     for register in (x.register_hook, x.register_post_accumulate_grad_hook):
         with register(print):
             assert capturing.any_has_hooks([x])
-
-
-def test_what_capture_asks_of_modules_and_optimizers():
-    module = nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(module.parameters())
-    for probe, owner, kinds in (
-        (capturing.has_hooks, module, ("forward", "forward_pre", "full_backward_pre")),
-        (capturing.has_step_hooks, optimizer, ("step_pre", "step_post")),
-    ):
-        for kind in kinds:
-            assert not probe(owner)
-            with getattr(owner, f"register_{kind}_hook")(print):
-                assert probe(owner)
-
-
-def test_what_capture_asks_of_its_surroundings():
-    cpu = torch.device("cpu")
-    assert capturing.interloper() is None
-    with torch.autograd.graph.save_on_cpu():
-        assert "saved tensors" in capturing.interloper()
-    plain = capturing.settings(cpu)
-    with capturing.deterministic_where_possible():
-        assert torch.is_deterministic_algorithms_warn_only_enabled()
-        assert capturing.settings(cpu) != plain
-    torch.set_float32_matmul_precision("high")
-    lowered = capturing.settings(cpu)
-    torch.set_float32_matmul_precision("highest")
-    assert lowered != capturing.settings(cpu)
-    assert not torch.are_deterministic_algorithms_enabled()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.overrides import handle_torch_function
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
@@ -85,6 +86,9 @@ def is_ordinary(tensor: Tensor) -> bool:
 def tensor_without_data(
     kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Subclass:
+    if torch._C._is_torch_function_mode_enabled() and {*map(type, shape)} != {int}:
+        # Torch's constructor goes round the mode that knows these sizes.
+        return handle_torch_function(tensor_without_data, (), kind, shape, dtype, device)  # type: ignore[arg-type]
     tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)  # or an extension would follow a null pointer
     return tensor

@@ -2,29 +2,76 @@
 
 import contextlib
 import operator
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+import types
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.overrides import TorchFunctionMode
 
 from fused_ops import _torch
-from fused_ops._torch import dispatcher, nn_modules, tracers
+from fused_ops._torch import dispatcher, tracers
 
 PoolHandle = torch.cuda._POOL_HANDLE
+TensorBase = torch._C.TensorBase
 no_function_modes = torch._C.DisableTorchFunction  # a context
 subclasses_take_functions = torch._C._is_torch_function_enabled
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 copy_all = torch._foreach_copy_
+version = operator.attrgetter("_version")
+# Of the backward pass that runs now.
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+reaches_all_leaves = torch.autograd._is_checkpoint_valid
 _tensor_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
+# A module's `__call__` calls its attribute of the first name if it has one, or else the second.
+MODULE_CALL, UNWRAPPED_MODULE_CALL = "_compiled_call_impl", "_call_impl"
+MODULE_CALL_CODE = nn.Module._wrapped_call_impl.__code__
+# Python modules that only pass calls on, or read the settings that `settings` reads.
+PURE_MODULES = """
+    torch._ops torch._tensor torch._VF torch._compile torch._dynamo.eval_frame torch._jit_internal
+    torch.jit._trace torch._library torch._functorch.utils torch._C torch.autograd.function
+    torch.autograd.forward_ad torch.utils._contextlib torch.utils._foreach_utils
+    torch.utils._pytree torch.utils._device torch.utils._python_dispatch
+"""
+# Attributes that only save time, of classes, tensors and PyG's objects.
+CACHES = frozenset(("_abc_impl", "__slotnames__", "__warningregistry__", "_cached_attr"))
+_PURE_NATIVE_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft")}
+_READ_SETTINGS = {
+    *("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "get_autocast_dtype"),
+    *("get_default_dtype", "_get_tracing_state", "_is_tracing", "_get_deterministic_algorithms"),
+    *("_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"),
+    "_disabled_torch_function_impl",
+}
+_PURE_NAMESPACES = "aten", "fused_ops", "pyg", "torch_scatter", "torch_sparse", "torch_cluster"
 
-def operator_name(function: Callable[..., object]) -> str | None:
-    """Such as "fused_ops::pool", for what lies under `torch.ops`."""
-    packet = getattr(function, "overloadpacket", function)
+
+def operator_name(function: object) -> str | None:
+    """Returns a name such as "fused_ops::pool" for what lies under `torch.ops`."""
+    packet = function.overloadpacket if isinstance(function, _torch.Overload) else function
     return packet._qualified_op_name if isinstance(packet, torch._ops.OpOverloadPacket) else None
+
+
+def is_pure_operator(name: str) -> bool:
+    """Tells whether an operator is known to do only what its schema says. One in Python may not."""
+    return name.partition("::")[0] in _PURE_NAMESPACES
+
+
+def is_pure_builtin(function: object) -> bool:
+    """Tells whether it is a builtin of torch's that a mode sees, or that reads a setting."""
+    if not isinstance(function, types.BuiltinFunctionType):
+        return False
+    return (
+        function.__qualname__.startswith("_VariableFunctionsClass.")
+        or function.__module__ in _PURE_NATIVE_MODULES
+        or (function.__module__ in ("torch", "torch._C") and function.__name__ in _READ_SETTINGS)
+    )
+
+
+def enters_compiled_code(frame: types.FrameType) -> bool:
+    """Tells whether the frame is that of a function which `torch.compile` has returned."""
+    is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+    return is_dynamos and frame.f_code.co_name == "compile_wrapper"
 
 
 def written_arguments(
@@ -32,86 +79,67 @@ def written_arguments(
 ) -> list[object]:
     overload = op if isinstance(op, _torch.Overload) else getattr(op, op.overloads()[0])  # type: ignore[attr-defined]
     given = dict(zip(dispatcher.argument_names(overload), args, strict=False), **kwargs)
-    return [given.get(it.name) for it in overload._schema.arguments if it.is_write]
+    return [given.get(each.name) for each in overload._schema.arguments if each.is_write]
 
 
-def versions(tensors: Iterable[Tensor]) -> list[int | None]:
-    return [None if it.is_inference() else it._version for it in tensors]
+def module_attributes(module: nn.Module, is_users: bool) -> list[str]:
+    """Returns the attributes that torch, PyG or we may read without naming them.
 
-
-def has_hooks(module: nn.Module) -> bool:
-    """That run when it is called: torch's, and those of PyG's layers."""
-    held = vars(module).items()
-    return any(it for name, it in held if name.endswith(("ward_hooks", "ward_pre_hooks")))
-
-
-def bookkeeping(module: nn.Module) -> list[object]:
-    """Its containers whose contents have no bearing on a call. They are over half of them."""
-    endings = (
-        "state_dict_hooks",
-        "_dict_pre_hooks",
-        "_dict_post_hooks",
-        "with_kwargs",
-        "always_called",
-        "buffers_set",
-    )
-    return [it for name, it in vars(module).items() if name.endswith(endings)]
+    Those that serve only `state_dict` are over a third of all, and are left out.
+    """
+    unread = "state_dict_hooks", "_dict_pre_hooks", "_dict_post_hooks", "buffers_set"
+    read = "_modules", "_parameters", "_buffers", "_hooks"
+    names = (name for name in vars(module) if not name.endswith(unread))
+    return [name for name in names if name.endswith(read) or not (is_users or name[0] == "_")]
 
 
 def any_has_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(map(any, map(_tensor_hooks, tensors)))
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    shared = *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()
-    return any(own) or any(not it.__module__.startswith("torch.") for it in shared)
+def leave_mode(mode: TorchFunctionMode) -> None:
+    """Takes a function mode off the stack, wherever it lies there."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    above = stack[stack.index(mode) :] if mode in stack else []
+    for _ in above:
+        torch.overrides._pop_mode()
+    for other in above[1:]:
+        torch.overrides._push_mode(other)
 
 
-def interloper() -> str | None:
-    """Something in the caller's surroundings that must see each operator."""
+def watching_context() -> str | None:
+    """Names something around the caller that must see each operator, or run it a second time."""
     if tracers.may_carry_tangent() or tracers.is_watched() or tracers.has_function_modes():
         return "a tracer, a transform or a mode of torch"
     if dispatcher.saved_tensors_hooks() is not None:
         return "a checkpoint or a hook on saved tensors"
-    if torch.is_anomaly_enabled():
-        return "anomaly detection"
-    return "a hook on all modules" if nn_modules.has_global_hooks() else None
+    is_in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    if is_in_a_function or torch._C._current_graph_task_id() != -1:
+        return "a checkpoint, a custom autograd Function or a backward pass"
+    return "anomaly detection" if torch.is_anomaly_enabled() else None
 
 
 def settings(device: torch.device) -> tuple[bool, torch.dtype | None, Hashable]:
-    """Grad mode, autocast, and the others that change what a function computes."""
+    """Returns grad mode, autocast, and the other settings that change what a function computes."""
     kind = device.type
     return (
         torch.is_grad_enabled(),
         torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
         (
             torch.get_default_dtype(),
+            torch.utils._device.CURRENT_DEVICE,
             torch._C._get_deterministic_algorithms(),
             torch._C._get_fp32_precision_getter("cuda", "matmul"),
+            torch._C._get_fp32_precision_getter("cuda", "conv"),
+            torch._C._get_fp32_precision_getter("cuda", "rnn"),
             torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
             torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
         ),
     )
 
 
-@contextlib.contextmanager
-def deterministic_where_possible() -> Iterator[None]:
-    """The public switch imports Inductor."""
-    if torch._C._get_deterministic_algorithms():
-        yield
-        return
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*use_deterministic_algorithms\(True, warn_only")
-            yield
-    finally:
-        torch._C._set_deterministic_algorithms(False, warn_only=False)
-
-
 def abandon_pool(device: int, pool: PoolHandle) -> None:
-    """After a broken capture, some releases go on allocating from its pool."""
+    """Ends allocation from the pool of a broken capture, which some releases go on with."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device, pool)
     torch._C._cuda_releasePool(device, pool)

@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 
 from fused_ops._torch import RELEASE, Overload
 
@@ -49,19 +52,28 @@ def cannot_hold_our_operators() -> bool:
     )
 
 
+class CaptureMode(TorchFunctionMode):
+    """A mode of `capture`'s own, which does not mind which functions our layers call."""
+
+    is_tracing: ClassVar[bool] = False
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """Returns the active modes, the innermost last."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return []
+    return torch.overrides._get_current_function_mode_stack()
+
+
 def has_function_modes() -> bool:
-    """But for the one that sets the default device, and the one through which `capture` looks."""
-    return torch._C._is_torch_function_mode_enabled() and any(
-        type(mode).__name__ not in ("DeviceContext", "Observer")
-        for mode in torch.overrides._get_current_function_mode_stack()
-    )
+    """Tells whether there are modes besides ours and the one that sets the default device."""
+    return not all(isinstance(mode, (DeviceContext, CaptureMode)) for mode in function_modes())
 
 
 def is_observed() -> bool:
-    """By `capture`, which records the functions that run now, and fuses them further itself."""
+    """Tells whether `capture` traces the functions that run now, to fuse them further itself."""
     return torch._C._is_torch_function_mode_enabled() and any(
-        type(mode).__name__ == "Observer"
-        for mode in torch.overrides._get_current_function_mode_stack()
+        isinstance(mode, CaptureMode) and mode.is_tracing for mode in function_modes()
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from torch import nn
@@ -23,7 +23,7 @@ def patch(model: Model) -> Model:
     _require(model)
     from fused_ops.pyg.layers import Patched
 
-    patch_layers(model)
+    patch_layers(model.modules())
     if not any(isinstance(module, Patched) for module in model.modules()):
         warnings.warn(
             f"fused_ops.patch found no MessagePassing layer in {type(model).__name__}. For sums "
@@ -69,23 +69,22 @@ def class_when_patched(kind: type[Model]) -> type[Model]:
     return patched_class(kind)
 
 
-def patch_layers(model: nn.Module) -> dict[nn.Module, type[nn.Module]]:
-    """Returns the layers that it changed, with the classes that they had."""
-    before = {}
-    for module in model.modules():
+def patch_layers(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
         if (kind := class_when_patched(type(module))) is not type(module):
-            before[module], module.__class__ = type(module), kind
-    return before
+            module.__class__ = kind
 
 
 @contextlib.contextmanager
-def patched_meanwhile(model: nn.Module) -> Iterator[None]:
-    before = patch_layers(model)
+def patched_meanwhile(modules: Sequence[nn.Module]) -> Iterator[None]:
+    before = [type(module) for module in modules]
     try:
+        patch_layers(modules)
         yield
     finally:
-        for module, kind in before.items():
-            module.__class__ = kind
+        for module, kind in zip(modules, before, strict=True):
+            if type(module) is not kind:
+                module.__class__ = kind
 
 
 def _require(model: nn.Module) -> None:

@@ -14,7 +14,7 @@ from torch_geometric.nn import MessagePassing
 
 from fused_ops._torch import nn_modules
 from fused_ops.pyg.layers import Patched
-from fused_ops.pyg.report import Calls, Outcome, Report, Row, recording
+from fused_ops.pyg.report import Calls, Finding, Outcome, Report, recording
 
 Value = TypeVar("Value")
 # The compiler's stance is the whole process's, and two runs would restore each other's buffers.
@@ -64,7 +64,7 @@ def _restore(now: dict[str, Value], before: dict[str, Value]) -> None:
     now.update(before)
 
 
-def _rows(name: str, module: nn.Module, calls: Calls) -> list[Row]:
+def _rows(name: str, module: nn.Module, calls: Calls) -> list[Finding]:
     if not isinstance(module, MessagePassing):
         return []
     if id(module) in calls.outcomes:
@@ -80,7 +80,5 @@ def _rows(name: str, module: nn.Module, calls: Calls) -> list[Row]:
     return [_row(name or "(model)", type(module).__name__, qualified, it) for it in outcomes]
 
 
-def _row(name: str, layer: str, qualified_layer: str, outcome: Outcome) -> Row:
-    row = Row(name, layer, outcome.path, outcome.reason)
-    row.qualified_layer, row.message = qualified_layer, outcome.message
-    return row
+def _row(name: str, layer: str, qualified_layer: str, outcome: Outcome) -> Finding:
+    return Finding(name, layer, outcome.path, outcome.reason, qualified_layer, outcome.message)

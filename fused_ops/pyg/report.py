@@ -11,26 +11,27 @@ import torch
 from fused_ops.ops.terms import Message
 
 
-class _Fields(NamedTuple):
+class Finding(NamedTuple):
+    """One way in which a layer, or a pass of something captured, has gone."""
+
     name: str
     layer: str
     # "fused layer", "fused aggregation", "stock" or "not called". Of a sum in a compiled graph,
-    # "fused by the backend" or "left to Inductor". Of what is captured, "replayed" or "eager".
+    # "fused by the backend" or "left to Inductor". Of what is captured, "replayed" or "eager", and
+    # "fused" for an optimizer's update on its own.
     path: str
     reason: str  # why it went no further than that
+    qualified_layer: str = ""
+    message: str = ""  # as it was recognised, such as "mean(w * x_j)"
+    stage: str = ""  # of what is captured: "forward", "backward" or "update"
+    calls: int = 0  # of what is captured, that went this way
 
 
-class Row(_Fields):
-    qualified_layer = ""
-    message = ""  # as it was recognised, such as "mean(w * x_j)"
-    calls = 0  # of a captured model or function, that went this way
-
-
-class Report(tuple[Row, ...]):
+class Report(tuple[Finding, ...]):
     """One row for each layer and each way that it went. Prints as a table."""
 
     def __repr__(self) -> str:
-        cells = [(it.name, it.qualified_layer, it.path, it.message, it.reason) for it in self]
+        cells = [(row.name, row.qualified_layer, row.path, row.message, row.reason) for row in self]
         # A module's name is the user's text: escaped, it cannot break a row or steer a terminal.
         header = "name", "layer", "path", "message", "note"
         rows = [[_printable(cell) for cell in row] for row in (header, *cells)]

@@ -1,29 +1,35 @@
-"""The class that `capture` gives to a model: a subclass of the same name, with another `__call__`.
+"""The class that `capture` gives to a model: a subclass of the same name, with other ways in.
 
 Pickled models refer to `capture` and `new_captured` here, so these must not move.
 """
 
 import copy
+import functools
 import inspect
-from typing import ClassVar, SupportsIndex
+import sys
+import types
+from typing import TYPE_CHECKING, ClassVar, SupportsIndex
 
 import torch
 from torch import nn
 
 from fused_ops import pyg
 from fused_ops.pyg import Model
+from fused_ops.replay.guard import trusted
 from fused_ops.replay.replayer import Replayer
 
 _REPLAYER = "_fused_ops_replayer"
+_TRAINERS = "lightning", "pytorch_lightning"  # whose own methods look at their caller's frame
 
 
 class Captured:
-    uncaptured_class: ClassVar[type[nn.Module]]
+    # TorchScript reads the annotations of the first base that has any, which must be the model's.
+    if TYPE_CHECKING:
+        uncaptured_class: ClassVar[type[nn.Module]]
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         call = super().__call__  # type: ignore[misc]
-        # DataParallel's replicas have new parameters at each call.
-        if torch.compiler.is_compiling() or vars(self).get("_is_replica"):
+        if not _may_replay(self):
             return call(*args, **kwargs)
         return replayer_of(self)(call, args, kwargs)
 
@@ -35,20 +41,49 @@ class Captured:
         return new_captured, (vars(kind).get("stock_class", kind),), *plain.__reduce_ex__(2)[2:]
 
 
+class _Method:
+    """Replays a method such as `encode` or `training_step`, for callers other than torch itself.
+
+    Torch calls `forward` inside `__call__`, and its compilers need the method as it was written.
+    """
+
+    def __init__(self, kind: type, name: str) -> None:
+        self._kind, self._name = kind, name
+
+    def __get__(self, model: nn.Module | None, _: type | None = None) -> object:
+        function, name = getattr(self._kind, self._name), self._name
+        if model is None:
+            return function
+        if not _may_replay(model) or _is_torchs(sys._getframe(1)):
+            return function.__get__(model)
+
+        @functools.wraps(function)
+        def method(model: nn.Module, /, *args: object, **kwargs: object) -> object:
+            methods = replayer_of(model).methods
+            replayer = methods.get(name) or methods.setdefault(
+                name, Replayer(f"{type(model).__name__}.{name}", is_part=True)
+            )
+            return replayer(types.MethodType(function, model), args, kwargs)
+
+        return types.MethodType(method, model)
+
+
 def replayer_of(model: object) -> Replayer:
-    return vars(model).get(_REPLAYER) or vars(model).setdefault(_REPLAYER, Replayer())
+    return vars(model).get(_REPLAYER) or vars(model).setdefault(
+        _REPLAYER, Replayer(type(model).__name__)
+    )
 
 
 def capture(model: Model) -> Model:
-    pyg.patch_layers(model)
+    pyg.patch_layers(model.modules())
     if not isinstance(model, Captured):
         model.__class__ = _captured_class(type(model))
     return model
 
 
 def release(model: nn.Module) -> bool:
-    """Whether any part of it was captured."""
-    captured = [it for it in model.modules() if isinstance(it, Captured)]
+    """Undoes `capture`, and returns whether any part of the model was captured."""
+    captured = [module for module in model.modules() if isinstance(module, Captured)]
     for module in captured:
         module.__class__ = _without_capture(type(module))
         vars(module).pop(_REPLAYER, None)
@@ -59,19 +94,56 @@ def new_captured(kind: type[nn.Module]) -> object:
     return object.__new__(_captured_class(pyg.class_when_patched(kind)))
 
 
+def _may_replay(model: object) -> bool:
+    """DataParallel's replicas have new parameters at each call."""
+    return not (torch.compiler.is_compiling() or vars(model).get("_is_replica"))
+
+
+def _is_torchs(frame: types.FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(("torch.", "inspect"))
+
+
 def _uncaptured(model: Captured) -> nn.Module:
-    """The same parts and attributes, in the class that it had."""
+    """Returns the same parts and attributes, in the class that it had."""
     plain = object.__new__(model.uncaptured_class)
-    vars(plain).update((name, it) for name, it in vars(model).items() if name != _REPLAYER)
+    vars(plain).update((name, value) for name, value in vars(model).items() if name != _REPLAYER)
     return plain
 
 
 def _captured_class(kind: type[Model]) -> type[Model]:
-    namespace = {"uncaptured_class": kind, "__module__": __name__, "__doc__": kind.__doc__}
-    namespace["__annotations__"] = inspect.get_annotations(kind)  # TorchScript finds `Final` there
+    # TorchScript finds a model's overloads of `forward` in the source that these lead to.
+    origin = ("__module__", "__firstlineno__", "__doc__")
+    namespace = {name: vars(kind)[name] for name in origin if name in vars(kind)}
+    namespace |= {"uncaptured_class": kind, "__qualname__": kind.__qualname__}
+    namespace["__annotations__"] = inspect.get_annotations(kind)  # and `Final` there
+    namespace |= {name: _Method(kind, name) for name in _entry_points(kind)}
     if hasattr(kind, "__deepcopy__"):
-        namespace["__deepcopy__"] = lambda it, memo: capture(copy.deepcopy(_uncaptured(it), memo))
+        namespace["__deepcopy__"] = lambda self, memo: capture(
+            copy.deepcopy(_uncaptured(self), memo)
+        )
     return type(kind.__name__, (Captured, kind), namespace)
+
+
+def _entry_points(kind: type) -> list[str]:
+    """Returns the public methods that the user or PyG's models have written."""
+    if hasattr(kind, "propagate"):  # a layer's other methods are PyG's to call
+        return []
+    found = []
+    for name in (
+        name for name in dir(kind) if not name.startswith("_") and name not in _OF_EVERY_MODULE
+    ):
+        method = inspect.getattr_static(kind, name)
+        if isinstance(method, types.FunctionType) and not inspect.isgeneratorfunction(method):
+            home = str(method.__module__)
+            is_users = trusted.is_users(home) and home.partition(".")[0] not in _TRAINERS
+            if is_users or home.startswith(
+                ("torch_geometric.nn.models", "torch_geometric.graphgym")
+            ):
+                found.append(name)
+    return found
+
+
+_OF_EVERY_MODULE = {*dir(nn.Module), "reset_parameters"} - {"forward"}
 
 
 def _without_capture(kind: type) -> type:

@@ -1,178 +1,292 @@
-"""Decides for each call: replay it, record it, observe it, or leave it to run as it is."""
+"""Decides for each call: replay it, observe it, or fall back to replaying its parts."""
 
-import collections
-import contextvars
-import copy
+import contextlib
+import dataclasses
 import sys
+import threading
 import warnings
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import torch
 
-from fused_ops._torch import capturing, tracers
+from fused_ops._torch import capturing
 from fused_ops.replay.guard.arguments import Arguments
-from fused_ops.replay.guard.variant import Variant, keeps_changing
-from fused_ops.replay.guard.watch import Watch
-from fused_ops.replay.observe.observation import Observation
-from fused_ops.replay.observe.observer import users_line
-from fused_ops.replay.observe.varying import difference
-from fused_ops.replay.pad.program import Sizes
+from fused_ops.replay.guard.history import SizeHistory
+from fused_ops.replay.interception import bypassed
+from fused_ops.replay.observe.lines import users_line
+from fused_ops.replay.observe.observation import LEAST_WORK, Observation
+from fused_ops.replay.pad.sizes import Sizes
+from fused_ops.replay.parts import Parts
 from fused_ops.replay.record import cuda_graphs
-from fused_ops.replay.trace import Function, GraphBreak, Trace
+from fused_ops.replay.tally import Tally, describe
+from fused_ops.replay.trace import Function, GraphBreak
+from fused_ops.replay.variant import Variant
 
-bypassed = contextvars.ContextVar("bypassed", default=False)
-_MOST_VARIANTS, _MOST_NOTES, _MOST_TRACES = 8, 16, 6
-# After so many observations that lead nowhere, only that many in each period of calls are made.
-_PATIENCE, _PERIOD = 8, 512
+_MOST_VARIANTS, _MOST_KEYS, _MOST_ARENAS = 8, 32, 4
+# So many observations in a row may be impure, as a first call often is, or lead to no replay.
+_MOST_IMPURE, _MOST_FRUITLESS = 2, 8
+_FIRST_PAUSE, _LONGEST_PAUSE = 127, 8191  # calls; odd, so that no cycle of steps hides a part
 # Observing or recording costs as much as many eager calls, so only replays earn the right to more.
-_CREDIT, _EARNED = 64, 1 / 128
+_CREDIT, _EARNED, _CREDIT_AFTER_A_PAUSE = 40, 1 / 128, 4
 _ON_THE_CPU = GraphBreak("nothing is replayed on the CPU", "")
+_OBSERVED = "it was being observed"
 
 
-class _Note(NamedTuple):
-    """Observed calls that did the same, or what stood in their way."""
+@dataclasses.dataclass
+class _Fallback:
+    """Why calls are not observed for now, and for how many more calls."""
 
-    key: Hashable
-    watch: Watch
-    traces: list[Trace]
-    obstacle: GraphBreak | None
+    graph_break: GraphBreak | None = None
+    reason: str = ""
+    calls_left: int = 0
+    next_pause: int = _FIRST_PAUSE
+    impure: int = 0
+    fruitless: int = 0
+
+    def begin(self, graph_break: GraphBreak) -> None:
+        self.graph_break = graph_break.at(users_line())
+        self.reason = describe(self.graph_break) if graph_break.remedy else str(graph_break)
+        self.calls_left, self.impure, self.fruitless = self.next_pause, 0, 0
+        self.next_pause = min(4 * self.next_pause + 3, _LONGEST_PAUSE)
 
 
 class Replayer:
-    def __init__(self) -> None:
-        self.variants: list[tuple[Hashable, Variant]] = []  # the last used is first
-        self.replays, self.eager_calls = 0, collections.Counter[str]()
-        self._notes: collections.deque[_Note] = collections.deque(maxlen=_MOST_NOTES)
-        self._arenas: dict[torch.device, cuda_graphs.Arena] = {}
-        self._fruitless, self._credit = 0, float(_CREDIT)
-        cause = "its plain arguments, or the number of graphs, keep changing"
-        self._miss = GraphBreak(cause, "pass tensors, and batches of one number of graphs")
+    def __init__(self, name: str = "", is_part: bool = False) -> None:
+        """A part is one that the user has not asked for. It does not warn, and may be too small."""
+        self.name = name
+        self.variants: list[Variant] = []  # the last used is first
+        self.parts: Parts[Replayer] = Parts(lambda: Replayer(is_part=True))
+        self.methods: dict[str, Replayer] = {}  # of a captured model, other than calling it
+        self.calls, self.tally, self.has_warned = 0, Tally(), False
+        self.has_done_work = False
+        self._is_part, self._credit = is_part, float(_CREDIT)
+        self._fallbacks = _Fallback(), _Fallback()  # without grad mode, and with it
+        self._histories: dict[Hashable, SizeHistory] = {}
+        self._arenas: list[cuda_graphs.Arena] = []
+        self._replaying, self._observing = threading.RLock(), threading.Lock()
+        self._miss = GraphBreak("its plain arguments keep changing", "pass tensors")
 
     def __call__(
         self, function: Function, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        if torch.compiler.is_compiling() or tracers.is_observed() or bypassed.get():
+        if torch.compiler.is_compiling() or bypassed.get():
             return function(*args, **kwargs)
+        self.calls += 1
+        fallback = self._fallbacks[torch.is_grad_enabled()]
+        if fallback.calls_left and not self.variants:
+            return self._fall_back(fallback, function, args, kwargs)
         arguments = Arguments(args, kwargs)
-        device = cuda_graphs.device_for(arguments.tensors)
-        if device is None:
-            self._give_way(_ON_THE_CPU)
-            return function(*args, **kwargs)
-        key = (*arguments.key, device, *capturing.settings(device))
         try:
-            cuda_graphs.require_usable(device)
-            if (interloper := capturing.interloper()) is not None:
-                raise GraphBreak(f"it is called under {interloper}", "call it without that")
-            miss = None
-            for at, (its_key, variant) in enumerate(self.variants):
-                if its_key == key:
-                    if not isinstance(counts := variant.admit(arguments), GraphBreak):
-                        self.variants.insert(0, self.variants.pop(at))
-                        return self._replay(key, variant, arguments, counts)
-                    miss = miss or counts
-            notes = self._notes_for(key, miss)
-        except GraphBreak as obstacle:
-            self._give_way(obstacle)
+            device = _device_for(arguments)
+            key = (*arguments.key, device, *capturing.settings(device))
+            self._history(key).add(arguments.sizes)
+            admitted = self._admit(key, function, arguments)
+        except GraphBreak as graph_break:
+            passing = _Fallback(calls_left=1)
+            passing.begin(graph_break)
         else:
-            return self._observe(function, arguments, key, device, notes)
-        return function(*args, **kwargs)
+            if admitted is not None:
+                return self._replay(fallback, *admitted, function, arguments)
+            if fallback.calls_left:
+                return self._fall_back(fallback, function, args, kwargs)
+            return self._observe(fallback, key, function, arguments, device)
+        return self._fall_back(passing, function, args, kwargs)
 
     def __reduce__(self) -> tuple[type["Replayer"], tuple[()]]:
         """A model's copy records for itself."""
         return Replayer, ()
 
-    def _replay(
-        self, key: Hashable, variant: Variant, arguments: Arguments, counts: Sizes
-    ) -> object:
-        bucket, device = variant.bucket_for(counts), variant.program.trace.device
-        if bucket not in variant.recordings:
-            self._notes_about(key)  # raises if a recording has failed before
-            self._spend(GraphBreak("its sizes keep growing", "use batches of similar sizes"))
-            if device not in self._arenas:
-                self._arenas[device] = cuda_graphs.Arena(device)
-            try:
-                variant.record(bucket, self._arenas[device])
-            except GraphBreak as obstacle:
-                # A copy has no traceback, which would keep the recording's memory.
-                self._notes.appendleft(_Note(key, variant.watch, [], copy.copy(obstacle)))
-                raise
-        self.replays, self._fruitless = self.replays + 1, 0
-        self._credit = min(self._credit + _EARNED, _CREDIT)
-        return variant.replay(bucket, arguments, counts)
+    def why_nothing_is_replayed(self, fallback: _Fallback | None = None) -> GraphBreak | None:
+        """Returns the graph break that matters most, once it is clear that no part gains."""
+        graph_break = (fallback or self._fallbacks[torch.is_grad_enabled()]).graph_break
+        if graph_break is None:
+            return None
+        inner = []
+        for part in self.parts.modules.values():
+            if part.replayer.has_warned or not (found := part.replayer.why_nothing_is_replayed()):
+                return None
+            inner.append(found)
+        # What stops a model matters more than what stops the step around it.
+        is_module = self._is_part or not inner
+        return (
+            graph_break if is_module else next((each for each in inner if each.remedy), graph_break)
+        )
 
-    def _notes_about(self, key: Hashable) -> tuple[list[_Note], str | None]:
-        """Those that still hold, and why the newest other does not. Raises a known obstacle."""
-        notes, outdated = [], None
-        for note in self._notes:
-            if note.key == key:
-                if (changed := note.watch.change()) is not None:
-                    outdated = outdated or changed
-                elif note.obstacle is not None:
-                    raise copy.copy(note.obstacle)
-                else:
-                    notes.append(note)
-        return notes, outdated
+    def _history(self, key: Hashable) -> SizeHistory:
+        if (history := self._histories.get(key)) is None:
+            kept = [*self._histories.items()][1 - _MOST_KEYS :]
+            self._histories = dict([*kept, (key, history := SizeHistory())])
+        return history
 
-    def _notes_for(self, key: Hashable, miss: GraphBreak | None) -> list[_Note]:
-        """Those that the call may be compared with. Raises unless it is worth observing."""
-        notes, changed = self._notes_about(key)
-        if sys.getprofile() is not None:
-            raise GraphBreak("it cannot be observed under a profiler", "start that later")
-        self._fruitless += 1
-        if (self._fruitless - 1) % _PERIOD >= _PATIENCE:
-            raise copy.copy(self._miss)
-        self._spend(self._miss)
-        if changed is not None and not notes:
-            miss = keeps_changing(f"`{changed}`")
+    def _admit(
+        self, key: Hashable, function: Function, arguments: Arguments
+    ) -> tuple[Variant, Sizes] | None:
+        miss = None
+        for at, variant in enumerate(variants := self.variants):
+            if variant.key == key:
+                if not isinstance(counts := variant.admit(function, arguments), GraphBreak):
+                    if at:
+                        self.variants = [variant, *variants[:at], *variants[at + 1 :]]
+                    return variant, counts
+                miss = miss or counts
         self._miss = miss or self._miss
-        return notes
+        return None
 
-    def _spend(self, otherwise: GraphBreak) -> None:
+    def _replay(
+        self,
+        fallback: _Fallback,
+        variant: Variant,
+        counts: Sizes,
+        function: Function,
+        arguments: Arguments,
+    ) -> object:
+        bucket, program = variant.bucket_for(counts), variant.program
+        with self._replaying:
+            if (arena := self._free_arena(program.trace.device)) is None:
+                cause = "earlier calls still wait for their backward pass"
+                (fallback := _Fallback()).begin(GraphBreak(cause, ""))
+            elif variant.is_recorded(bucket, arena) or self._record(
+                fallback, variant, bucket, arena, arguments, counts
+            ):
+                fallback.graph_break, fallback.impure, fallback.fruitless = None, 0, 0
+                self._credit = min(self._credit + _EARNED, _CREDIT)
+                for stage in variant.stages:
+                    self.tally.add(stage, "replayed")
+                return variant.replay(bucket, arena, arguments, counts)
+        return self._fall_back(fallback, function, arguments.args, arguments.kwargs)
+
+    def _free_arena(self, device: torch.device) -> cuda_graphs.Arena | None:
+        arenas = [arena for arena in self._arenas if arena.device == device]
+        for arena in arenas:
+            if arena.holder() is None:
+                return arena
+        if len(arenas) == _MOST_ARENAS:
+            return None
+        self._arenas.append(cuda_graphs.backend.arena(device))
+        return self._arenas[-1]
+
+    def _record(
+        self,
+        fallback: _Fallback,
+        variant: Variant,
+        bucket: tuple[int, ...],
+        arena: cuda_graphs.Arena,
+        arguments: Arguments,
+        counts: Sizes,
+    ) -> bool:
+        """Returns whether there is a recording now. If not, the fallback has begun."""
         if self._credit < 1:
-            raise copy.copy(otherwise)
+            if not fallback.calls_left:
+                fallback.begin(GraphBreak("its sizes keep growing", "use batches of similar sizes"))
+            return False
         self._credit -= 1
+        try:
+            variant.record(bucket, arena, arguments, counts)
+        except GraphBreak as graph_break:
+            self.variants = [each for each in self.variants if each is not variant]
+            fallback.begin(graph_break)
+            return False
+        return True
 
     def _observe(
         self,
+        fallback: _Fallback,
+        key: Hashable,
         function: Function,
         arguments: Arguments,
-        key: Hashable,
         device: torch.device,
-        notes: list[_Note],
     ) -> object:
-        observation = Observation(function, arguments, device)
-        traces, obstacle = [observation.trace], observation.obstacle
-        if all(it.device != device for it in observation.trace.values):
-            obstacle = _ON_THE_CPU
-        for note in notes if obstacle is None else ():
-            if (unlike := difference(note.traces[-1], observation.trace)) is None:
-                traces = [*note.traces[1 - _MOST_TRACES :], observation.trace]
-                self._notes.remove(note)
-                break
-            if note is notes[0]:
-                self._miss = unlike
-        if len(traces) > 1:
-            try:
-                self.variants.insert(0, (key, Variant(observation, traces)))
-            except GraphBreak as found:
-                obstacle = copy.copy(found)
-            else:
-                del self.variants[_MOST_VARIANTS:]
-        self._notes.appendleft(_Note(key, observation.watch, [] if obstacle else traces, obstacle))
-        if obstacle is None:
-            self.eager_calls["it was being observed"] += 1
-        else:
-            self._give_way(obstacle)
-        return observation.result
+        args, kwargs = arguments.args, arguments.kwargs
+        if fallback.fruitless >= _MOST_FRUITLESS or self._credit < 1:
+            fallback.begin(self._miss)
+            self.variants = [variant for variant in self.variants if variant.replays]
+            return self._fall_back(fallback, function, args, kwargs)
+        if sys.gettrace() is not None:
+            cause = "it cannot be observed under a debugger or a coverage tool"
+            (passing := _Fallback()).begin(GraphBreak(cause, "run it without"))
+            return self._fall_back(passing, function, args, kwargs)
+        if not self._observing.acquire(blocking=False):  # by another thread, or by a caller
+            self._count_eager(_OBSERVED)
+            return function(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._observing.release)
 
-    def _give_way(self, obstacle: GraphBreak) -> None:
-        cause, remedy = obstacle.args
-        if not remedy:  # nor is there anything to warn of
-            self.eager_calls[cause] += 1
+            def on_loop(observation: Observation) -> None:
+                self.parts.update(observation)
+                stack.enter_context(self.parts.intercepted())
+                fallback.impure = _MOST_IMPURE
+
+            self._credit, fallback.fruitless = self._credit - 1, fallback.fruitless + 1
+            observation = Observation(function, arguments, device, on_loop)
+            result = observation.run()
+            self.parts.update(observation)
+            self._learn(fallback, key, observation)
+            self._count_eager(fallback.reason if fallback.calls_left else _OBSERVED)
+            self._warn_if_nothing_is_replayed(fallback)
+        return result
+
+    def _learn(self, fallback: _Fallback, key: Hashable, observation: Observation) -> None:
+        """Makes a variant of the call if it was pure and is likely to come again."""
+        self.has_done_work |= observation.work >= LEAST_WORK
+        pattern = self._history(key).pattern_for(observation.arguments.sizes)
+        if self._is_part and observation.work < LEAST_WORK and not observation.parts:
+            fallback.begin(GraphBreak("it does too little to gain", ""))
+        elif observation.graph_break is not None:
+            fallback.impure += 1
+            if fallback.impure >= _MOST_IMPURE or fallback.graph_break is not None:
+                fallback.begin(observation.graph_break)
+        elif pattern is not None:
+            try:
+                variant = Variant(
+                    key, observation, pattern, self._replaying, self.tally.add_backward
+                )
+            except GraphBreak as graph_break:
+                fallback.begin(graph_break.at(observation.last_line))
+            else:
+                self.variants = [variant, *self.variants[: _MOST_VARIANTS - 1]]
+
+    def _fall_back(
+        self,
+        fallback: _Fallback,
+        function: Function,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        """Runs the call's own Python, with its parts replayed."""
+        fallback.calls_left, parts = max(fallback.calls_left - 1, 0), self.parts
+        if not fallback.calls_left:
+            self._credit = max(self._credit, _CREDIT_AFTER_A_PAUSE)
+        self._count_eager(fallback.reason)
+        if not (parts.modules or parts.optimizers):
+            self._warn_if_nothing_is_replayed(fallback)
+            return function(*args, **kwargs)
+        calls = parts.module_calls()
+        with parts.intercepted():
+            result = function(*args, **kwargs)
+        if parts.modules and parts.module_calls() == calls and self._credit > _CREDIT / 2:
+            fallback.calls_left = 0  # it may have moved on to another model, as for a new fold
+        else:
+            self._warn_if_nothing_is_replayed(fallback)
+        return result
+
+    def _count_eager(self, reason: str) -> None:
+        self.tally.add("forward", "eager", reason)
+
+    def _warn_if_nothing_is_replayed(self, fallback: _Fallback) -> None:
+        if self._is_part or self.has_warned:
             return
-        file, number = obstacle.line or users_line()
-        self.eager_calls[reason := f"{file}:{number}: {obstacle}"] += 1
-        if self.eager_calls[reason] == 1:
-            message = f"fused_ops.capture runs this call eagerly. {reason}."
-            warnings.warn_explicit(message, UserWarning, file, number)
+        graph_break = self.why_nothing_is_replayed(fallback)
+        if graph_break is not None and graph_break.remedy and graph_break.line is not None:
+            self.has_warned = True
+            message = f"fused_ops.capture runs this call eagerly. {describe(graph_break)}."
+            warnings.warn_explicit(message, UserWarning, *graph_break.line)
+
+
+def _device_for(arguments: Arguments) -> torch.device:
+    """Returns the device on which the call could be replayed. Raises `GraphBreak`."""
+    if (device := cuda_graphs.backend.device_for(arguments.tensors)) is None:
+        raise _ON_THE_CPU.at(None)
+    cuda_graphs.backend.require_usable(device)
+    if (context := capturing.watching_context()) is not None:
+        raise GraphBreak(f"it is called under {context}", "call it without that")
+    return device

@@ -19,14 +19,18 @@ class Line(NamedTuple):
 
 
 class GraphBreak(Exception):
-    """Why a call runs eagerly. It never reaches the user but as a warning."""
+    """Says why a call is not replayed. The user sees it only in `explain` and in a warning."""
 
     def __init__(self, cause: str, remedy: str, line: Line | None = None) -> None:
         super().__init__(cause, remedy)
-        self.line = line
+        self.cause, self.remedy, self.line = cause, remedy, line
 
     def __str__(self) -> str:
-        return "; ".join(self.args)
+        return "; ".join(filter(None, self.args))
+
+    def at(self, line: Line | None) -> "GraphBreak":
+        """Returns a copy with that line, unless it has one, and no traceback to hold tensors."""
+        return GraphBreak(self.cause, self.remedy, self.line or line)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +148,7 @@ class Call(NamedTuple):
         return self.graph_break("has no rule for padding with these arguments", remedy)
 
 
-class Fact(NamedTuple):
+class Guard(NamedTuple):
     """The user's Python went on as it did because `formula` had this `outcome`."""
 
     formula: object
@@ -162,12 +166,9 @@ class Trace:
     state: dict[Value, Tensor] = dataclasses.field(default_factory=dict)
     had_grad: set[Value] = dataclasses.field(default_factory=set)
     calls: list[Call] = dataclasses.field(default_factory=list)
-    size_facts: dict[str, Fact] = dataclasses.field(default_factory=dict)
-    data_facts: dict[str, Fact] = dataclasses.field(default_factory=dict)
-    schedulers: list[torch.optim.lr_scheduler.LRScheduler] = dataclasses.field(default_factory=list)
-    result: object = None
-    # Of the results that require a gradient, those that the caller has sent one.
-    differentiated: set[Value] = dataclasses.field(default_factory=set)
+    size_guards: dict[str, Guard] = dataclasses.field(default_factory=dict)
+    data_guards: dict[str, Guard] = dataclasses.field(default_factory=dict)  # wait for the device
+    result: list[Value] = dataclasses.field(default_factory=list)  # what a replay must compute
 
     def is_step(self) -> bool:
         """Whether it deals with gradients itself, or leaves that to its caller."""
@@ -217,3 +218,7 @@ def dims_in(tree: object) -> Iterator[Dim]:
             yield from dims_in(leaf.operands)
         elif isinstance(leaf, Dim):
             yield leaf
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

@@ -1,163 +1,263 @@
-"""A call's arguments: its tensors, and a key that stands for all the rest."""
+"""Takes a call's arguments apart: into tensors, sizes, and a key that stands for all the rest."""
 
-import contextlib
-import functools
-import numbers
-import sys
-from collections.abc import Callable, Iterator, MutableMapping
+import copy
+import types
+from collections.abc import Callable, Collection, Iterator, MutableMapping
+from typing import NoReturn, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from fused_ops import _torch
+from fused_ops import _pyg, _torch
 from fused_ops.graph import Graph
+from fused_ops.replay.guard import trusted
+from fused_ops.replay.observe.stop import Stop
+from fused_ops.replay.trace import OUTSIDE, GraphBreak
 
-PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
-Attribute = tuple[int, str]  # the number of one of PyG's stores, and a name in it
-Store = MutableMapping[str, object]
+Holder = MutableMapping[object, object] | list[object]  # a part of an argument that can change
+Field = tuple[int, object]  # the number of a holder, and a key in it
+_IN_THE_KEY = frozenset((type(None), bool, torch.dtype, torch.device))
+_CHANGES_TYPES = "it changes the types of nodes or edges in a batch", OUTSIDE
+_LONGEST = 256  # a longer list, such as a data set or a log, is state and no batch
 
 
 class Arguments:
+    """A batch is a `Data`, or an object of the user's that holds tensors and no model.
+
+    Its attributes other than tensors and ints, such as a list of names, are its `extras`. They
+    count only in a call that names them.
+    """
+
     def __init__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self.args, self.kwargs = args, kwargs
         self.key: list[object] = []
         self.tensors: list[Tensor] = []
+        self.sizes: list[int] = []  # each tensor's shape and each int, in order
         self.objects: list[object] = []  # known by identity alone, such as a model
-        self.containers: list[object] = []  # that can be changed
-        self._stores: list[object] = []
-        self._node_counts: dict[int, Tensor] = {}
-        for name, value in (*enumerate(args), *kwargs.items()):
-            self.key.append(name)
+        self.containers: list[object] = []  # lists, dicts and batches
+        self.holders: list[Holder] = []
+        self.extras: dict[Field, object] = {}
+        self._seen: dict[int, int] = {}
+        self.key += len(args), *kwargs
+        for value in (*args, *kwargs.values()):
             self._read(value)
 
-    def attribute(self, place: Attribute) -> object:
-        return contents(self._stores[place[0]]).get(place[1])
-
     def _read(self, value: object) -> None:
-        kind = type(value)
-        if kind is Tensor:
-            assert isinstance(value, Tensor)
-            self.tensors.append(value)
-            self.key += value.dtype, value.dim(), value.device, value.layout, value.requires_grad
-        elif kind in PLAIN or isinstance(value, numbers.Number):
-            self.key += kind, value
-        elif isinstance(value, (tuple, list, dict)):
-            self.key += kind, tuple(value) if isinstance(value, dict) else len(value)
-            if not isinstance(value, tuple):
-                self._add_container(value)
-            for item in value.values() if isinstance(value, dict) else value:
+        kind, key = type(value), self.key
+        if kind is int:
+            self.sizes.append(cast("int", value))
+            key.append(int)
+        elif kind in _IN_THE_KEY:
+            key.append(value)
+        elif id(value) in self._seen:
+            key += "again", self._seen[id(value)]
+        elif kind is Tensor and cast("Tensor", value).layout is torch.strided:
+            self._read_tensor(cast("Tensor", value))
+        elif trusted.is_scalar(value):
+            key += kind, repr(value)
+        elif _is_tuple(value):
+            key += kind, len(value := cast("tuple[object, ...]", value))
+            for item in value:
                 self._read(item)
         elif kind is Graph:
-            self.key.append(kind)
+            key.append(kind)
             self._read(tuple(_torch.pytree.tree_leaves(value)))
-        elif stores := stores_of(value):
-            self.key += kind, vars(stores[0]).get("_num_graphs")
-            self._add_container(value)
-            for store in stores:
-                self._read_store(store)
+        elif holders := _holders_of(value):
+            self._seen[id(value)] = len(self._seen)
+            self.containers.append(value)
+            key += kind, *map(_pyg.key_of, _pyg.stores_of(value))
+            for holder in holders:
+                self._read_holder(holder, is_batch=holder is not value)
         else:
             self.objects.append(value)
-            self.key.append(id(value))
+            key += "object", id(value)
 
-    def _add_container(self, value: object) -> None:
-        """One that is given twice is lent once, so the key says which are the same."""
-        self.containers.append(value)
-        self.key.append([*map(id, self.containers)].index(id(value)))
+    def _read_tensor(self, tensor: Tensor) -> None:
+        self._seen[id(tensor)] = len(self._seen)
+        self.tensors.append(tensor)
+        self.sizes += (shape := tensor.shape)
+        self.key += tensor.dtype, len(shape), tensor.device, tensor.requires_grad
+        self.key += tensor.is_contiguous(), *tensor.__dict__
 
-    def _read_store(self, store: object) -> None:
-        """Other attributes than these, such as a list of names, count only if they are read."""
-        self.key.append(vars(store).get("_key"))
-        for name, value in contents(store).items():
+    def _read_holder(self, holder: Holder, is_batch: bool) -> None:
+        number = len(self.holders)
+        self.holders.append(holder)
+        for name, value in _items(holder, is_batch):
             self.key.append(name)
-            if name == "num_nodes" and type(value) is int:  # a size, so it travels as a shape
-                value = self._node_counts[len(self._stores)] = torch.empty(value, device="meta")
-            if type(value) in (Tensor, Graph):
+            if is_batch and _is_extra(name, value):
+                self.key.append(type(value))
+                self.extras[number, name] = value
+            else:
                 self._read(value)
-        self._stores.append(store)
+        self.key.append(...)  # which ends it
 
-    @contextlib.contextmanager
-    def lent(
-        self, alias: Callable[[Tensor], Tensor], reads: dict[Attribute, object]
-    ) -> Iterator[tuple[tuple[object, ...], dict[str, object]]]:
-        """The arguments with each tensor's `alias` in its place, in the order of `tensors`.
 
-        So a tensor that the code also reaches by another way is not mistaken for the argument.
-        Containers are changed in place and changed back, which keeps what the call does to them.
+class Mirror:
+    """A copy of the arguments as they were before a call, with stand-ins for tensors and ints."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        """Call it before the call, which may change the arguments."""
+        self.arguments = arguments
+        self.containers: list[object] = []  # the copies, in the order of the originals
+        self._before = [copy.copy(holder) for holder in arguments.holders]
+        self._holders: list[tuple[Holder, Holder, bool]] = []  # each copy, before and after
+        self._made: dict[int, object] = {}
+
+    def build(
+        self,
+        tensor: Callable[[Tensor], Tensor],
+        integer: Callable[[int], object],
+        readable: Collection[Field],
+        kept: Collection[int],
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
+        """Returns the copy. Of the extras only the `readable` can be used.
+
+        The callbacks are called in the order of `Arguments.sizes`. Objects whose ids are in `kept`
+        stand for themselves.
         """
-        originals: dict[int, tuple[object, object]] = {}
-        stores = enumerate(self._stores)
+        self._tensor, self._integer, self._readable, self._kept = tensor, integer, readable, kept
+        args = tuple(map(self._mirror, self.arguments.args))
+        kwargs = {name: self._mirror(value) for name, value in self.arguments.kwargs.items()}
+        if len(self._holders) != len(self._before):
+            raise GraphBreak(*_CHANGES_TYPES)
+        return args, kwargs
 
-        def lend(value: object) -> object:
-            if type(value) is Tensor:
-                return remember(alias(value), value)
-            if isinstance(value, tuple):
-                return remember(getattr(value, "_make", type(value))(map(lend, value)), value)
-            if type(value) is Graph:
-                return remember(_torch.pytree.tree_map(alias, value), value)
-            if isinstance(value, (list, dict)):
-                _replace_items(value, lend)
-                stack.callback(_replace_items, value, take_back)
-            for _ in stores_of(value):
-                lend_store(*next(stores))
+    def updates(self) -> Iterator[tuple[Field, object]]:
+        """Yields what has been written to the copy, with `DELETED` for a deleted entry."""
+        for number, (before, after, is_batch) in enumerate(self._holders):
+            old, new = dict(_items(before, is_batch)), dict(_items(after, is_batch))
+            changed = [
+                key for key in {**old, **new} if old.get(key, DELETED) is not new.get(key, DELETED)
+            ]
+            is_reordered = [key for key in old if key in new] != [key for key in new if key in old]
+            if is_reordered or (changed and isinstance(after, list)):
+                raise GraphBreak("it changes a list that it is given", "return a new one")
+            yield from (((number, key), new.get(key, DELETED)) for key in changed)
+
+    def _mirror(self, value: object) -> object:
+        if type(value) is int:
+            return self._integer(value)
+        if id(value) in self._made:
+            return self._made[id(value)]
+        if _is_tuple(value):
+            items = map(self._mirror, cast("tuple[object, ...]", value))
+            return getattr(value, "_make", tuple)(items)
+        if type(value) is Graph:
+            return _torch.pytree.tree_map(self._mirror, value)
+        if any(value is each for each in self.arguments.tensors):
+            made: object = self._tensor(cast("Tensor", value))
+        elif any(value is each for each in self.arguments.containers):
+            made = self._mirror_container(value)
+        else:
             return value
+        return self._made.setdefault(id(value), value if id(value) in self._kept else made)
 
-        def lend_store(number: int, store: object) -> None:
-            own, noting = contents(store), _NotingReads()
-            for name, value in own.items():
-                if name == "num_nodes" and number in self._node_counts:
-                    value = remember(alias(self._node_counts[number]).shape[0], value)
-                elif type(value) in (Tensor, Graph):
-                    value = lend(value)
+    def _mirror_container(self, value: object) -> object:
+        if _pyg.stores_of(value) or isinstance(value, (list, dict)):
+            made = copy.copy(value)
+        else:
+            made = type(value).__new__(type(value))
+        self._made[id(value)] = value if id(value) in self._kept else made
+        self.containers.append(self._made[id(value)])
+        if stores := _pyg.stores_of(made):
+            for own in vars(made).keys() - _pyg.DATA_LINKS:
+                vars(made)[own] = Unreadable(own, vars(made)[own])
+        for holder in _holders_in(made, stores):
+            number, is_batch = len(self._holders), holder is not made
+            if number == len(self._before):
+                raise GraphBreak(*_CHANGES_TYPES)
+            self._holders.append((holder, holder, is_batch))  # its place, before those inside it
+            entries: dict[object, object] = {}
+            for name, item in _items(self._before[number], is_batch):
+                if (number, name) not in self.arguments.extras:
+                    entries[name] = self._mirror(item)
                 else:
-                    noting.notes[name] = functools.partial(reads.setdefault, (number, name))
-                noting[name] = value
-            vars(store)["_mapping"] = noting
-
-            def restore() -> None:
-                own.clear()
-                own.update({name: take_back(it) for name, it in dict.items(noting)})
-                vars(store)["_mapping"] = own
-
-            stack.callback(restore)
-
-        def remember(stand_in: object, original: object) -> object:
-            originals[id(stand_in)] = stand_in, original
-            return stand_in
-
-        def take_back(value: object) -> object:
-            return originals.get(id(value), (None, value))[1]
-
-        with contextlib.ExitStack() as stack:
-            yield tuple(map(lend, self.args)), {name: lend(it) for name, it in self.kwargs.items()}
-
-    def are_unchanged(self) -> bool:
-        now = Arguments(self.args, self.kwargs)
-        return now.key == self.key and all(
-            new is old or new.is_meta for new, old in zip(now.tensors, self.tensors, strict=True)
-        )
+                    is_readable = (number, name) in self._readable
+                    entries[name] = item if is_readable else Unreadable(str(name), item)
+            _fill(holder, entries, is_batch)
+            self._holders[number] = copy.copy(holder), holder, is_batch
+        return made
 
 
-class _NotingReads(dict[str, object]):
-    def __init__(self) -> None:
-        self.notes: dict[str, Callable[[object], object]] = {}
-
-    def __getitem__(self, name: str) -> object:
-        value = super().__getitem__(name)
-        if name in self.notes:
-            self.notes[name](value)
-        return value
+DELETED = object()
 
 
-def _replace_items(items: list[object] | dict[object, object], new: Callable[..., object]) -> None:
-    for place in list(items) if isinstance(items, dict) else range(len(items)):
-        items[place] = new(items[place])  # type: ignore[call-overload]
+class Unreadable:
+    """Stands for an attribute of a batch that no guard covers, and stops the code that uses it."""
+
+    def __init__(self, name: str, value: object) -> None:
+        vars(self).update(name=name, kind=type(value))
+
+    def __getattribute__(self, name: str) -> object:
+        if name in ("__dict__", "__class__"):  # for `isinstance`: the type is in the key
+            attributes = object.__getattribute__(self, "__dict__")
+            return attributes if name == "__dict__" else attributes["kind"]
+        return Unreadable.stop(self)
+
+    def stop(self, *_: object) -> NoReturn:
+        cause = f"it reads the batch's `{vars(self)['name']}`, which is no tensor"
+        raise Stop(GraphBreak(cause, "make that a tensor"))
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __repr__ = __format__ = __setattr__ = stop
+    __iter__ = __len__ = __getitem__ = __contains__ = __call__ = __float__ = __index__ = stop
 
 
-def stores_of(value: object) -> list[object]:
-    """Of a `Data` or a `HeteroData`, which cannot exist unless PyG has been imported."""
-    data = sys.modules.get("torch_geometric.data.data")
-    return value.stores if data is not None and isinstance(value, data.BaseData) else []
+def _is_tuple(value: object) -> bool:
+    """A subclass of the user's may have attributes or methods, so it is no plain tuple."""
+    return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 
-def contents(store: object) -> Store:
-    return vars(store)["_mapping"]
+def _holders_of(value: object) -> list[Holder]:
+    if type(value) in (list, dict):
+        return [cast("Holder", value)] if len(cast("Holder", value)) <= _LONGEST else []
+    stores = _pyg.stores_of(value)
+    return _holders_in(value, stores) if stores or _is_users_batch(value) else []
+
+
+def _holders_in(container: object, stores: list[object]) -> list[Holder]:
+    if isinstance(container, (list, dict)):
+        return [container]
+    if not stores:
+        return [vars(container)]  # type: ignore[list-item]
+    return [holder for store in stores for holder in (_pyg.mapping_of(store), vars(store))]  # type: ignore[misc]
+
+
+def _is_users_batch(value: object) -> bool:
+    kind = type(value)
+    if kind is not types.SimpleNamespace and (
+        isinstance(value, nn.Module)
+        or not trusted.is_users(kind.__module__)
+        or any("__slots__" in vars(base) or trusted.is_native(base) for base in kind.__mro__[:-1])
+    ):
+        return False
+    held = vars(value).values()
+    has_a_model = any(isinstance(each, (nn.Module, Optimizer)) for each in held)
+    return any(type(each) is Tensor for each in held) and not has_a_model
+
+
+def _is_extra(name: object, value: object) -> bool:
+    kind = type(value)
+    if kind in (Tensor, int, Graph) or kind in _IN_THE_KEY:
+        return False
+    if kind not in (list, tuple, dict) or str(name).startswith("_"):
+        return True
+    items = value.values() if isinstance(value, dict) else cast("list[object]", value)
+    return type(next(iter(items), None)) is not Tensor or len(items) > _LONGEST
+
+
+def _items(holder: Holder, is_batch: bool) -> Iterator[tuple[object, object]]:
+    if isinstance(holder, list):
+        return enumerate(holder)
+    if is_batch and "_mapping" in holder:
+        return (item for item in holder.items() if item[0] not in _pyg.LINKS)
+    return iter(holder.items())
+
+
+def _fill(holder: Holder, entries: dict[object, object], is_batch: bool) -> None:
+    if isinstance(holder, list):
+        holder[:] = entries.values()
+        return
+    for name, _ in [*_items(holder, is_batch)]:
+        del holder[name]
+    holder.update(entries)

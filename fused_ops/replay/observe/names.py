@@ -5,31 +5,27 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from fused_ops._torch import capturing
-from fused_ops.replay.trace import Function
-
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from fused_ops.replay.guard.trusted import words
+from fused_ops.replay.trace import Call, Function, Value, values_in
 
 # Their answers are the same for every batch that a recording admits.
 QUERIES = words("""
-    dtype device layout dim ndim ndimension requires_grad is_leaf is_cuda is_cpu is_meta is_sparse
+    dtype device layout dim ndim ndimension requires_grad is_cuda is_cpu is_meta is_sparse
     is_sparse_csr is_nested is_mps is_xpu is_quantized is_mkldnn is_floating_point is_complex
-    is_inference is_contiguous get_device element_size itemsize stride version result_type
-    has_names names grad_fn retains_grad
+    is_inference is_contiguous get_device element_size itemsize result_type has_names names
 """)
+# Their answers may differ from eager's, which only our own layers know how to live with.
+OUR_QUERIES = words("stride version is_leaf grad_fn")
 SIZES = words("shape size numel nelement len")
 READS = words("item int index float bool")
 # Where these return their argument they have done nothing.
 CONVERSIONS = words("to cuda type_as float double long int half bfloat16 as_tensor dropout")
+KEEP_THE_SHAPE = CONVERSIONS | words("cpu type grad data detach clone contiguous set_requires_grad")
+CONCATENATIONS = words("cat concat concatenate")
+# These take any formula in sizes as a number.
+ARITHMETIC = words("add sub rsub mul div true_divide rdiv eq ne lt le gt ge")
 # A number that is read through these alone is worked out again before each replay.
-CHEAP = words("getitem max min amax amin sum any all add sub long int")
-# Unless their results are used, nothing would notice if these were left out.
-DROPPABLE = CHEAP | words("""
-    grad detach clone view expand_as new_zeros new_ones zeros scatter_add clamp mul
-    fused_ops::sort_edges fused_ops::pool
-""")
+CHEAP = words("getitem max min amax amin sum any all add sub long int eq ne lt le gt ge")
 # Their results have a size that the host must wait for.
 SIZED_BY_DATA = words("nonzero argwhere masked_select unique unique_consecutive bincount")
 
@@ -67,5 +63,16 @@ def written(
         or kwargs.get("inplace")
         or (name == "embedding" and kwargs.get("max_norm"))
     ):
-        return args[1 if name == "embedding" else 0]
+        return args[1] if name == "embedding" else args[0] if args else kwargs.get("tensor")
     return kwargs.get("out")
+
+
+def is_sized_by_data(call: Call) -> bool:
+    """Tells whether the call must wait for the device to know the size of its result."""
+    if call.name in ("getitem", "setitem"):
+        is_masked = any(key.dtype in (torch.bool, torch.uint8) for key in values_in(call.args[1]))
+        is_fill = call.name == "setitem" and isinstance(call.args[2], (int, float))
+        return is_masked and not (is_fill and isinstance(call.args[1], Value))
+    if call.name == "where":
+        return len(call.args) + len(call.kwargs) == 1
+    return call.name in SIZED_BY_DATA

@@ -1,156 +1,189 @@
-"""One eager call, followed through torch's functions and through the Python that calls them."""
+"""Makes a call for real, exactly as written, and finds out whether its Python is pure.
 
-import contextlib
-import random
-import sys
+It also notes the parts that the call is made of, in case only they can be replayed.
+"""
+
+import collections
+import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fused_ops import _torch, pyg
 from fused_ops._torch import capturing
-from fused_ops.replay.guard.arguments import Arguments, Attribute
-from fused_ops.replay.guard.watch import Watch, is_users
-from fused_ops.replay.observe.observer import Observer, users_line
-from fused_ops.replay.observe.sizes import plain
-from fused_ops.replay.record import cuda_graphs, optimizers
-from fused_ops.replay.trace import OUTSIDE, Call, Function, Value, values_in
+from fused_ops.replay.guard.arguments import Arguments, Mirror
+from fused_ops.replay.guard.bytecode import Names
+from fused_ops.replay.guard.reach import Reach
+from fused_ops.replay.guard.trusted import Trust
+from fused_ops.replay.interception import CALL, bypassed
+from fused_ops.replay.observe.lines import LineTracer, graph_break_for, module_of, users_line
+from fused_ops.replay.observe.modes import Repeatable
+from fused_ops.replay.trace import OUTSIDE, Function, GraphBreak, Line
 
-_THE_MODEL_ALONE = "capture the model instead, and leave the loop as it is"
+LEAST_WORK = 6  # torch functions; fewer run faster than a replay's own copies and checks
+_MOST_LINES = 100_000
+# A call that has come to a part or an optimizer so often holds a loop, such as a whole epoch.
+_LOOP_CALLS, _LOOP_STEPS = 16, 2
 
 
-class Observation:
-    def __init__(self, function: Function, arguments: Arguments, device: torch.device) -> None:
-        """Makes the call."""
-        self.watch, self._stack = Watch(arguments.containers), contextlib.ExitStack()
-        self.attributes: dict[Attribute, object] = {}  # of a Data: read, and no tensors
-        self._inside: types.FrameType | None = None  # a step that is replayed as a whole
-        self._modules: dict[int, nn.Module] = {}
-        for it in (function, *arguments.objects):
-            self.watch.add(type(it).__name__, it)
-        draws = _host_draws(device)
-        with _repeatably_and_eagerly():
-            self._observer = observer = Observer(device)
-            self.trace, result = observer.trace, self._run(function, arguments)
+class Entry(NamedTuple):
+    """A way into a module, an optimizer or something captured."""
 
-        # Such a container was lent to the code under both names, which hid the difference.
-        self.pinned = {at: it for at, it in enumerate(arguments.containers) if self.watch.has(it)}
-        self.watch.finish(arguments.objects)
-        if not arguments.are_unchanged():
-            observer.refuse("it changes its arguments", "move or edit the batch before the call")
-        if draws != _host_draws(device):
-            observer.refuse("it draws random numbers on the host", "draw them on the device")
-        for module in filter(capturing.has_hooks, self._modules.values()):
-            cause = f"a {type(module).__name__} has a hook, which a replay would not call"
-            observer.refuse(cause, "remove the hook")
-        self.obstacle = observer.obstacle
-        self.result = result if self.obstacle else self._handed_over(result)
+    owner: object
+    method: str
 
-    def _handed_over(self, result: object) -> object:
-        """With plain numbers, and with hooks that tell which results the loss depends on."""
-        differentiated = self.trace.differentiated  # a hook must not keep all the rest alive
-        values = _torch.pytree.tree_leaves(self.trace.result)
-        wanting = sum(getattr(it, "requires_grad", False) for it in values)
-        has_choice = wanting > 1 and torch.is_grad_enabled()  # or else they are parameters
 
-        def hand_over(leaf: object, value: Value) -> object:
-            if has_choice and isinstance(leaf, Tensor) and leaf.requires_grad:
-                leaf = leaf.clone()  # another result may depend on the original
-                leaf.register_hook(lambda _: differentiated.add(value))
-            return plain(leaf)
+class Observation(LineTracer):
+    def __init__(
+        self,
+        function: Function,
+        arguments: Arguments,
+        device: torch.device,
+        on_loop: Callable[["Observation"], None],
+    ) -> None:
+        """`on_loop` is called if the observation ends in the middle of a long call."""
+        super().__init__(Reach())
+        self.function, self.arguments, self.device = function, arguments, device
+        self.mirror = Mirror(arguments)
+        self.graph_break: GraphBreak | None = None
+        self.path: list[tuple[int, int]] = []  # the user's lines, as they ran
+        self.reads_types = False
+        self.parts: dict[tuple[int, str], Entry] = {}  # the outermost
+        self.stepped: dict[int, Optimizer | LRScheduler] = {}
+        self._mode, self._on_loop = Repeatable(), on_loop
+        self._entered = collections.Counter[tuple[int, str]]()
+        self._part: tuple[types.FrameType, Entry, int] | None = None  # with the work before it
+        self.last_line: Line | None = None  # of the user's
+        self.lines: dict[str, Line] = {}  # the last that used a name, or the last that stored it
+        self._stored: set[str] = set()
 
-        return _torch.pytree.tree_map(hand_over, result, self.trace.result)
+    @property
+    def work(self) -> int:
+        return self._mode.work
 
-    def _run(self, function: Function, arguments: Arguments) -> object:
-        observer = self._observer
-        with self._stack as stack:
-            stack.callback(observer.ledger.close)
-            stack.enter_context(observer)
-            args, kwargs = stack.enter_context(arguments.lent(observer.alias, self.attributes))
-            sys.setprofile(self._on_event)
-            try:
-                result = function(*args, **kwargs)
-            finally:
-                sys.setprofile(None)
-            with capturing.no_function_modes():
-                observer.trace.result = _torch.pytree.tree_map(observer.describe, result)
+    def run(self) -> object:
+        """Makes the call, and returns its result."""
+        arguments, settings = self.arguments, capturing.settings(self.device)
+        tuples = (
+            kind for kind in arguments.key if isinstance(kind, type) and hasattr(kind, "_make")
+        )
+        roots = self.function, *arguments.objects, *map(type, arguments.containers), *tuples
+        try:
+            self.reach.add_roots(roots)
+        except Exception as error:
+            self.on_break(graph_break_for(error))
+        try:
+            bypassed.set(True)
+            self._mode.__enter__()
+            with self.following():
+                result = self.function(*arguments.args, **arguments.kwargs)
+                if not self.is_intact():
+                    self.on_break(GraphBreak("it sets a trace function", OUTSIDE))
+        finally:
+            self.stop()
+        if self.graph_break is None and (changed := self.reach.snapshot.change()) is not None:
+            self.on_break(
+                GraphBreak(f"it changes `{changed}`", OUTSIDE, line_of(changed, self.lines))
+            )
+        if settings != capturing.settings(self.device):
+            self.on_break(GraphBreak("it leaves one of torch's settings changed", OUTSIDE))
         return result
 
-    def _on_event(self, frame: types.FrameType, event: str, _: object) -> None:
-        if self._inside is not None:
-            if event == "return" and frame is self._inside:
-                self._inside, self._observer.is_paused = None, False
-        elif event == "call" and not self._observer.is_paused:
-            with capturing.no_function_modes():
-                self._on_call(frame)
+    def stop(self) -> None:
+        super().stop()
+        capturing.leave_mode(self._mode)
+        bypassed.set(False)
 
-    def _on_call(self, frame: types.FrameType) -> None:
-        code, home = frame.f_code, frame.f_globals.get("__name__", "")
-        name = code.co_name
-        if is_users(home):
-            self.watch.add_code(code, frame.f_globals)
-        if (home, name, code.co_varnames[:1]) == ("torch.autograd.function", "apply", ("cls",)):
-            self._observer.refuse("it calls a custom autograd Function", "use torch's functions")
-        elif name == "scale" and home == "torch.amp.grad_scaler":
-            if frame.f_locals["self"].is_enabled():
-                self._observer.refuse("it uses a GradScaler", _THE_MODEL_ALONE)
-        elif name in ("_call_impl", "__init__", "step") and code.co_argcount:
-            owner = frame.f_locals.get(code.co_varnames[0])
-            if name == "step":
-                self._on_step(owner, frame)
-            elif isinstance(owner, nn.Module) and id(owner) not in self._modules:
-                self._modules[id(owner)] = owner
-                if name == "_call_impl":  # or else it is made for this call alone
-                    self._on_module(owner)
+    def on_break(self, graph_break: GraphBreak) -> None:
+        self.graph_break, self.is_following = self.graph_break or graph_break, False
 
-    def _on_module(self, module: nn.Module) -> None:
-        self.watch.add(type(module).__name__, module)
-        self._stack.enter_context(pyg.patched_meanwhile(module))
-        if type(module).__module__.startswith(("torch.nn.parallel", "torch.distributed")):
-            self._observer.refuse(f"it calls a {type(module).__name__}", _THE_MODEL_ALONE)
+    def on_users_line(self, frame: types.FrameType, names: Names) -> None:
+        self.path.append((id(frame.f_code), frame.f_lineno))
+        if len(self.path) > _MOST_LINES:
+            raise GraphBreak("it runs too many lines", "capture one step, and not the loop")
+        self.reads_types |= "type" in names.globals
+        self._stored |= names.stored
+        used = (names.globals | names.attributes | names.cells) - self._stored | names.stored
+        self.last_line = Line(frame.f_code.co_filename, frame.f_lineno)
+        self.lines.update(dict.fromkeys(used, self.last_line))
 
-    def _on_step(self, owner: object, frame: types.FrameType) -> None:
-        observer, trace = self._observer, self._observer.trace
-        if not isinstance(owner, (Optimizer, LRScheduler)):
-            return
-        self._inside, observer.is_paused = frame, True
-        label = type(owner).__name__
-        given = [it for it in frame.f_locals.values() if it is not owner and it is not None]
-        if any(not isinstance(it, type) for it in given):
-            observer.refuse(f"{label}.step is given an argument", OUTSIDE)
-        elif isinstance(owner, LRScheduler):
-            trace.schedulers.append(owner)
-        elif trace.schedulers:
-            observer.refuse("a scheduler steps before an optimizer", "step the scheduler last")
-        elif (reason := optimizers.why_not_replayed(owner)) is not None:
-            observer.refuse(reason, _THE_MODEL_ALONE)
-        else:
-            self.watch.add(label, owner)
-            groups = [[*map(observer.value_of, it["params"])] for it in owner.param_groups]
-            writes, modes = tuple(values_in(groups)), observer.modes()
-            step = optimizers.FusedStep(owner)
-            observer.append(Call("optimizer", step, (groups,), {}, (), writes, modes, users_line()))
+    def on_call(self, frame: types.FrameType, trust: Trust) -> Trust:
+        if capturing.enters_compiled_code(frame):  # the compiler must meet neither mode nor tracer
+            cause = "it calls compiled code"
+            self.on_break(GraphBreak(cause, "leave out `torch.compile`", users_line(frame)))
+            self.stop()
+        elif (stepped := stepped_by(frame)) is not None:
+            self.stepped[id(stepped)] = stepped
+            self._count(Entry(stepped, "step"), _LOOP_STEPS)
+            if not _has_closure(frame):
+                return Trust.BLIND
+            self.on_break(GraphBreak("`step` is given a closure", OUTSIDE, users_line(frame)))
+        elif self._part is None and (entry := self._entry_of(frame, trust)) is not None:
+            self._part = frame, entry, self.work
+        return trust
+
+    def wants_return(self, frame: types.FrameType) -> bool:
+        return self._part is not None and frame is self._part[0]
+
+    def on_return(self, frame: types.FrameType) -> None:
+        if self._part is not None and frame is self._part[0]:
+            (_, entry, work), self._part = self._part, None
+            if self.work - work >= LEAST_WORK or not isinstance(entry.owner, nn.Module):
+                self.parts[id(entry.owner), entry.method] = entry
+                self._count(entry, _LOOP_CALLS)
+
+    def _count(self, entry: Entry, most: int) -> None:
+        self._entered[key := (id(entry.owner), entry.method)] += 1
+        if self._entered[key] > most and self.graph_break is not None:
+            self.stop()
+            self._on_loop(self)
+
+    def _entry_of(self, frame: types.FrameType, trust: Trust) -> Entry | None:
+        code = frame.f_code
+        if code.co_varnames[:1] != ("self",) or code.co_flags & inspect.CO_GENERATOR:
+            return None
+        if module_of(frame) == "fused_ops.replay.replayer" and code.co_name == CALL:
+            return Entry(frame.f_locals["self"], CALL)
+        is_call = code is capturing.MODULE_CALL_CODE
+        if not (is_call or (trust is Trust.NONE and not code.co_name.startswith("__"))):
+            return None
+        if not isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            return None
+        name, own_name = CALL if is_call else code.co_name, getattr(self.function, "__name__", CALL)
+        if owner is getattr(self.function, "__self__", None):
+            is_own_call = "call" in own_name and own_name.startswith("_")
+            if name == own_name or (is_own_call and name in (CALL, "forward")):
+                return None
+        if not is_call and hasattr(type(owner), "propagate"):  # PyG calls a layer's methods
+            return None
+        method = inspect.unwrap(getattr(type(owner), name, object))
+        is_method = isinstance(method, types.FunctionType) and method.__code__ is code
+        return Entry(owner, name) if is_call or is_method else None
 
 
-@contextlib.contextmanager
-def _repeatably_and_eagerly() -> Iterator[None]:
-    """These calls are part of the training run, so they too must give the same bits every time."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(capturing.deterministic_where_possible())
-        stack.enter_context(cuda_graphs.uncollected())
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+def line_of(label: str, lines: Mapping[str, Line]) -> Line | None:
+    """Returns the line that used the place with a label such as "Trainer.steps"."""
+    return lines.get(label.rpartition(".")[2])
 
 
-def _host_draws(device: torch.device) -> list[object]:
-    """Changes whenever a random number is drawn on the host."""
-    states: list[object] = [random.getstate()]
-    if (numpy := sys.modules.get("numpy.random")) is not None:
-        _, keys, *rest = numpy.get_state()
-        states += keys.tobytes(), rest
-    return [*states, torch.get_rng_state().tolist()] if device.type != "cpu" else states
+def stepped_by(frame: types.FrameType) -> Optimizer | LRScheduler | None:
+    """Returns the optimizer or the scheduler whose `step`, or a wrapper of it, the frame runs."""
+    code = frame.f_code
+    if code.co_name not in ("step", "wrapper") or not module_of(frame).startswith("torch.optim"):
+        return None
+    variables = frame.f_locals
+    if "opt_ref" in variables:  # a scheduler's wrapper of the optimizer's
+        owner = variables["opt_ref"]()
+    else:
+        owner = variables.get("self") or next(iter(variables.get("args", ())), None)
+    return owner if isinstance(owner, (Optimizer, LRScheduler)) else None
+
+
+def _has_closure(frame: types.FrameType) -> bool:
+    variables = frame.f_locals
+    given = *variables.get("args", ()), *variables.get("kwargs", {}).values()
+    return any(map(callable, (*given, variables.get("closure"))))

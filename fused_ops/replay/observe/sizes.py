@@ -1,79 +1,212 @@
-"""A tensor's size as the observed code sees it: an int that notes what is decided by it."""
+"""A size that varies, as the code of a dry run sees it. Every use of it is followed or guarded."""
 
 import math
 import operator
-from collections.abc import Callable
-from typing import SupportsIndex
+from collections.abc import Mapping
+from typing import NoReturn, TypeGuard
 
-from fused_ops.replay.observe.names import words
-from fused_ops.replay.trace import Formula, Function, Value
+import torch
 
-Note = Callable[[Formula, object], None]
+from fused_ops.replay.guard.trusted import words
+from fused_ops.replay.observe.lines import users_line
+from fused_ops.replay.observe.stop import Stop
+from fused_ops.replay.trace import (
+    DERIVED,
+    Dim,
+    Formula,
+    Function,
+    GraphBreak,
+    Guard,
+    Joined,
+    Selected,
+    Trace,
+    dims_in,
+    evaluate,
+)
 
-
-def size_of(value: Value, axis: int) -> object:
-    return value.shape[axis]
-
-
-class Ledger:
-    """Takes the notes of one observed call. Sizes that outlive the call are plain numbers again."""
-
-    def __init__(self, note: Note) -> None:
-        self.note, self.is_open = note, True
-
-    def close(self) -> None:
-        self.is_open = False
-
-    def size(self, number: int, formula: Formula) -> "Size":
-        size = Size(number)
-        size.formula, size.ledger = formula, self
-        return size
+_PLAIN_SIZES = "work with `x.size(0)` by + - * / // % and comparisons, or with tensors"
 
 
-class Size(int):
-    formula: Formula
-    ledger: Ledger
+class Sizes:
+    """The dims of one trace, with the value that each has in the traced call."""
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[int], tuple[int]]:
-        return int, (self.real,)
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.actual = trace, dict[Dim, int]()
+
+    def symbolic(self, term: object, value: int) -> "int | Symbolic":
+        return _Int(self, term, value) if isinstance(term, (Dim, Formula)) else value
+
+    def guard(self, formula: Formula, outcome: bool) -> None:
+        """Has each replay check that the formula, which is a comparison, comes out the same."""
+        dims = {*dims_in(_on_host(formula))}
+        if DERIVED in dims:
+            stop("it uses a size that varies, and is not that of any argument", _PLAIN_SIZES)
+        if not any(isinstance(dim, Selected) for dim in dims):
+            candidates = [Guard(_on_host(formula), outcome, users_line())]
+        else:
+            candidates = [Guard(each, True, users_line()) for each in _implying(formula, outcome)]
+        for guard in candidates:
+            if value_of(guard.formula, self.actual) == guard.outcome:
+                self.trace.size_guards.setdefault(repr(guard.formula), guard)
+                return
+        stop("it branches on how many entries a mask picks", "decide with `torch.where`")
 
 
-def term(number: object) -> object:
-    if isinstance(number, Size):
-        return number.formula if number.ledger.is_open else number.real
-    return number
+class Symbolic:
+    """A number that only pretends to be an `int` or a `float`.
+
+    So C code cannot read its value without calling one of its methods.
+    """
+
+    def __init__(self, sizes: Sizes, term: object, value: float) -> None:
+        self.sizes, self.term, self.value = sizes, term, value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(_apply(self, operator.ne, self, 0))
+
+    def __copy__(self) -> "Symbolic":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Symbolic":
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(self.value, name) or name == "node":
+            _becomes_a_number()
+        raise AttributeError(name)
+
+
+# Torch's parsers let their own symbolic numbers through to a mode.
+class _Int(Symbolic, torch.SymInt):
+    pass
+
+
+class _Float(Symbolic, torch.SymFloat):
+    pass
+
+
+def is_symbolic(number: object) -> TypeGuard[Symbolic]:
+    return type(number) in (_Int, _Float)
+
+
+def stop(cause: str, remedy: str) -> NoReturn:
+    raise Stop(GraphBreak(cause, remedy, users_line()))
+
+
+def term_of(number: object) -> object:
+    return number.term if is_symbolic(number) else number
 
 
 def plain(number: object) -> object:
-    return number.real if isinstance(number, Size) else number
+    return number.value if is_symbolic(number) else number
 
 
-def _apply(size: Size, function: Function, *operands: object) -> object:
-    if not all(isinstance(it, (int, float)) for it in operands):
-        return NotImplemented  # a tensor takes its turn, and is observed
-    result = function(*map(plain, operands))
-    if size.ledger.is_open:
-        formula = Formula(function, tuple(map(term, operands)))
-        if type(result) is int and function is not int:
-            return size.ledger.size(result, formula)
-        size.ledger.note(formula, result)
-    return result
+def value_of(term: object, dims: Mapping[Dim, int]) -> object:
+    return evaluate(term, dims.__getitem__)  # type: ignore[arg-type]
 
 
-def _overload(function: Function, name: str = "", reflected: bool = False) -> None:
-    def method(size: Size, *others: object) -> object:
+def _becomes_a_number(*_: object) -> NoReturn:
+    stop("a size that varies becomes a plain number, as in `len(x)` or `range(n)`", _PLAIN_SIZES)
+
+
+def _apply(size: Symbolic, function: Function, *operands: object) -> object:
+    if not all(isinstance(each, (int, float)) for each in operands):
+        if any(isinstance(each, torch.Tensor) for each in operands) or function in _EQUALITIES:
+            return NotImplemented  # a tensor takes its turn, and is traced
+        _becomes_a_number()
+    result, terms = function(*map(plain, operands)), tuple(map(term_of, operands))
+    if type(result) is bool:
+        if terms[0] != terms[1]:
+            size.sizes.guard(Formula(function, terms), result)
+        return result
+    if type(result) not in (int, float):
+        _becomes_a_number()
+    neutral = {operator.add: 0, operator.mul: 1}.get(function)
+    if neutral is not None and any(type(each) is int and each == neutral for each in terms):
+        return size
+    return (_Int if type(result) is int else _Float)(size.sizes, Formula(function, terms), result)  # type: ignore[arg-type]
+
+
+def _on_host(term: object) -> object:
+    """Writes the length of each concatenation as a sum."""
+    if isinstance(term, Joined):
+        return Formula(_total, tuple(map(_on_host, term.parts)))
+    if isinstance(term, Formula):
+        return Formula(term.function, tuple(map(_on_host, term.operands)))
+    return term
+
+
+def _total(*parts: int) -> int:
+    return sum(parts)
+
+
+def _bound(term: object, is_upper: bool) -> object:
+    """Bounds a term by one that the host knows. A mask picks from none to all of its entries."""
+    if isinstance(term := _on_host(term), Selected):
+        return _bound(Formula(_product, term.mask.shape), is_upper) if is_upper else 0
+    if not isinstance(term, Formula) or not any(type(dim) is Selected for dim in dims_in(term)):
+        return term
+    is_rising = term.function in (operator.add, operator.mul, _total, _product)
+    if not is_rising or not all(map(_is_never_negative, term.operands)):
+        stop("it computes with how many entries a mask picks", "use `mask.sum()`")
+    return Formula(term.function, tuple(_bound(each, is_upper) for each in term.operands))
+
+
+def _product(*factors: int) -> int:
+    return math.prod(factors)
+
+
+def _is_never_negative(term: object) -> bool:
+    if isinstance(term, Formula):
+        is_rising = term.function in (operator.add, operator.mul, _total, _product)
+        return is_rising and all(map(_is_never_negative, term.operands))
+    return isinstance(term, Dim) or (isinstance(term, int) and term >= 0)
+
+
+def _implying(comparison: Formula, outcome: bool) -> list[Formula]:
+    """Returns comparisons that the host can make, each of which implies that outcome."""
+    function = comparison.function if outcome else _OPPOSITE[comparison.function]
+    left, right = comparison.operands
+
+    def holds(compare: Function, small: object, large: object) -> Formula:
+        return Formula(compare, (_bound(small, True), _bound(large, False)))
+
+    return {
+        operator.lt: [holds(operator.lt, left, right)],
+        operator.le: [holds(operator.le, left, right)],
+        operator.gt: [holds(operator.lt, right, left)],
+        operator.ge: [holds(operator.le, right, left)],
+        operator.ne: [holds(operator.lt, left, right), holds(operator.lt, right, left)],
+    }.get(function, [])
+
+
+def _overload(function: Function, reflected: bool = False) -> None:
+    def method(size: Symbolic, *others: object) -> object:
         return _apply(size, function, *((*others, size) if reflected else (size, *others)))
 
-    setattr(Size, name or f"__{'r' * reflected}{function.__name__.strip('_')}__", method)
+    setattr(Symbolic, f"__{'r' * reflected}{function.__name__.strip('_')}__", method)
 
 
-_ARITHMETIC = words("add sub mul floordiv mod truediv and_ or_ xor lshift rshift")
-for _function in (*(getattr(operator, it) for it in _ARITHMETIC), divmod, pow):
+_EQUALITIES = operator.eq, operator.ne
+_PAIRS = _EQUALITIES, (operator.lt, operator.ge), (operator.gt, operator.le)
+_OPPOSITE: dict[Function, Function] = dict(each for pair in _PAIRS for each in (pair, pair[::-1]))
+_ARITHMETIC: list[Function] = [
+    *(getattr(operator, name) for name in words("add sub mul truediv floordiv mod and_ or_ xor")),
+    *(operator.lshift, operator.rshift, pow),
+]
+_UNARY: list[Function] = [
+    *(operator.neg, operator.pos, operator.invert, abs, round, math.ceil, math.floor, math.trunc)
+]
+for _name in words("index int float complex hash repr str format reduce_ex divmod rdivmod"):
+    setattr(Symbolic, f"__{_name}__", _becomes_a_number)
+for _name in words("bit_length conjugate as_integer_ratio is_integer hex"):  # torch has its own
+    setattr(Symbolic, _name, _becomes_a_number)
+for _function in _ARITHMETIC:
     _overload(_function)
     _overload(_function, reflected=True)
-for _name in words("eq ne lt le gt ge neg pos abs invert"):
-    _overload(getattr(operator, _name))
-for _function in (bool, int, float, round, math.ceil, math.floor, math.trunc):
+for _function in (*_OPPOSITE, *_UNARY):
     _overload(_function)
-for _function in (int.bit_length, int.bit_count):
-    _overload(_function, _function.__name__)

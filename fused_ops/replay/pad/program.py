@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_ops import _torch
 from fused_ops._torch import capturing
 from fused_ops.replay.fuse import constants
 from fused_ops.replay.fuse.merge import merge, without_dead
@@ -16,19 +15,17 @@ from fused_ops.replay.pad.masks import drop_needless_masks
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules import operators
 from fused_ops.replay.pad.sizes import LEAST, Sizes, capacity, host_dims, padded_shape
-from fused_ops.replay.record import optimizers
 from fused_ops.replay.trace import (
     Call,
     Dim,
-    GraphBreak,
     Modes,
     Trace,
     Value,
     dims_in,
     evaluate,
+    first_line,
     map_leaves,
     tensors_in,
-    values_in,
 )
 
 
@@ -36,14 +33,13 @@ class Program:
     def __init__(self, trace: Trace) -> None:
         """Fuses and pads `trace`. Raises `GraphBreak`."""
         self.trace, self.is_step = trace, trace.is_step()
-        self.results = values_in(_torch.pytree.tree_leaves(trace.result))
+        self.results = trace.result
         self.is_differentiable = not self.is_step and any(it.requires_grad for it in self.results)
         self._constants: dict[Value, Tensor] = {}
         self._traced = len(trace.values)  # the values after these are our own
         calls = [*constants.fold(self._without_dead(fuse(trace)), trace, self._constants)]
         padder = self._pad(self._without_dead([*merge(calls, rules.PURE)]))
         self.calls = drop_needless_masks(self._without_dead(padder.calls), self.results)
-        self._check_effects()
 
         used = {*self.results, *(it for call in self.calls for it in call.operands())}
         self.inputs = [value for value in trace.inputs if value in used]
@@ -51,22 +47,6 @@ class Program:
         self.state = {value: it for value, it in trace.state.items() if value in used}
         memories = {it.memory for call in self.calls for it in call.writes}
         self.written = [it for it in self.state if it.memory in memories]
-        toggled = {it.args[0] for it in self.calls if it.name == "set_requires_grad"}
-        # Those whose gradients it may find, or leave.
-        self.parameters = {
-            value: it
-            for value, it in trace.state.items()
-            if self.is_step
-            and (
-                value.requires_grad
-                or value in trace.had_grad
-                or value in toggled
-                or isinstance(it, torch.nn.Parameter)
-            )
-        }
-        self.steps = [
-            it.function for it in self.calls if isinstance(it.function, optimizers.FusedStep)
-        ]
         sizes = dims_in([[value.shape for value in used], [call.given() for call in self.calls]])
         dims = sorted({dim for size in sizes for dim in host_dims(size)}, key=lambda dim: dim.index)
         # The dims that the host chooses capacities for, each with the least count that it may have.
@@ -90,55 +70,6 @@ class Program:
             if call.name in operators.SORTS and any(map(Value.padded_axes, call.results)):
                 raise call.graph_break("makes a Graph whose size varies", "make it before the call")
         return padder
-
-    def _check_effects(self) -> None:
-        trace = self.trace
-        inputs, state = ({it.memory for it in each} for each in (trace.inputs, trace.state))
-        for call in self.calls:
-            written = {it.memory for it in call.writes}
-            if written & inputs:
-                raise call.graph_break("writes to an argument", "write to a clone")
-            if call.name == "set_data":
-                raise call.graph_break("replaces a tensor's storage", "use `copy_`")
-            # A backward pass may have to repeat the forward one, which must then find the same.
-            if written & state and self.is_differentiable and "batch_norm" not in call.name:
-                raise call.graph_break(
-                    "writes to the model's state", "capture the whole step instead"
-                )
-        if any(it.device != trace.device for it in self.results):
-            raise GraphBreak("it returns a tensor on the host", "make that outside the call")
-        if any(it.requires_grad != value.requires_grad for value, it in trace.state.items()):
-            raise GraphBreak("it leaves a tensor's requires_grad changed", "change that outside")
-        if self.is_step and self._returns_a_graph():
-            cause = "it deals with gradients, and also returns a tensor that may need its own"
-            raise GraphBreak(cause, "detach that tensor, or capture the model instead")
-        reaches_out = any(it.requires_grad for it in trace.inputs) or not all(
-            it.is_leaf for it in trace.state.values()
-        )
-        if self.is_step and reaches_out:
-            cause = "its backward pass reaches an argument, or a tensor that was computed outside"
-            raise GraphBreak(cause, "detach that tensor")
-
-    def _returns_a_graph(self) -> bool:
-        """A result that a backward pass has been through has none, so it may come detached."""
-        spent: set[Value] = set()
-        for call in reversed(self.calls):
-            if call.name == "backward" and not any(
-                map(call.kwargs.get, ("retain_graph", "create_graph"))
-            ):
-                spent.update(values_in(call.args[0]))
-            elif spent.intersection(call.results):
-                spent.update(call.operands())
-        return any(it.requires_grad and it not in spent for it in self.results)
-
-    def reads_grad_of(self, parameter: Value) -> bool:
-        """Whether the gradient that it has before the call may matter."""
-        for call in self.calls:
-            if call.name in ("grad", "set_grad") and call.args[0] is parameter:
-                return call.name == "grad"
-            if call.name in ("backward", "optimizer"):
-                break
-        return True
 
     def run(self, given: dict[Value, Tensor], capacities: Sizes) -> list[Tensor]:
         """Returns the padded results. `given` holds the padded inputs, the counts and the state."""
@@ -187,10 +118,6 @@ class Program:
                     tensors[result] = tensors[result].clone()
             elif was_view and not is_view:
                 raise call.graph_break("gives a view that is written, but a copy when it is padded")
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
 
 
 def _under(modes: Modes, device: torch.device) -> contextlib.ExitStack:

@@ -1,11 +1,12 @@
 """Records work into CUDA graphs. Recording runs no kernel, so a failure has changed nothing."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import torch
@@ -25,56 +26,35 @@ class Recorded(Generic[Made]):
     made: Made  # what the work returned, which each replay overwrites
 
 
-def device_for(tensors: Iterable[Tensor]) -> torch.device | None:
-    """If no argument is on a GPU, the call may still use one: to move its batch there, say."""
-    for tensor in tensors:
-        if tensor.is_cuda:
-            return tensor.device
-    return (
-        torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
-    )
-
-
-def require_usable(device: torch.device) -> None:
-    if (refusal := check_gpu(device.index)) is not None:
-        raise GraphBreak(refusal.reason.rstrip("."), "use another GPU, or mend the installation")
-    if torch.cuda.is_current_stream_capturing():
-        raise GraphBreak("it is called while a CUDA graph is recorded", "use one or the other")
-
-
-def generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index]
-
-
 class Arena:
-    """The memory that all the graphs of one model or function share, and so take turns to use."""
+    """The memory that some graphs share, and so take turns to use."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.lock, self.has_warned = device, threading.RLock(), False
-        self.ticket: object = None  # of the forward pass whose activations it holds
+        self.device = device
+        # Refers to the forward pass whose activations it holds, until their backward pass.
+        self.holder: Callable[[], object] = no_holder
         self._stream: torch.cuda.Stream | None = None  # of the last replay
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool: capturing.PoolHandle | None = None
         self._keeper: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
 
-    @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """For one replay, with the copies into its inputs and out of its results."""
-        with self.lock:
-            stream = torch.cuda.current_stream(self.device)
-            if self._stream is not None and self._stream != stream:
-                stream.wait_stream(self._stream)
-            self._stream, self.ticket = stream, None
-            yield
+    def enter(self) -> None:
+        """Orders a replay on the current stream after the last one."""
+        stream = torch.cuda.current_stream(self.device)
+        if self._stream is not None and self._stream != stream:
+            stream.wait_stream(self._stream)
+        self._stream = stream
 
-    def record(self, work: Callable[[], Made]) -> Recorded[Made]:
-        with _one_at_a_time, uncollected(), _on_the_side(self.device):
-            self._keeper = self._keeper or _empty_graph(self._pool)
+    def record(self, work: Callable[[], Made], written: Sequence[Tensor]) -> Recorded[Made]:
+        """Records the work without doing it. `written` has the tensors that it may write."""
+        with _one_at_a_time, _uncollected(), _on_the_side(self.device):
+            pool = self._pool = self._pool or torch.cuda.graph_pool_handle()
+            self._keeper = self._keeper or _empty_graph(pool)
             graph = torch.cuda.CUDAGraph()
             try:
-                with _capturing(graph, self._pool):
+                with _capturing(graph, pool):
                     made = work()
             except BaseException:
-                self._pool, self._keeper = torch.cuda.graph_pool_handle(), None
+                self._pool = self._keeper = None
                 raise
             finally:
                 # A whole capture takes the generator out of the state that a broken one leaves.
@@ -83,9 +63,53 @@ class Arena:
         return Recorded(graph.replay, made)
 
 
+class Backend:
+    """All that `capture` asks of CUDA. The tests put one for the CPU in the place of `backend`."""
+
+    arena: Callable[[torch.device], Arena] = Arena
+
+    def device_for(self, tensors: Iterable[Tensor]) -> torch.device | None:
+        """If no argument is on a GPU, the call may still use one: to move its batch there, say."""
+        for tensor in tensors:
+            if tensor.is_cuda:
+                return tensor.device
+        if not torch.cuda.is_initialized():
+            return None
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def require_usable(self, device: torch.device) -> None:
+        if (refusal := check_gpu(device.index)) is not None:
+            raise GraphBreak(
+                refusal.reason.rstrip("."), "use another GPU, or mend the installation"
+            )
+        if torch.cuda.is_current_stream_capturing():
+            raise GraphBreak("it is called while a CUDA graph is recorded", "use one or the other")
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        return torch.cuda.default_generators[device.index]
+
+
+backend = Backend()
+
+
+def no_holder() -> None:
+    return None
+
+
 @functools.cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """Returns a stream of our own, whose cuBLAS workspace nobody else's graph can be using.
+
+    `torch.cuda.Stream()` hands out the same 32 streams in turn.
+    """
+    handle, non_blocking = ctypes.c_void_p(), 1
+    with torch.cuda.device(device):
+        torch.cuda.current_stream().synchronize()  # makes the device's context current
+        driver = ctypes.CDLL("libcuda.so.1")
+        if status := driver.cuStreamCreate(ctypes.byref(handle), non_blocking):
+            raise RuntimeError(f"CUDA made no stream (error {status})")
+    assert handle.value is not None
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 @contextlib.contextmanager
@@ -122,11 +146,11 @@ def _empty_graph(pool: capturing.PoolHandle) -> torch.cuda.CUDAGraph:
 
 
 @contextlib.contextmanager
-def uncollected() -> Iterator[None]:
+def _uncollected() -> Iterator[None]:
     """The garbage collector runs foreign code. Destroying an old graph would end a capture."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:

@@ -1,27 +1,66 @@
-"""An optimizer's step in a form that can be recorded: fused, with its rates on the device."""
+"""Steps Adam, AdamW or SGD by torch's fused kernels, with next to no Python, or in a recording."""
 
+import operator
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from fused_ops._torch import capturing
+from fused_ops._torch import optimizers as kernels
+from fused_ops.replay.trace import GraphBreak
+
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_grad = operator.attrgetter("grad")
+_kind = operator.attrgetter("dtype", "device")
+Group = Mapping[str, object]
 
 
-def why_not_replayed(optimizer: Optimizer) -> str | None:
+def why_not_fused(optimizer: Optimizer) -> GraphBreak | None:
     label = type(optimizer).__name__
-    if type(optimizer) not in (Adam, AdamW, SGD):
-        return f"it steps {label}, and only torch's Adam, AdamW and SGD are replayed"
-    if capturing.has_step_hooks(optimizer):
-        return f"{label} has a step hook"
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        return f"{label} is differentiable"
+    if type(optimizer) not in (Adam, AdamW, SGD) or not kernels.has_stock_step(optimizer):
+        return GraphBreak(f"it steps {label}", "use torch's Adam, AdamW or SGD")
+    if kernels.has_step_hooks(optimizer):
+        return GraphBreak(f"{label} has a step hook", "remove the hook")
+    for group in optimizer.param_groups:
+        settings = (value for name, value in group.items() if name not in ("params", "lr"))
+        if group["differentiable"] or Tensor in map(type, (*settings, *group.get("betas", ()))):
+            return GraphBreak(
+                f"{label} is differentiable or has a tensor as a setting", "use floats"
+            )
     return None
 
 
-class FusedStep:
-    """Steps a twin of the optimizer, which shares its state and leaves its settings alone."""
+def settings_of(optimizer: Optimizer) -> list[dict[str, int]]:
+    """Returns something that changes with any of the optimizer's settings."""
+    return [{name: id(value) for name, value in each.items()} for each in optimizer.param_groups]
+
+
+def step_now(optimizer: Optimizer, device: torch.device) -> bool:
+    """Makes the step, unless a tensor is of an unusual kind or its state is not made yet."""
+    updates = []
+    for group in optimizer.param_groups:
+        parameters = [each for each in group["params"] if each.grad is not None]
+        grads, states = [*map(_grad, parameters)], [*map(optimizer.state.get, parameters)]
+        if not parameters:
+            continue
+        if not _can_fuse(group, parameters, grads, states, device):
+            return False
+        updates.append((group, parameters, grads, states))
+    with torch.no_grad():
+        for group, parameters, grads, states in updates:
+            _move_counts(states, device)
+            if isinstance(rate := group["lr"], Tensor):
+                group = {**group, "lr": rate.to(device, torch.float32).reshape(())}
+            _update(group, parameters, grads, states)
+            torch.autograd.graph.increment_version(parameters)
+    kernels.mark_stepped(optimizer)
+    return True
+
+
+class RecordedUpdate:
+    """An optimizer's step in a program. It reads the rates from the device."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -29,14 +68,12 @@ class FusedStep:
         self._sent: list[object] = []
 
     def prepare(self, device: torch.device) -> list[Tensor]:
-        """Returns the tensors of the state. The optimizer itself can work with its counts moved."""
-        groups, states = self.optimizer.param_groups, self.optimizer.state.values()
+        """Returns the tensors of the optimizer's state, all on the device."""
+        groups, states = self.optimizer.param_groups, [*self.optimizer.state.values()]
         self._rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in groups]
         self._sent = [None] * len(groups)
-        for state in states:
-            if isinstance(count := state.get("step"), Tensor):
-                count.data = count.data.to(device, torch.float32)
-        return [it for state in states for it in state.values() if isinstance(it, Tensor)]
+        _move_counts(states, device)
+        return [each for state in states for each in state.values() if isinstance(each, Tensor)]
 
     def send_rates(self) -> None:
         for at, group in enumerate(self.optimizer.param_groups):
@@ -45,22 +82,63 @@ class FusedStep:
             elif rate != self._sent[at]:
                 self._rates[at].fill_(rate)
             self._sent[at] = None if isinstance(rate, Tensor) else rate
+        kernels.mark_stepped(self.optimizer)
 
+    @torch.no_grad()
     def __call__(self, stand_ins: list[list[Tensor]]) -> None:
         """`stand_ins` share the memory of each group's parameters, and hold their gradients."""
-        optimizer, twin = self.optimizer, object.__new__(type(self.optimizer))
-        vars(twin).update(vars(optimizer), param_groups=[], state=defaultdict(dict))
-        for group, tensors, rate in zip(
-            optimizer.param_groups, stand_ins, self._rates, strict=True
-        ):
-            own = {
-                "params": tensors,
-                "lr": rate,
-                "fused": True,
-                "foreach": None,
-                "capturable": True,
-            }
-            twin.param_groups.append(group | own)
-            for parameter, stand_in in zip(group["params"], tensors, strict=True):
-                twin.state[stand_in] = optimizer.state.get(parameter, {})
-        type(twin).step(twin)
+        groups, state = self.optimizer.param_groups, self.optimizer.state
+        for group, tensors, rate in zip(groups, stand_ins, self._rates, strict=True):
+            by_kind = defaultdict[object, list[tuple[Tensor, Tensor]]](list)
+            for parameter, tensor in zip(group["params"], tensors, strict=True):
+                if tensor.grad is not None:
+                    by_kind[_kind(tensor)].append((parameter, tensor))
+            for pairs in by_kind.values():
+                stepped = [tensor for _, tensor in pairs]
+                grads, states = [*map(_grad, stepped)], [state.get(each) for each, _ in pairs]
+                if not _can_fuse(group, stepped, grads, states, rate.device):
+                    raise RuntimeError("a parameter is complex or strided, or has no state yet")
+                _update({**group, "lr": rate}, stepped, grads, states)
+
+
+def _can_fuse(
+    group: Group,
+    parameters: list[Tensor],
+    grads: list[Tensor],
+    states: Sequence[Mapping[str, Tensor] | None],
+    device: torch.device,
+) -> bool:
+    """The kernels take dense tensors of one dtype, and walk them all in the order of memory."""
+    tensors = *parameters, *grads
+    (dtype, place), *others = {*map(_kind, tensors)}
+    if others or dtype not in _FLOATS or place != device or any(each.is_sparse for each in grads):
+        return False
+    if not {*map(type, tensors)} <= {Tensor, torch.nn.Parameter}:
+        return False
+    if "betas" in group:
+        needed: str | None = "max_exp_avg_sq" if group["amsgrad"] else "exp_avg"
+    else:
+        needed = "momentum_buffer" if group["momentum"] else None
+    if needed is None:
+        return all(map(Tensor.is_contiguous, tensors))
+    held = [state.get(needed) if state else None for state in states]
+    has_state = not any(each is None for each in held)
+    return has_state and all(map(Tensor.is_contiguous, (*tensors, *held)))  # type: ignore[arg-type]
+
+
+def _update(
+    group: Group,
+    parameters: list[Tensor],
+    grads: list[Tensor],
+    states: Sequence[Mapping[str, Tensor] | None],
+) -> None:
+    kernel = kernels.fused_adam if "betas" in group else kernels.fused_sgd
+    kernel(group, parameters, grads, states)  # type: ignore[arg-type]
+
+
+def _move_counts(states: Sequence[Mapping[str, Tensor] | None], device: torch.device) -> None:
+    """Puts Adam's counts of steps where its kernel needs them. Its own `step` still works."""
+    counts = [state["step"] for state in states if state and "step" in state]
+    if {*map(_kind, counts)} - {(torch.float32, device)}:
+        for count in counts:
+            count.data = count.data.to(device, torch.float32)

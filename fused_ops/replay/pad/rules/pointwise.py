@@ -44,8 +44,6 @@ def _bernoulli(padder: Padder, call: Call) -> None:
 
 @rule("one_hot")
 def _one_hot(padder: Padder, call: Call) -> None:
-    if call.get(1, "num_classes", -1) == -1:
-        raise call.graph_break("waits for the largest class", "pass num_classes")
     padder.append(call.put(0, "tensor", padder.filled(call.tensor(0, "tensor"), 0)))
 
 

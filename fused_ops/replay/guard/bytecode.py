@@ -1,0 +1,68 @@
+"""Lists the names that each line of a function uses. Python reaches no object but by a name."""
+
+import dataclasses
+import dis
+import functools
+import re
+import types
+from collections import defaultdict
+
+_GLOBAL = ["LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"]
+_STORES = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("GLOBAL", "ATTR", "DEREF")}
+_BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
+_EVERY_ATTRIBUTE = {
+    *("vars", "dir", "attrgetter", "methodcaller"),
+    *("__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"),
+}
+# What follows `getattr` in `getattr(a.b, "name")` or `getattr(a.b, "name", default)`.
+_VARIABLE = r"LOAD_(FAST|FAST_CHECK|FAST_BORROW|DEREF|GLOBAL) (LOAD_ATTR )*"
+_LITERAL_NAME = re.compile(
+    rf"{_VARIABLE}STRING ({_VARIABLE}|STRING |LOAD_CONST |LOAD_SMALL_INT )?(PRE)?CALL(_FUNCTION)? "
+)
+
+
+@dataclasses.dataclass
+class Names:
+    globals: set[str] = dataclasses.field(default_factory=set)
+    # String constants count too, since `getattr` may be given them.
+    attributes: set[str] = dataclasses.field(default_factory=set)
+    imports: set[str] = dataclasses.field(default_factory=set)
+    cells: set[str] = dataclasses.field(default_factory=set)
+    stored: set[str] = dataclasses.field(default_factory=set)  # of all those kinds
+    is_reflective: bool = False  # it may use an attribute that it does not name
+
+
+@functools.lru_cache(maxsize=4096)
+def names_by_line(code: types.CodeType, file: str) -> dict[int | None, Names]:
+    """Returns the names of each line. `file` tells apart code objects that compare equal."""
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    found = defaultdict[int | None, Names](Names)
+    for at, instruction in enumerate(instructions):
+        names, value = found[lines.get(instruction.offset)], instruction.argval
+        if instruction.opname in _STORES:
+            names.stored.add(value)
+        if instruction.opcode in dis.hasfree:
+            names.cells.add(value)
+        elif instruction.opcode in dis.hasconst:
+            constants = value if isinstance(value, (tuple, frozenset)) else [value]
+            names.attributes.update(each for each in constants if isinstance(each, str))
+        elif instruction.opname == "IMPORT_NAME":
+            names.imports.add(value)
+        elif instruction.opcode in dis.hasname:
+            (names.globals if instruction.opname in _GLOBAL else names.attributes).add(value)
+            if value in ("setattr", "delattr"):
+                strings = (each.argval for each in instructions[at + 1 : at + 17])
+                names.stored.update(each for each in strings if isinstance(each, str))
+            names.is_reflective |= value in _EVERY_ATTRIBUTE or (
+                value in _BY_NAME and not _takes_a_literal_name(instructions[at + 1 : at + 17])
+            )
+    return dict(found)
+
+
+def _takes_a_literal_name(following: list[dis.Instruction]) -> bool:
+    kinds = (
+        "STRING" if each.opname == "LOAD_CONST" and isinstance(each.argval, str) else each.opname
+        for each in following
+    )
+    return _LITERAL_NAME.match(" ".join(kinds) + " ") is not None

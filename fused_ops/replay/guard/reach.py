@@ -1,0 +1,351 @@
+"""Finds every Python object that a call can have read or changed, while the call runs.
+
+Code gets at an object from its globals, its closure and its arguments, and from there by an
+attribute that it names or by an item of a container. So before each line runs, its names are
+followed through all objects that have been reached, and each place on the way joins a `Snapshot`.
+An object whose state cannot be seen, such as an iterator, a file or a generator of random numbers,
+is a graph break. If the call ends and the snapshot holds, the call has left nothing behind. While
+it goes on holding, another call would do the same.
+"""
+
+import collections
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fused_ops._torch import capturing
+from fused_ops.graph import Graph
+from fused_ops.replay.guard import trusted
+from fused_ops.replay.guard.bytecode import Names
+from fused_ops.replay.guard.snapshot import Snapshot
+from fused_ops.replay.guard.trusted import Trust
+from fused_ops.replay.trace import OUTSIDE, GraphBreak
+
+_MOST_PLACES, _MOST_ARRAY_BYTES = 30_000, 1 << 16  # beyond these a check costs more than a call
+_CONTAINERS = dict, list, set, collections.deque
+_IMMUTABLE = tuple, frozenset
+# The attributes in which native objects hold others for good.
+_HOLDERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.MethodWrapperType: ("__self__",),
+    types.MethodDescriptorType: ("__objclass__",),
+    types.WrapperDescriptorType: ("__objclass__",),
+    types.ClassMethodDescriptorType: ("__objclass__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+    type(collections.namedtuple("Pair", "field").field): (),  # type: ignore[attr-defined]
+}
+# Native base classes that hide nothing from what follows.
+_TRANSPARENT = {
+    *(object, int, float, str, *_CONTAINERS, *_IMMUTABLE, types.SimpleNamespace, torch.Size),
+    *(collections.OrderedDict, collections.defaultdict, capturing.TensorBase),
+}
+
+
+class _Attributes:
+    """The names that some code has used, and what waits for the others."""
+
+    def __init__(self) -> None:
+        self.used: set[str] = set()
+        self._waiting = collections.defaultdict[str, list[Callable[[], None]]](list)
+
+    def when_used(self, name: str, follow: Callable[[], None]) -> None:
+        if name in self.used:
+            follow()
+        else:
+            self._waiting[name].append(follow)
+
+    def use(self, names: Iterable[str]) -> None:
+        for name in {*names} - self.used:
+            self.used.add(name)
+            for follow in self._waiting.pop(name, ()):
+                follow()
+
+    def use_all(self) -> None:
+        """Uses all but special names such as `__loader__`, which lead out into the interpreter."""
+        self.use([name for name in self._waiting if not _is_special(name)])
+
+
+class Reach:
+    def __init__(self) -> None:
+        self.snapshot = Snapshot()
+        self.objects: dict[int, object] = {}  # all that are reached, by id
+        self.had_grad: set[int] = set()  # the tensors that had a gradient when they were reached
+        self.is_reflective = False
+        self._by_any_code, self._by_untrusted_code = _Attributes(), _Attributes()
+        self._of_libraries = _Attributes()  # of torch and the like, whose attributes are legion
+        self._strings: set[str] = set()
+        self._stored: set[str] = set()
+        self._entries: set[tuple[int, str]] = set()
+        self._functions = collections.defaultdict[int, list[types.FunctionType]](list)  # by code
+        self._codes: dict[int, types.CodeType] = {}  # that have run
+        self._pending = collections.deque[tuple[str, object]]()
+
+    def is_named(self, attribute: str) -> bool:
+        return self.is_reflective or attribute in self._by_any_code.used
+
+    def restore(self) -> None:
+        """Undoes what the code that has run can have done to the objects that it reached."""
+        self.snapshot.restore(lambda name: self.is_reflective or name in self._stored)
+
+    def add_roots(self, roots: Iterable[object]) -> None:
+        self._pending += ((getattr(root, "__name__", type(root).__name__), root) for root in roots)
+        self._drain()
+
+    def add_code(self, code: types.CodeType) -> None:
+        """Follows the closures and defaults of the functions whose code is about to run."""
+        if id(code) not in self._codes:
+            self._codes[id(code)] = code
+            for function in self._functions.pop(id(code), ()):
+                self._open_function(function)
+            self._drain()
+
+    def add_line(self, names: Names, frame: types.FrameType, trust: Trust) -> None:
+        """Follows the names of a line that is about to run."""
+        self._by_any_code.use(names.attributes)
+        self._stored |= names.stored
+        if trust is Trust.NONE:
+            self._by_untrusted_code.use(names.attributes)
+            self._of_libraries.use(names.attributes)
+            self.is_reflective |= names.is_reflective
+            for name in names.globals:
+                self._follow(name, frame.f_globals, name)
+                if name not in frame.f_globals:
+                    self._follow(name, frame.f_builtins, name)
+            for name in names.imports:
+                self._pending += _imported(name, frame.f_globals)
+        elif trust is Trust.LIBRARY:
+            for name in names.globals & frame.f_globals.keys():
+                self._follow_trusted(name, frame.f_globals, name, names.attributes)
+        self._drain()
+
+    def add_stepped(self, optimizer: Optimizer) -> None:
+        self._pending += (type(optimizer).__name__, optimizer), ("its state", optimizer.state)
+        self._drain()
+
+    def _drain(self) -> None:
+        while True:
+            if self.is_reflective:
+                self._by_any_code.use_all()
+                self._by_untrusted_code.use_all()
+                self._of_libraries.use(self._strings)  # as in `getattr(F, self.activation)`
+            if not self._pending:
+                return
+            while self._pending:
+                label, value = self._pending.popleft()
+                if type(value) is str:
+                    self._strings.add(value)
+                elif id(value) not in self.objects and not trusted.is_constant(value):
+                    self.objects[id(value)] = value
+                    self._open(label, value)
+                if self.snapshot.size > _MOST_PLACES:
+                    raise GraphBreak(f"it reads too many objects, as in `{label}`", _PASS_IT)
+
+    def _follow(self, label: str, mapping: Mapping[str, object], key: str, owner: int = 0) -> None:
+        """`owner` identifies a class, whose `vars` are a new object each time."""
+        if (entry := (owner or id(mapping), key)) not in self._entries:
+            self._entries.add(entry)
+            self._pending.append((label, self.snapshot.add_entry(label, mapping, key)))
+
+    def _follow_trusted(
+        self, label: str, mapping: dict[str, object], key: str, attributes: set[str]
+    ) -> None:
+        """Guards a global of trusted code, which only the user's objects can make impure."""
+        value = mapping[key]
+        if isinstance(value, (*_CONTAINERS, types.FunctionType)) or _is_custom_function(value):
+            self._follow(label, mapping, key)
+        elif isinstance(value, types.ModuleType):
+            for name in attributes & vars(value).keys():
+                self._follow_trusted(f"{label}.{name}", vars(value), name, attributes - {name})
+        elif (entry := (-id(mapping), key)) not in self._entries:
+            self._entries.add(entry)
+            self.snapshot.add_entry(label, mapping, key)
+
+    def _open(self, label: str, value: object) -> None:
+        kind = type(value)
+        if kind in _HOLDERS:
+            for name in _HOLDERS[kind]:
+                held = getattr(value, name)
+                self._pending.append((type(held).__name__ if name == "__self__" else label, held))
+        elif kind is weakref.ref:
+            self._pending.append((label, value()))  # type: ignore[operator]
+        elif isinstance(value, types.FunctionType):
+            self._open_namespace(label, vars(value), self._by_untrusted_code, is_guarded=False)
+            if id(value.__code__) in self._codes:
+                self._open_function(value)
+            else:
+                self._functions[id(value.__code__)].append(value)
+        elif isinstance(value, types.BuiltinFunctionType) or trusted.is_pure_builtin(value):
+            owner = getattr(value, "__self__", None)
+            if not trusted.is_pure_builtin(value):
+                if owner is None or isinstance(owner, types.ModuleType) or value.__module__:
+                    raise GraphBreak(f"it calls `{label}`, which a replay would not", OUTSIDE)
+                self._pending.append((label, owner))
+        elif isinstance(value, type):
+            self._open_class(value)
+        elif isinstance(value, types.ModuleType):
+            is_users = trusted.is_users(name := vars(value).get("__name__") or label)
+            names = self._by_untrusted_code if is_users else self._of_libraries
+            self._open_namespace(name, vars(value), names, is_guarded=is_users)
+        elif isinstance(value, np.ndarray):
+            if value.nbytes > _MOST_ARRAY_BYTES or value.dtype.hasobject or kind is not np.ndarray:
+                raise _opaque(label, "large array")
+            self.snapshot.add_array(label, value)
+        elif (operator := capturing.operator_name(value)) is not None:
+            if not capturing.is_pure_operator(operator):
+                raise GraphBreak(f"it calls `{operator}`, which may do anything", OUTSIDE)
+        elif kind is Graph:  # its other attributes are caches
+            for name in [name for name, held in vars(value).items() if isinstance(held, Tensor)]:
+                self._follow(label, vars(value), name)
+        elif kind.__module__.startswith("fused_ops.replay") and not isinstance(value, nn.Module):
+            self._pending.append((label, getattr(value, "__wrapped__", None)))
+        else:
+            self._open_instance(label, value)
+
+    def _open_function(self, function: types.FunctionType) -> None:
+        code, snapshot = function.__code__, self.snapshot
+        trust = trusted.trust_in_code(code, function.__globals__.get("__name__", ""))
+        for name in ("__code__", "__defaults__", "__kwdefaults__") if trust is Trust.NONE else ():
+            label = f"{function.__name__}.{name}"
+            self._pending.append((label, snapshot.add_attribute(label, function, name)))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self.objects:
+                self.objects[id(cell)] = cell
+                self._pending.append((name, snapshot.add_cell(name, cell)))
+
+    def _open_class(self, kind: type) -> None:
+        if _is_custom_function(kind):
+            raise GraphBreak(f"it uses {kind.__name__}, a custom autograd Function", _USE_TORCH)
+        if trusted.is_native(kind):
+            if not trusted.is_pure_type(kind):
+                raise _opaque(kind.__name__, "class that is written in C")
+            return
+        metaclass = () if trusted.is_native(type(kind)) else (type(kind),)
+        self._pending += ((kind.__name__, each) for each in (*kind.__bases__, *metaclass))
+        if kind.__module__.startswith("fused_ops.replay"):
+            return
+        self._open_namespace(kind.__name__, vars(kind), self._by_any_code, owner=id(kind))
+        for name, member in vars(kind).items():  # Python calls these without naming them
+            if _is_special(name) and isinstance(member, (types.FunctionType, staticmethod)):
+                self._follow(f"{kind.__name__}.{name}", vars(kind), name, id(kind))
+
+    def _open_instance(self, label: str, value: object) -> None:
+        kind, snapshot = type(value), self.snapshot
+        if any(base not in _TRANSPARENT and trusted.is_native(base) for base in kind.__mro__):
+            raise _opaque(label, kind.__name__)
+        if isinstance(value, _CONTAINERS):
+            snapshot.add_contents(label, value)
+        if isinstance(value, dict):
+            self._pending.append((label, getattr(value, "default_factory", None)))
+            for key, item in dict.items(value):
+                self._pending += (label, key), (key if type(key) is str else label, item)
+        elif isinstance(value, (*_CONTAINERS, *_IMMUTABLE)):
+            self._pending += ((label, item) for item in value)
+        if kind in _TRANSPARENT and kind is not types.SimpleNamespace:
+            return
+
+        self._pending.append((label, kind))
+        for name in _slots(kind):
+            follow = functools.partial(self._follow_slot, f"{label}.{name}", value, name)
+            self._by_any_code.when_used(name, follow)
+        attributes: dict[str, object] = vars(value) if kind.__dictoffset__ else {}
+        if isinstance(value, Tensor):
+            with capturing.no_function_modes():
+                if value.is_leaf and value.grad is not None:
+                    self.had_grad.add(id(value))
+            # Guarding against new attributes of every parameter would double a check's cost.
+            names = self._by_untrusted_code
+            self._open_namespace(label, attributes, names, is_guarded=bool(attributes))
+            return
+        snapshot.add_type(f"the class of {label}", value)
+        always: Iterable[str] = ()
+        if isinstance(value, nn.Module):
+            label, is_users = kind.__name__, trusted.is_users(kind.__module__)
+            always = capturing.module_attributes(value, is_users)
+        elif kind is types.SimpleNamespace:  # `==` and `repr` read them all
+            always = [*attributes]
+        for name in always:
+            self._follow(f"{label}.{name}", attributes, name)
+        if isinstance(value, Optimizer):
+            self._open_optimizer(value)
+        else:
+            self._open_namespace(label, attributes, self._by_any_code)
+
+    def _open_optimizer(self, optimizer: Optimizer) -> None:
+        """A replay reads the rates afresh, so they are guarded only if the user's code may too."""
+        label, groups = type(optimizer).__name__, optimizer.param_groups
+        self._open_namespace(label, vars(optimizer), self._by_untrusted_code)
+        self.snapshot.add_entry(f"{label}.state", vars(optimizer), "state")
+        self.snapshot.add_entry(f"{label}.param_groups", vars(optimizer), "param_groups")
+        self.snapshot.add_contents(f"{label}.param_groups", groups)  # type: ignore[arg-type]
+        for group in groups:
+            for name in group.keys() - {"lr"}:
+                self._follow(f"{label}'s {name}", group, name)
+
+    def _open_namespace(
+        self,
+        label: str,
+        mapping: Mapping[str, object],
+        names: _Attributes,
+        owner: int = 0,
+        is_guarded: bool = True,
+    ) -> None:
+        """Follows each attribute once it is named, and guards against new ones."""
+        if is_guarded:
+            self.snapshot.add_namespace(label, mapping, self._may_be_read)
+        for key in [*mapping]:
+            if key not in capturing.CACHES:
+                follow = functools.partial(self._follow, f"{label}.{key}", mapping, key, owner)
+                names.when_used(key, follow)
+
+    def _follow_slot(self, label: str, holder: object, name: str) -> None:
+        self._pending.append((label, self.snapshot.add_attribute(label, holder, name)))
+
+    def _may_be_read(self, key: str) -> bool:
+        return key not in capturing.CACHES and (self.is_named(key) or _is_special(key))
+
+
+_PASS_IT = "pass what it needs as an argument"
+_USE_TORCH = "write it with torch's functions"
+
+
+def _opaque(label: str, kind: str) -> GraphBreak:
+    return GraphBreak(f"it uses `{label}`, a {kind}, whose state cannot be guarded", _PASS_IT)
+
+
+def _is_special(name: object) -> bool:
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
+
+
+def _is_custom_function(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function)
+
+
+def _slots(kind: type) -> list[str]:
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _imported(name: str, importer: Mapping[str, object]) -> list[tuple[str, object]]:
+    """Returns the modules that an import of `name` may give, be it absolute or relative."""
+    package = str(importer.get("__package__") or "").split(".")
+    parents = (".".join(package[:length]) for length in range(1, len(package) + 1))
+    candidates = name, name.partition(".")[0], *(f"{each}.{name}".strip(".") for each in parents)
+    if (found := [(each, sys.modules[each]) for each in candidates if each in sys.modules]) == []:
+        raise GraphBreak(f"it imports `{name}`", "import that at the top of the file")
+    return [*found]

@@ -1,0 +1,80 @@
+"""Steps in between the user's code and a method of one of its objects, for a while."""
+
+import contextlib
+import contextvars
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import nn
+
+from fused_ops._torch import capturing
+
+Handler = Callable[[Callable[..., object], tuple[object, ...], dict[str, object]], object]
+CALL = "__call__"
+# While this is set, whatever is captured runs as it is.
+bypassed = contextvars.ContextVar("bypassed", default=False)
+
+
+class Interceptor:
+    """Lies in the `__dict__` of `owner`, and hands the calls of one thread to `handler`.
+
+    In any other thread, and once it is uninstalled, it is the method itself.
+    """
+
+    def __init__(self, owner: object, method: str, handler: Handler) -> None:
+        self.__self__, self._method, self._handler = owner, method, handler
+        is_call = method == CALL and isinstance(owner, nn.Module)
+        self._key = capturing.MODULE_CALL if is_call else method
+        self._name = capturing.UNWRAPPED_MODULE_CALL if is_call else method
+        self._hidden: Callable[..., object] | None = None  # as a scheduler's wrapper of `step` is
+        self._thread: int | None = None
+
+    @property
+    def __wrapped__(self) -> Callable[..., object]:
+        owner = self.__self__
+        return self._hidden or types.MethodType(getattr(type(owner), self._name), owner)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if self._thread != threading.get_ident():
+            return self.__wrapped__(*args, **kwargs)
+        return self._handler(self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of the owner gets its own method."""
+        return getattr, (self.__self__, self._name)
+
+    def would_hide_something(self) -> bool:
+        """Tells whether the owner has such an attribute of its own, as after `module.compile()`."""
+        found = vars(self.__self__).get(self._key)
+        return found is not None and type(found) is not Interceptor
+
+    def install(self) -> None:
+        attributes = vars(self.__self__)
+        if type(found := attributes.get(self._key)) is not Interceptor or found is self:
+            self._hidden = None if found is self else found
+            self._thread, attributes[self._key] = threading.get_ident(), self
+
+    def uninstall(self) -> None:
+        attributes = vars(self.__self__)
+        if self._thread == threading.get_ident():
+            self._thread = None
+            if attributes.get(self._key) is self and self._hidden is None:
+                del attributes[self._key]
+            elif attributes.get(self._key) is self:
+                attributes[self._key] = self._hidden
+
+
+@contextlib.contextmanager
+def installed(interceptors: Iterable[Interceptor]) -> Iterator[None]:
+    interceptors = [*interceptors]
+    try:
+        for interceptor in interceptors:
+            interceptor.install()
+        yield
+    finally:
+        for interceptor in interceptors:
+            interceptor.uninstall()

@@ -1,0 +1,175 @@
+"""Runs a call that was shown to be pure once more, to trace it, and throws its results away.
+
+Only this run meets stand-ins: copies of the tensors, and symbolic sizes. It must take the very
+lines that the real call took, so it can do nothing that was not shown to be pure.
+"""
+
+import contextlib
+import threading
+import types
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from fused_ops import pyg
+from fused_ops._torch import capturing
+from fused_ops.replay.guard import trusted
+from fused_ops.replay.guard.bytecode import Names
+from fused_ops.replay.guard.history import Pattern
+from fused_ops.replay.guard.trusted import Trust
+from fused_ops.replay.interception import Handler, Interceptor, bypassed, installed
+from fused_ops.replay.observe.lines import LineTracer, users_line
+from fused_ops.replay.observe.observation import Observation, stepped_by
+from fused_ops.replay.observe.outputs import Outputs
+from fused_ops.replay.observe.sizes import stop
+from fused_ops.replay.observe.stop import Stop
+from fused_ops.replay.observe.tracer import Tracer
+from fused_ops.replay.record import cuda_graphs, optimizers
+from fused_ops.replay.trace import OUTSIDE, Call, Dim, GraphBreak, first_line, values_in
+
+# Layers are patched meanwhile, and two runs would put back each other's classes.
+_one_at_a_time = threading.RLock()
+
+
+class DryRun(LineTracer):
+    def __init__(self, observation: Observation, pattern: Pattern) -> None:
+        """Makes the run. Raises `GraphBreak`."""
+        super().__init__(observation.reach)
+        self._observation, self._path = observation, iter(observation.path)
+        self._tracer = Tracer(observation.device, self.reach)
+        self.trace, self.copy_of = self._tracer.trace, self._tracer.copy_of
+        self.schedulers: list[LRScheduler] = []
+        extras = observation.arguments.extras
+        self.extras = {  # that the call may have read
+            field: value
+            for field, value in extras.items()
+            if trusted.is_scalar(value) and self.reach.is_named(str(field[1]))
+        }
+        if observation.reads_types and any(isinstance(size, Dim) for size in pattern):
+            raise GraphBreak("it calls `type`, which would not know a size", "use `isinstance`")
+        try:
+            with _one_at_a_time, self._leaving_no_trace():
+                self.outputs = self._run(pattern)
+        except Stop as stopped:
+            raise stopped.graph_break from None
+        except GraphBreak:
+            raise
+        except Exception as error:
+            line = users_line([*_frames_of(error)][-1])
+            raise GraphBreak(
+                f"it could not be traced ({first_line(error)})", OUTSIDE, line
+            ) from None
+
+    def _run(self, pattern: Pattern) -> Outputs:
+        observation, tracer = self._observation, self._tracer
+        sizes = iter(zip(pattern, observation.arguments.sizes, strict=True))
+        for size, actual in zip(pattern, observation.arguments.sizes, strict=True):
+            if isinstance(size, Dim):
+                tracer.shapes.add_dim(size, actual)
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            return tracer.add_input(tensor, [next(sizes)[0] for _ in tensor.shape])
+
+        def integer(_: int) -> object:
+            return tracer.sizes.symbolic(*next(sizes))
+
+        args, kwargs = observation.mirror.build(stand_in, integer, self.extras, self.reach.objects)
+        attributes = [dict(vars(tracer.copy_of(value))) for value in self.trace.inputs]
+        stepped = observation.stepped.values()
+        steps = [Interceptor(each, "step", self._step_of(each)) for each in stepped]
+        with installed(steps), tracer, self.following():
+            result = observation.function(*args, **kwargs)
+            is_intact = self.is_intact()
+        if not is_intact or next(self._path, None) is not None:
+            stop(*_ANOTHER_WAY)
+        for value, before in zip(self.trace.inputs, attributes, strict=True):
+            if [*map(id, vars(tracer.copy_of(value)).values())] != [*map(id, before.values())]:
+                stop("it sets an attribute of a tensor that it is given", OUTSIDE)
+        return Outputs(result, observation.mirror, tracer, self.reach.objects)
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """A run that is stopped halfway may not have undone what it did to the user's objects."""
+        device, snapshot = self._observation.device, self.reach.snapshot
+        generators = {torch.default_generator, cuda_graphs.backend.generator(device)}
+        draws = {each: each.get_state() for each in generators}
+        modules = [each for each in self.reach.objects.values() if isinstance(each, nn.Module)]
+        is_grad_enabled, drew_on_the_host = torch.is_grad_enabled(), False
+        try:
+            bypassed.set(True)
+            with pyg.patched_meanwhile(modules):
+                yield
+        finally:
+            bypassed.set(False)
+            torch.set_grad_enabled(is_grad_enabled)
+            for generator, state in draws.items():
+                if not torch.equal(generator.get_state().cpu(), state.cpu()):
+                    drew_on_the_host |= generator.device.type != device.type
+                    generator.set_state(state)
+            if (changed := snapshot.change()) is not None:
+                self.reach.restore()
+        if changed is not None:
+            raise GraphBreak(f"it changes `{changed}`", OUTSIDE)
+        if drew_on_the_host:
+            raise GraphBreak("it draws random numbers on the host", "draw them on the device")
+
+    def _step_of(self, stepped: Optimizer | LRScheduler) -> Handler:
+        """Returns what takes the place of `step`: it notes the step, and does not make it."""
+        optimizer = stepped if isinstance(stepped, Optimizer) else stepped.optimizer
+        label, settings = type(stepped).__name__, optimizers.settings_of(optimizer)
+
+        def step(_: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+            if any(each is not None for each in (*args, *kwargs.values())):
+                stop(f"{label}.step is given an argument", OUTSIDE)
+            if isinstance(stepped, LRScheduler):
+                is_read = any(id(group) in self.reach.objects for group in optimizer.param_groups)
+                if is_read or type(stepped).__module__ != LRScheduler.__module__:
+                    stop(
+                        f"it steps {label}, and may read the new rate", "step that outside the call"
+                    )
+                self.schedulers.append(stepped)
+                return
+            if self.schedulers:
+                stop("a scheduler steps before an optimizer", "step the scheduler last")
+            if (graph_break := optimizers.why_not_fused(stepped)) is not None:
+                stop(graph_break.cause, graph_break.remedy)
+            if optimizers.settings_of(stepped) != settings:
+                stop(f"it changes the settings of {label} for one step", OUTSIDE)
+            self._trace_update(stepped)
+
+        return step
+
+    def _trace_update(self, optimizer: Optimizer) -> None:
+        tracer = self._tracer
+        self.reach.add_stepped(optimizer)
+        with capturing.no_function_modes():
+            groups = [[*map(tracer.value_of, each["params"])] for each in optimizer.param_groups]
+        update, writes = optimizers.RecordedUpdate(optimizer), tuple(values_in(groups))
+        tracer.append(
+            Call("optimizer", update, (groups,), {}, (), writes, tracer.modes(), users_line())
+        )
+
+    def on_call(self, frame: types.FrameType, trust: Trust) -> Trust:
+        if stepped_by(frame) is not None:
+            stop("it steps by a method that it has kept", "call `optimizer.step()`")
+        return trust
+
+    def on_users_line(self, frame: types.FrameType, names: Names) -> None:
+        if next(self._path, None) != (id(frame.f_code), frame.f_lineno):
+            raise GraphBreak(*_ANOTHER_WAY)
+
+    def on_break(self, graph_break: GraphBreak) -> None:
+        raise Stop(graph_break)
+
+
+_ANOTHER_WAY = "it takes other lines when it runs again", "decide with `torch.where`"
+
+
+def _frames_of(error: Exception) -> Iterator[types.FrameType]:
+    traceback = error.__traceback__
+    while traceback is not None:
+        yield traceback.tb_frame
+        traceback = traceback.tb_next

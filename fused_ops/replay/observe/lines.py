@@ -1,0 +1,146 @@
+"""Follows the Python of a call line by line, and has `Reach` follow each line's names."""
+
+import contextlib
+import gc
+import inspect
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+
+from fused_ops.replay.guard import trusted
+from fused_ops.replay.guard.bytecode import Names, names_by_line
+from fused_ops.replay.guard.reach import Reach
+from fused_ops.replay.guard.trusted import Trust
+from fused_ops.replay.observe.modes import Mode
+from fused_ops.replay.trace import OUTSIDE, GraphBreak, Line
+
+TraceFunction = Callable[[types.FrameType, str, object], "TraceFunction | None"]
+_NOTHING = Names()
+
+
+def users_line(frame: types.FrameType | None = None) -> Line:
+    """Returns the innermost line of the user's own code on the stack."""
+    frame = frame or inspect.currentframe()
+    assert frame is not None
+    while frame.f_back is not None and not trusted.is_users(module_of(frame)):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+class LineTracer:
+    """Acts on the current thread alone."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach, self.is_following = reach, True
+        self._skipped: types.FrameType | None = None  # with all that it calls
+        self._thread, self._is_collecting = threading.get_ident(), False
+
+    def on_call(self, frame: types.FrameType, trust: Trust) -> Trust:
+        """Returns how closely to follow the frame."""
+        return trust
+
+    def on_return(self, frame: types.FrameType) -> None:
+        """Is called for each frame whose lines are followed, or that `wants_return`."""
+
+    def wants_return(self, frame: types.FrameType) -> bool:
+        return False
+
+    def on_users_line(self, frame: types.FrameType, names: Names) -> None:
+        raise NotImplementedError
+
+    def on_break(self, graph_break: GraphBreak) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        try:
+            gc.callbacks.append(self._after_collection)
+            gc.callbacks.insert(0, self._before_collection)
+            sys.settrace(self._on_call)
+            yield
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self.is_following = False
+        if sys.gettrace() == self._on_call:  # or else the code has started a debugger
+            sys.settrace(None)
+        for callback in (self._before_collection, self._after_collection):
+            if callback in gc.callbacks:
+                gc.callbacks.remove(callback)
+
+    def is_intact(self) -> bool:
+        """Tells whether every line so far was seen. An exception in a trace function unsets it."""
+        return sys.gettrace() == self._on_call
+
+    def _before_collection(self, phase: str, _: object) -> None:
+        """The finalizers and callbacks that the garbage collector runs are no part of the call."""
+        self._is_collecting |= phase == "start" and threading.get_ident() == self._thread
+
+    def _after_collection(self, phase: str, _: object) -> None:
+        self._is_collecting &= phase == "start"
+
+    def _on_call(self, frame: types.FrameType, event: str, _: object) -> TraceFunction | None:
+        if self._skipped is not None or self._is_collecting:
+            return None
+        code = frame.f_code
+        trust = trusted.trust_in_code(code, module_of(frame))
+        is_foreign = code is _MODE or (trust is Trust.NONE and _handles_a_signal(frame))
+        trust = Trust.BLIND if is_foreign else self.on_call(frame, trust)
+        if trust is Trust.BLIND:
+            self._skipped = frame
+        elif self.is_following:
+            self._follow(frame, trust, None)
+        if trust is not Trust.BLIND and trust is not Trust.INTERNAL and self.is_following:
+            return self._on_event
+        frame.f_trace_lines = False
+        return self._on_event if trust is Trust.BLIND or self.wants_return(frame) else None
+
+    def _on_event(self, frame: types.FrameType, event: str, _: object) -> TraceFunction:
+        if event == "line" and self.is_following:
+            trust = trusted.trust_in_code(frame.f_code, module_of(frame))
+            self._follow(frame, trust, frame.f_lineno)
+        elif event == "return":
+            if frame is self._skipped:
+                self._skipped = None
+            self.on_return(frame)
+        return self._on_event
+
+    def _follow(self, frame: types.FrameType, trust: Trust, number: int | None) -> None:
+        """Follows a line, or without a `number` the instructions that belong to none."""
+        code = frame.f_code
+        try:
+            if number is None:
+                self.reach.add_code(code)
+            if trust is Trust.INTERNAL:
+                return
+            names = names_by_line(code, code.co_filename).get(number, _NOTHING)
+            if number is not None and trusted.is_users(module_of(frame)):
+                if "warn" in names.attributes | names.globals:
+                    raise GraphBreak("it gives a warning", OUTSIDE)
+                self.on_users_line(frame, names)
+            self.reach.add_line(names, frame, trust)
+        except Exception as error:
+            self.on_break(graph_break_for(error).at(users_line(frame)))
+
+
+def graph_break_for(error: Exception) -> GraphBreak:
+    """Returns the graph break for what a user's object has raised when it was looked at."""
+    if isinstance(error, GraphBreak):
+        return error.at(None)
+    return GraphBreak(f"it uses an object that cannot be inspected ({error!r})", OUTSIDE)
+
+
+# All that runs inside a torch function is torch's own.
+_MODE = Mode.__torch_function__.__code__
+
+
+def _handles_a_signal(frame: types.FrameType) -> bool:
+    """A handler is given the frame that it interrupts, and is no part of the call."""
+    given = (each if type(each) is tuple else (each,) for each in frame.f_locals.values())
+    return any(each is frame.f_back for values in given for each in values)
+
+
+def module_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,0 +1,137 @@
+"""What a call hands back: its result, and what it writes into its batches.
+
+A replay computes fresh tensors. Whatever eager code would hand back as the very same object, or as
+a view of another, is that object or such a view here too.
+"""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from fused_ops import _torch
+from fused_ops.replay.guard.arguments import DELETED, Arguments, Mirror
+from fused_ops.replay.observe.tracer import Tracer
+from fused_ops.replay.trace import (
+    DERIVED,
+    Call,
+    Dim,
+    GraphBreak,
+    Joined,
+    Selected,
+    Value,
+    dims_in,
+    evaluate,
+    map_leaves,
+    tensors_in,
+)
+
+
+class _Container(NamedTuple):
+    """A list, a dict or a batch among the arguments."""
+
+    number: int
+
+
+class Outputs:
+    def __init__(
+        self, result: object, mirror: Mirror, tracer: Tracer, guarded: Mapping[int, object]
+    ) -> None:
+        """Sets the trace's `result`."""
+        self._trace, updates = tracer.trace, dict(mirror.updates())
+        containers = {id(each): _Container(at) for at, each in enumerate(mirror.containers)}
+
+        def is_same_object(value: object) -> bool:
+            is_kept = id(value) in guarded and not isinstance(value, Tensor)
+            return is_kept or id(value) in containers or value is DELETED
+
+        def describe(leaf: object) -> object:
+            if is_same_object(leaf):
+                return containers.get(id(leaf), leaf)
+            if type(leaf) is torch.Size and all(type(size) is int for size in leaf):
+                return leaf
+            return tracer.describe(leaf)
+
+        self._fields = [*updates]
+        handed_back = (result, *updates.values()) if updates else result
+        leaves, self._form = _torch.pytree.tree_flatten(handed_back, is_leaf=is_same_object)
+        self._leaves = [*map(describe, leaves)]
+        self._views: list[Call] = []
+        values = [*dict.fromkeys(each for each in self._leaves if type(each) is Value)]
+        self._trace.result = self._bases_of(values, tracer.views)
+        sizes = [each for each in self._leaves if not isinstance(each, tuple)]
+        sizes += [size for value in values for size in value.shape]
+        if not all(map(_is_known_to_the_host, dims_in(sizes))):
+            cause = "it returns something whose size only the device knows"
+            raise GraphBreak(cause, "pick those entries outside the call")
+
+    def build(
+        self, tensors: Sequence[Tensor], arguments: Arguments, dims: Mapping[Dim, int]
+    ) -> object:
+        """Returns the result, from the tensors that a replay has computed."""
+        known = dict(zip(self._trace.result, tensors, strict=True))
+
+        def look_up(term: Dim | Value) -> object:
+            if isinstance(term, Dim):
+                return host_size(term, dims)
+            if term in known or term in self._trace.state:
+                return known[term] if term in known else self._trace.state[term]
+            return arguments.tensors[term.index]
+
+        for call in self._views:
+            args, kwargs = map_leaves(call.given(), lambda each: evaluate(each, look_up))
+            with torch.set_grad_enabled(call.modes.grad):
+                known.update(
+                    zip(call.results, tensors_in(call.function(*args, **kwargs)), strict=True)
+                )
+        leaves = [
+            arguments.containers[each.number]
+            if type(each) is _Container
+            else evaluate(each, look_up)
+            for each in self._leaves
+        ]
+        built = _torch.pytree.tree_unflatten(leaves, self._form)
+        if not self._fields:
+            return built
+        result, *written = built
+        for (number, key), value in zip(self._fields, written, strict=True):
+            holder = cast("dict[object, object]", arguments.holders[number])
+            if value is DELETED:
+                del holder[key]
+            else:
+                holder[key] = value
+        return result
+
+    def _bases_of(self, values: list[Value], views: Mapping[Value, Call]) -> list[Value]:
+        """Returns the values that a replay must compute, and notes the views to make of them."""
+        trace, sharers = self._trace, collections.Counter(value.memory for value in values)
+        given = {*trace.inputs, *trace.state}
+        foreign = {value.memory for value in given}
+        bases: dict[int, Value] = {}
+        needed: dict[int, Call] = {}
+        for value in values:
+            while value in views and (value.memory in foreign or sharers[value.memory] > 1):
+                call = needed[value.index] = views[value]
+                if len(call.operands()) != 1:
+                    raise call.graph_break("makes a view that is returned", "return a clone")
+                (value,) = call.operands()
+            if value not in given and (
+                value.memory in foreign or bases.setdefault(value.memory, value) is not value
+            ):
+                raise GraphBreak("it returns tensors that share memory", "return a clone")
+        self._views = [*{id(needed[index]): needed[index] for index in sorted(needed)}.values()]
+        return [*bases.values()]
+
+
+def host_size(dim: int | Dim, dims: Mapping[Dim, int]) -> int:
+    if isinstance(dim, Joined):
+        return sum(host_size(part, dims) for part in dim.parts)
+    return dims[dim] if isinstance(dim, Dim) else dim
+
+
+def _is_known_to_the_host(dim: Dim) -> bool:
+    if isinstance(dim, Joined):
+        return all(map(_is_known_to_the_host, dims_in(dim.parts)))
+    return dim != DERIVED and not isinstance(dim, Selected)

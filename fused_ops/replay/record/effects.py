@@ -1,0 +1,104 @@
+"""What a traced call does to tensors that outlive it, and whether a replay can do the same."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from fused_ops.replay.record.optimizers import RecordedUpdate
+from fused_ops.replay.trace import Call, GraphBreak, Trace, Value, values_in
+
+_GRADIENT_ACCESS = "grad", "set_grad", "set_requires_grad", "retain_grad"
+
+
+class Effects:
+    def __init__(self, trace: Trace) -> None:
+        """Raises `GraphBreak`."""
+        _check(trace)
+        calls, state = trace.calls, trace.state
+        toggled = {call.args[0] for call in calls if call.name in _GRADIENT_ACCESS}
+        # Those whose gradients a step may find, or leave.
+        self.parameters = {
+            value: tensor
+            for value, tensor in state.items()
+            if trace.is_step()
+            and (value.requires_grad or value in toggled or isinstance(tensor, nn.Parameter))
+        }
+        used = {value for call in calls for value in call.operands()} | {*trace.result}
+        self.adds_to = {each for each in trace.had_grad if _reads_grad_of(each, calls, used)}
+        self.updates = [
+            call.function for call in calls if isinstance(call.function, RecordedUpdate)
+        ]
+        # A recording has their addresses.
+        self.held = [*state.values()]
+        for update in self.updates:
+            self.held += update.prepare(trace.device)
+        memories = {value.memory for call in calls for value in call.writes}
+        self.written_addresses = {
+            tensor.untyped_storage().data_ptr()
+            for value, tensor in state.items()
+            if value.memory in memories
+        }
+        # Torch's own batch norm does not tell autograd of its writes either.
+        told = {each.memory for call in calls if "_norm" not in call.name for each in call.writes}
+        self.written: list[Tensor] = [
+            tensor
+            for value, tensor in state.items()
+            if value.memory in told and not tensor.is_inference()
+        ]
+
+
+def _reads_grad_of(parameter: Value, calls: Sequence[Call], used: set[Value]) -> bool:
+    """Tells whether the values of the gradient that it has before the call may matter."""
+    for call in calls:
+        if call.name == "set_grad" and call.args[0] is parameter:
+            return False
+        is_read = (
+            call.name == "grad" and call.args[0] is parameter and used.intersection(call.results)
+        )
+        if is_read or call.name in ("backward", "optimizer"):
+            break
+    return True
+
+
+def _check(trace: Trace) -> None:
+    inputs = {value.memory for value in trace.inputs}
+    for call in trace.calls:
+        if call.name in _GRADIENT_ACCESS and call.args[0] in trace.inputs:
+            cause = "it reads or sets an argument's `grad` or `requires_grad`"
+            raise GraphBreak(cause, "do that outside the captured call", call.line)
+        if any(value.memory in inputs for value in call.writes):
+            raise call.graph_break("writes to an argument", "write to a clone")
+        if call.name in ("set_data", "set", "resize", "resize_as") or _reshapes_state(call, trace):
+            raise call.graph_break("replaces a tensor's storage or shape", "use `copy_`")
+        if call.name in ("set_requires_grad", "retain_grad") and call.args[0] not in trace.state:
+            made = {each.memory for each in trace.result if each.requires_grad}
+            if not trace.is_step() and made.intersection(each.memory for each in call.operands()):
+                raise call.graph_break("marks a result for a gradient of its own")
+    if any(value.device != trace.device for value in trace.result):
+        raise GraphBreak("it returns a tensor on the host", "make that outside the call")
+    if not trace.is_step():
+        return
+    if _returns_a_graph(trace):
+        cause = "it deals with gradients, and also returns a tensor that may need its own"
+        raise GraphBreak(cause, "detach that tensor")
+    are_leaves = all(tensor.is_leaf for tensor in trace.state.values())
+    if not are_leaves or any(value.requires_grad for value in trace.inputs):
+        cause = "its backward pass reaches an argument, or a tensor that was computed outside"
+        raise GraphBreak(cause, "detach that tensor")
+
+
+def _reshapes_state(call: Call, trace: Trace) -> bool:
+    in_place = "t", "transpose", "squeeze", "unsqueeze", "as_strided", "detach", "swapaxes"
+    return call.name in in_place and any(value in trace.state for value in call.writes)
+
+
+def _returns_a_graph(trace: Trace) -> bool:
+    """A result that a backward pass has been through has none, so it may come detached."""
+    spent: set[Value] = set()
+    for call in reversed(trace.calls):
+        keeps_its_graph = any(map(call.kwargs.get, ("retain_graph", "create_graph")))
+        if call.name == "backward" and not keeps_its_graph:
+            spent.update(values_in(call.args[0]))
+        elif spent.intersection(call.results):
+            spent.update(call.operands())
+    return any(value.requires_grad and value not in spent for value in trace.result)

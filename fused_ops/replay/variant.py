@@ -1,0 +1,181 @@
+"""One way in which a call goes: the guards that admit a call, its program, and its recordings."""
+
+import operator
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from fused_ops._torch import capturing
+from fused_ops.replay.guard.arguments import Arguments
+from fused_ops.replay.guard.history import Pattern
+from fused_ops.replay.guard.snapshot import is_same
+from fused_ops.replay.observe.dry_run import DryRun
+from fused_ops.replay.observe.observation import Observation, line_of
+from fused_ops.replay.observe.outputs import host_size
+from fused_ops.replay.pad import buckets
+from fused_ops.replay.pad.program import Program
+from fused_ops.replay.pad.sizes import Sizes
+from fused_ops.replay.record import optimizers
+from fused_ops.replay.record.cuda_graphs import Arena
+from fused_ops.replay.record.differentiable import Backwards, DifferentiableRecording
+from fused_ops.replay.record.effects import Effects
+from fused_ops.replay.record.recording import Recording, WholeRecording
+from fused_ops.replay.trace import Dim, Function, GraphBreak, Value, evaluate, first_line
+
+_STAGES = {"backward": "backward", "optimizer": "update"}
+_layout = operator.attrgetter("shape", "dtype", "requires_grad")
+_grad = operator.attrgetter("grad")
+
+
+class Variant:
+    def __init__(
+        self,
+        key: Hashable,
+        observation: Observation,
+        pattern: Pattern,
+        lock: AbstractContextManager[object],
+        count_backward: Callable[[str], None],
+    ) -> None:
+        """Traces a call that was observed to be pure. Raises `GraphBreak`."""
+        run = DryRun(observation, pattern)
+        self.key, self.replays, trace = key, 0, run.trace
+        if all(value.device != trace.device for value in trace.values):
+            raise GraphBreak("nothing is replayed on the CPU", "")
+        for value, tensor in trace.state.items():
+            if run.copy_of(value).requires_grad != tensor.requires_grad:
+                raise GraphBreak(
+                    "it leaves a tensor's requires_grad changed", "change that outside"
+                )
+        self.effects, self.program = Effects(trace), Program(trace)
+        names = {call.name for call in trace.calls}
+        self.stages = ["forward", *(stage for name, stage in _STAGES.items() if name in names)]
+        self.recordings: dict[buckets.Bucket, dict[Arena, Recording]] = {}
+        self._backwards = Backwards(self.program.results, lock, count_backward)
+        self._outputs, self._schedulers, self._extras = run.outputs, run.schedulers, run.extras
+        self._function, self._reach = observation.function, observation.reach
+        self._pattern, self._lines = pattern, observation.lines
+        self._places = {size: at for at, size in enumerate(pattern) if isinstance(size, Dim)}
+        self._guards = *trace.size_guards.values(), *trace.data_guards.values()
+        self._pinned = self._reached_among(observation.arguments)
+
+        self._state, self._parameters = [*trace.state.values()], [*self.effects.parameters.values()]
+        self._storage = self._storage_now()
+        # Or new storage might get an old address.
+        self._kept = [tensor.detach() for tensor in self.effects.held]
+        self._lacked_grads = [value not in trace.had_grad for value in self.effects.parameters]
+
+    def admit(self, function: Function, arguments: Arguments) -> Sizes | GraphBreak:
+        """Returns the batch's sizes, or the guard that fails.
+
+        Raises `GraphBreak` if observing the call again would not help.
+        """
+        sizes = arguments.sizes
+        counts = {dim: sizes[at] for dim, at in self._places.items()}
+        if sizes != [size if type(size) is int else counts[size] for size in self._pattern]:  # type: ignore[index]
+            return GraphBreak("its shapes keep changing", "vary the numbers of rows alone")
+        if (label := self._reach.snapshot.change()) is not None:
+            remedy = "hold it in a tensor, and write that in place"
+            return GraphBreak(f"`{label}` keeps changing", remedy, line_of(label, self._lines))
+        if (changed := self._change(function, arguments)) is not None:
+            return GraphBreak(f"{changed} keeps changing", "keep that the same from call to call")
+        self._require_no_watchers(arguments)
+        if any(counts[dim] < least for dim, least in self.program.dims.items()):
+            raise GraphBreak("a batch has too few rows or edges", "")
+
+        def look_up(term: Dim | Value) -> object:
+            if isinstance(term, Dim):
+                return host_size(term, counts)
+            state = self.program.trace.state
+            return state[term] if term in state else arguments.tensors[term.index]
+
+        for formula, outcome, line in self._guards:
+            try:
+                holds = is_same(evaluate(formula, look_up), outcome)
+            except (ArithmeticError, IndexError, RuntimeError):  # the call itself will raise it
+                holds = False
+            if not holds:
+                cause = "it reads a size or a number that keeps changing"
+                return GraphBreak(cause, "keep it a tensor, and decide with `torch.where`", line)
+        return counts
+
+    def bucket_for(self, counts: Sizes) -> buckets.Bucket:
+        return buckets.choose([counts[dim] for dim in self.program.dims], self.recordings)
+
+    def is_recorded(self, bucket: buckets.Bucket, arena: Arena) -> bool:
+        recording = self.recordings.get(bucket, {}).get(arena)
+        if isinstance(recording, DifferentiableRecording):
+            return recording.seeds.keys() == self._backwards.seeds
+        return recording is not None
+
+    def record(
+        self, bucket: buckets.Bucket, arena: Arena, arguments: Arguments, counts: Sizes
+    ) -> None:
+        """Raises `GraphBreak`."""
+        if bucket not in self.recordings and len(self.recordings) >= buckets.MOST:
+            del self.recordings[min(self.recordings, key=sum)]
+        program = self.program
+        capacities = dict(zip(program.dims, bucket, strict=True))
+        given = program, self.effects, capacities, arena, self._inputs(arguments), counts
+        try:
+            with torch.inference_mode(False):
+                if program.is_differentiable:
+                    recording: Recording = DifferentiableRecording(self._backwards, *given)
+                else:
+                    recording = WholeRecording(*given)
+        except RuntimeError as error:  # in the backward pass, or for want of memory
+            cause = f"it could not be recorded ({first_line(error)})"
+            raise GraphBreak(cause, "leave it uncaptured") from error
+        self.recordings.setdefault(bucket, {})[arena] = recording
+
+    def replay(
+        self, bucket: buckets.Bucket, arena: Arena, arguments: Arguments, counts: Sizes
+    ) -> object:
+        self.replays += 1
+        tensors = self.recordings[bucket][arena](self._inputs(arguments), counts)
+        for scheduler in self._schedulers:
+            scheduler.step()
+        return self._outputs.build(tensors, arguments, counts)
+
+    def _inputs(self, arguments: Arguments) -> list[Tensor]:
+        """The inputs are a trace's first values."""
+        return [arguments.tensors[value.index] for value in self.program.inputs]
+
+    def _storage_now(self) -> list[object]:
+        state = self._state
+        addresses = map(Tensor.data_ptr, self.effects.held)
+        return [*addresses, *map(_layout, state), *map(Tensor.stride, state)]
+
+    def _reached_among(self, arguments: Arguments) -> list[int | None]:
+        """An argument that the call also reaches by another way was traced as that very object."""
+        ids = map(id, (*arguments.tensors, *arguments.containers))
+        return [each if each in self._reach.objects else None for each in ids]
+
+    def _change(self, function: Function, arguments: Arguments) -> str | None:
+        if function != self._function:
+            return "its function"
+        if self._storage_now() != self._storage:
+            return "a parameter's storage or requires_grad"
+        if [grad is None for grad in map(_grad, self._parameters)] != self._lacked_grads:
+            return "which parameters have a gradient"
+        if self._reached_among(arguments) != self._pinned:
+            return "an argument that it also reads as a variable"
+        for field, value in self._extras.items():
+            if not is_same(arguments.extras[field], value):
+                return f"the batch's `{field[1]}`"
+        return None
+
+    def _require_no_watchers(self, arguments: Arguments) -> None:
+        """Refuses a call in which something would see that the steps are not taken one by one."""
+        if capturing.any_has_hooks(self._parameters):
+            raise GraphBreak("a parameter has a hook", "remove the hook")
+        for update in self.effects.updates:
+            if (graph_break := optimizers.why_not_fused(update.optimizer)) is not None:
+                raise graph_break
+        if self._backwards.makes_graphs:
+            raise GraphBreak("its backward pass makes a graph", "capture the whole step")
+        if written := self.effects.written_addresses:
+            storages = map(Tensor.untyped_storage, arguments.tensors)
+            if not written.isdisjoint(map(torch.UntypedStorage.data_ptr, storages)):
+                raise GraphBreak("it writes to the memory of an argument", "pass a clone")
