@@ -3,14 +3,17 @@
 A case takes `Operands`. It may use several rules, but must use the one that it is listed under.
 """
 
+import contextlib
 import math
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 import fused_ops
+from fused_ops.replay.pad.program import Program
 
 WIDTH, GROUPS = 4, 3
 
@@ -32,6 +35,19 @@ def operands(nodes, edges, device):
     group, keep = torch.arange(nodes) * GROUPS // nodes, torch.randperm(nodes) % 3 > 0
     tensors = *floats, torch.randint(nodes, (2, edges)), group, keep
     return Operands(*[tensor.to(device) for tensor in tensors])
+
+
+@contextlib.contextmanager
+def programs_run():
+    """Yields a list that gets each program that is recorded meanwhile."""
+    programs, run = [], Program.run
+
+    def spy(program, *args):
+        programs.append(program)
+        return run(program, *args)
+
+    with mock.patch.object(Program, "run", spy):
+        yield programs
 
 
 def _unary(name):

@@ -7,12 +7,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from padding_cases import CASES, STEPS, Operands, operands
+from padding_cases import CASES, STEPS, Operands, operands, programs_run
 from replay_samples import calls, no_warnings, replaying_on
 from torch.utils import _pytree as pytree
 
 import fused_ops
-from fused_ops.replay.pad.program import Program
 from fused_ops.replay.pad.rules import RULES
 from fused_ops.replay.trace import Dim
 
@@ -74,7 +73,8 @@ def check(case, device, rule=None):
     """Checks a replay of `case`, and its program on junk, against the eager call."""
 
     def function(*tensors):
-        return pytree.tree_leaves(case(Operands(*tensors)))
+        # A view of an argument would be made outside the recording.
+        return [x.clone() for x in pytree.tree_leaves(case(Operands(*tensors)))]
 
     def leaves(tensors):
         return [
@@ -92,12 +92,12 @@ def check(case, device, rule=None):
 
     with (
         mock.patch.dict(RULES, {name: spy(name) for name in RULES}),
-        mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run,
+        programs_run() as programs,
     ):
         for sizes in SIZES[:-1]:
             captured(*leaves(operands(*sizes, device)))
     assert rule is None or rule in used
-    program = run.call_args.args[0]
+    program = programs[-1]
 
     def compare(specials):
         torch.manual_seed(0)

@@ -6,7 +6,7 @@ import torch
 
 from fused_ops._torch import capturing
 from fused_ops.replay.guard.trusted import words
-from fused_ops.replay.trace import Call, Function, Value, values_in
+from fused_ops.replay.trace import OUTSIDE, Call, Function, Value, values_in
 
 # Their answers are the same for every batch that a recording admits.
 QUERIES = words("""
@@ -26,10 +26,10 @@ CONCATENATIONS = words("cat concat concatenate")
 ARITHMETIC = words("add sub rsub mul div true_divide rdiv eq ne lt le gt ge")
 # A number that is read through these alone is worked out again before each replay.
 CHEAP = words("getitem max min amax amin sum any all add sub long int eq ne lt le gt ge")
-# Their results have a size that the host must wait for.
-SIZED_BY_DATA = words("nonzero argwhere masked_select unique unique_consecutive bincount")
+# These pick the true entries of their last operand.
+_SELECTIONS = words("nonzero argwhere masked_select")
 
-_AUGMENTED = {f"__i{it}__": it for it in ("add", "sub", "mul", "div", "and", "or", "xor", "pow")}
+_AUGMENTED = {f"__i{name}__": name for name in words("add sub mul div and or xor pow")}
 _RENAMED = _AUGMENTED | {"requires_grad_": "set_requires_grad"}
 
 
@@ -67,12 +67,33 @@ def written(
     return kwargs.get("out")
 
 
-def is_sized_by_data(call: Call) -> bool:
-    """Tells whether the call must wait for the device to know the size of its result."""
+def is_mask(item: object) -> bool:
+    """Tells whether an item of a subscript is a mask."""
+    return isinstance(item, Value) and item.dtype in (torch.bool, torch.uint8)
+
+
+def mask_of(call: Call) -> Value | None:
+    """Returns the mask whose true entries the call picks, if it has one."""
+    if call.name == "getitem":
+        return next(filter(is_mask, values_in(call.args[1])), None)
+    if call.name in _SELECTIONS or (call.name, len(call.args) + len(call.kwargs)) == ("where", 1):
+        return call.tensor(1, "mask") if call.name == "masked_select" else call.operands()[0]
+    return None
+
+
+def why_it_waits(call: Call) -> tuple[str, str] | None:
+    """Returns a cause and a remedy, if the size of the result has no bound that the host knows."""
+    if call.name == "one_hot" and call.get(1, "num_classes", -1) == -1:
+        return "waits for the largest class", "pass num_classes"
+    if call.name == "bincount":
+        return "waits for the largest entry", "count with `index_add`"
+    if call.name == "repeat_interleave" and call.kwargs.get("output_size") is None:
+        is_counted = isinstance(call.get(1, "repeats", call.get(0, "input")), Value)
+        return ("waits for the sum of its repeats", "pass `output_size`") if is_counted else None
+    if call.name in ("unique", "unique_consecutive"):
+        return "waits to learn how many entries differ", OUTSIDE
     if call.name in ("getitem", "setitem"):
-        is_masked = any(key.dtype in (torch.bool, torch.uint8) for key in values_in(call.args[1]))
-        is_fill = call.name == "setitem" and isinstance(call.args[2], (int, float))
-        return is_masked and not (is_fill and isinstance(call.args[1], Value))
-    if call.name == "where":
-        return len(call.args) + len(call.kwargs) == 1
-    return call.name in SIZED_BY_DATA
+        masks = [*filter(is_mask, values_in(call.args[1]))]
+        if len(masks) > 1 or any(not mask.shape for mask in masks):
+            return "takes several masks, or one with no dimensions", "use `torch.where`"
+    return None

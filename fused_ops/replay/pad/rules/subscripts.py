@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_ops.replay.observe.names import is_mask
 from fused_ops.replay.pad import indices
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.indexing import append_with_spare_rows, require_first_rows
@@ -32,7 +33,7 @@ def _subscript(padder: Padder, call: Call) -> None:
     items = _items_of(call, x, key)
     if any(dims_in([item.key for item in items])):
         raise call.graph_break("takes a size that varies as an index", "use a pool or a gather")
-    if any(map(_is_mask, key)):
+    if any(map(is_mask, key)):
         return _at_a_mask(padder, call, key, items)
     for item in items:
         if isinstance(item.key, Value) or not isinstance(item.size, Dim):
@@ -44,17 +45,13 @@ def _subscript(padder: Padder, call: Call) -> None:
     return _at_indices(padder, call, key, items)
 
 
-def _is_mask(key: object) -> bool:
-    return isinstance(key, Value) and key.dtype in (torch.bool, torch.uint8)
-
-
 def _items_of(call: Call, x: Value, key: tuple[object, ...]) -> list[_Item]:
     def width(item: object) -> int:
-        return len(values_in(item)[0].shape) if _is_mask(item) else int(item not in (None, ...))
+        return len(values_in(item)[0].shape) if is_mask(item) else int(item not in (None, ...))
 
     items, axis = [], 0
     for place, item in enumerate(key):
-        if _is_mask(item) and not width(item):
+        if is_mask(item) and not width(item):
             raise call.no_rule("use torch.where")
         if width(item) and not _takes_all(item, x.shape[axis]):
             items.append(_Item(item, place, axis, x.shape[axis]))

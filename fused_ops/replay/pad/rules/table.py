@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fused_ops.replay.observe.names import words
+from fused_ops.replay.observe.names import is_mask, words
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.trace import DERIVED, Call, GraphBreak, Value, dims_in, values_in
 
@@ -32,7 +32,8 @@ def rule(names: str, takes_sizes: bool = False, is_pure: bool = True) -> Callabl
 def apply(padder: Padder, call: Call) -> None:
     """Appends the padded form of `call`. Raises `GraphBreak` if it has none."""
     sizes = [size for value in (*call.operands(), *call.results) for size in value.shape]
-    if not any(dims_in((sizes, call.given()))):
+    takes_a_mask = call.name == "setitem" and any(map(is_mask, values_in(call.args[1])))
+    if not (takes_a_mask or any(dims_in((sizes, call.given())))):  # torch would wait for a mask
         return padder.append(call)
     if DERIVED in sizes:
         raise call.graph_break("makes a size that varies, and is not that of any argument")

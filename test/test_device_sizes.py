@@ -1,0 +1,187 @@
+"""Sizes that only the device knows: self loops, masks in a loss, and pooling by score."""
+
+import warnings
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from replay_samples import (
+    WIDTH,
+    Around,
+    assert_alike,
+    assert_trains_alike,
+    batches,
+    calls,
+    no_warnings,
+    replaying_on,
+    twins,
+)
+from torch import nn
+from torch.nn import functional as F
+from torch_geometric import utils
+
+import fused_ops
+
+SIZES = 30, 41, 35, 90, 12
+
+
+@pytest.fixture(autouse=True)
+def _replaying(device):
+    with replaying_on(device), no_warnings():
+        yield
+
+
+def with_loops(data):
+    """Gives a few nodes of each batch a self loop, and its edges weights."""
+    for batch in data:
+        loops = torch.arange(3, device=batch.x.device)
+        batch.edge_index[:, 2:8:2] = loops
+        batch.weight = batch.edge_attr[:, 0].abs()
+    return data
+
+
+def check(forward, device, data=None, **parts):
+    ours, stock = twins(Around(forward, linear=nn.Linear(WIDTH, WIDTH), **parts), device)
+    data = with_loops(data or batches(device, SIZES))
+    assert_trains_alike(ours, stock, data)
+    assert calls(ours, "replayed") >= len(data) - 2
+
+
+def plain(self, b):
+    return self.layer(self.linear(b.x), b.edge_index)
+
+
+def weighted(self, b):
+    return self.layer(self.linear(b.x), b.edge_index, b.weight)
+
+
+def with_learned_weights(self, b):
+    return self.layer(b.x, b.edge_index, self.linear(b.edge_attr)[:, 0].sigmoid())
+
+
+LAYERS = {
+    "GCNConv": (plain, lambda: pyg.GCNConv(WIDTH, 3)),
+    "GCNConv, weights": (weighted, lambda: pyg.GCNConv(WIDTH, 3, improved=True)),
+    "GCNConv, learned weights": (with_learned_weights, lambda: pyg.GCNConv(WIDTH, 3)),
+    "GCN": (plain, lambda: pyg.GCN(WIDTH, WIDTH, 3, 2, norm="batch_norm")),
+    "ChebConv": (plain, lambda: pyg.ChebConv(WIDTH, 3, 3)),
+    "APPNP": (plain, lambda: pyg.APPNP(3, 0.1)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("is_fixed", [False, True], ids=["batches", "one graph"])
+def test_layers_with_self_loops(name, is_fixed, device):
+    forward, layer = LAYERS[name]
+    data = batches(device, [30] * 5 if is_fixed else SIZES)
+    check(forward, device, data, layer=layer())
+
+
+@pytest.mark.parametrize(
+    "function", [utils.add_self_loops, utils.add_remaining_self_loops, utils.remove_self_loops]
+)
+def test_self_loops_keep_their_order(function, device):
+    def forward(self, b):
+        sizes = {} if function is utils.remove_self_loops else {"num_nodes": b.num_nodes}
+        edges, features = function(b.edge_index, self.linear(b.edge_attr), **sizes)
+        places = torch.arange(edges.size(1), device=edges.device)
+        return utils.scatter(features * places[:, None] + b.x[edges[0]], edges[1], 0, b.num_nodes)
+
+    check(forward, device)
+
+
+def of_many_tasks(h, b):
+    """The Open Graph Benchmark marks a missing label with NaN."""
+    labels = b.x.sigmoid().masked_fill(b.x > 1, torch.nan)
+    labelled = labels == labels
+    return F.binary_cross_entropy_with_logits(h[labelled], labels[labelled])
+
+
+LOSSES = {
+    "nodes": lambda h, b: F.cross_entropy(h[b.atoms[:, 0] > 2], b.kind[b.atoms[:, 0] > 2]),
+    "graphs": lambda h, b: F.cross_entropy(
+        pyg.global_mean_pool(h, b.batch, b.num_graphs)[b.y == b.y], b.y[b.y == b.y]
+    ),
+    "many tasks": of_many_tasks,
+    "none": lambda h, b: F.mse_loss(h[b.kind > 1], b.x[b.kind > 1], reduction="sum"),
+    "two classes": lambda h, b: h[b.kind == 0].sum(0) - h[b.kind == 1].logsumexp(0).exp(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_mask_in_a_loss(name, device):
+    check(lambda self, b: LOSSES[name](self.linear(b.x), b), device)
+
+
+@pytest.mark.parametrize("pool", [pyg.TopKPooling, pyg.SAGPooling])
+def test_pooling_by_score(pool, device):
+    def forward(self, b):
+        x, edges, _, batch, *_ = self.pool(self.linear(b.x), b.edge_index, batch=b.batch)
+        return pyg.global_max_pool(self.layer(x, edges), batch, b.num_graphs)
+
+    check(forward, device, pool=pool(WIDTH, 0.5), layer=pyg.GCNConv(WIDTH, 3))
+
+
+def test_a_dense_batch_of_a_given_size(device):
+    def forward(self, b):
+        return utils.to_dense_batch(self.linear(b.x), b.batch, 0.5, 10, b.num_graphs)[0]
+
+    check(forward, device)
+
+
+def test_a_mask_that_was_written_picks_other_rows(device):
+    def forward(self, b):
+        h, mask = self.linear(b.x), b.kind > 0
+        before = b.x[mask].mean(0)
+        mask[:3].logical_not_()
+        return before + h[mask].mean(0)
+
+    check(forward, device)
+
+
+def test_an_index_past_the_picked_rows_is_an_error():
+    captured = fused_ops.capture(lambda x, index: x[x[:, 0] > 0][index] * 2)
+    with replaying_on("cpu"):
+        for rows in (30, 41, 35):
+            captured(torch.rand(rows, 2) + 1, torch.tensor([0, 5]))
+        with pytest.raises(Exception, match=r"out of (bounds|range)"):
+            captured(torch.arange(-30.0, 5).view(-1, 1).repeat(1, 2), torch.tensor([0, 5]))
+
+
+@pytest.mark.parametrize(
+    ("function", "picked", "message"),
+    [
+        (lambda rows: F.batch_norm(rows, None, None, training=True).sum(), 1, "more than one row"),
+        (lambda rows: rows.amax(0), 0, "`amax` needs at least 1 rows"),
+        (lambda rows: rows[2] * 2, 2, "`getitem` needs at least 3 rows"),
+    ],
+)
+def test_too_few_rows_are_an_error(function, picked, message):
+    """Only on the CPU: a GPU does not recover from a failed assertion."""
+    captured = fused_ops.capture(lambda x: function(x[x[:, 0] > 0]))
+    with replaying_on("cpu"):
+        for rows in (30, 41, 35):
+            captured(torch.rand(rows, 2) + 1)
+        assert calls(captured, "replayed")
+        x = -torch.ones(33, 2)
+        x[:picked] = 1
+        with pytest.raises(Exception, match=message):
+            captured(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda rows: rows[:2].sum(0), lambda rows: rows[:, :1].squeeze().unsqueeze(-1).sum(0)],
+)
+def test_what_changes_its_meaning_with_few_rows_is_not_replayed(function, device):
+    def whole(x):
+        return function(x[x[:, 0] > 0])
+
+    captured = fused_ops.capture(whole)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fused_ops")
+        for picked in (9, 8, 7, 6, 1):
+            x = -torch.rand(30 + picked, 2, device=device)
+            x[:picked] *= -1
+            assert_alike(captured(x), whole(x))
+    assert not calls(captured, "replayed")
