@@ -74,8 +74,8 @@ REMEDIES = {
         lambda s, b: (b.x, b.kind == 1),
     ),
     "use `torch.where`": (
-        lambda s, b: b.x[b.kind.nonzero()].sum(),
-        lambda s, b: torch.where(b.kind[:, None] != 0, b.x, 0).sum(),
+        lambda s, b: b.x[b.kind.any()].sum(),
+        lambda s, b: torch.where(b.kind.any(), b.x, 0).sum(),
     ),
     "use a sum, a mean, a max or a pool": (
         lambda s, b: b.x.flip(0).sum(0),
