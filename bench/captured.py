@@ -16,12 +16,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader as StockLoader
+from torch_geometric.nn import GAT, GCN, global_mean_pool
 
 import fused_ops
 
 Step = Callable[[Batch], Tensor]
 CASES = "paper 128", "bonded 32", "bonded 256"
 _BATCHES = 16  # in each timed round, all different
+_NETWORKS = {"GCN": GCN, "GAT": functools.partial(GAT, heads=4)}
+
+
+class MeanPooled(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, batch: Batch) -> Tensor:
+        return global_mean_pool(self.network(batch.x, batch.edge_index), batch.batch)
 
 
 def job(name: str, molecules: list[Data], device: str) -> tuple[nn.Module, list[Data], int]:
@@ -29,6 +40,9 @@ def job(name: str, molecules: list[Data], device: str) -> tuple[nn.Module, list[
     kind, size = name.split()
     if kind == "bonded":
         return Bonded(300, 2, dropout=0.0).to(device), [*map(with_codes, molecules)], int(size)
+    if kind in _NETWORKS:
+        network = _NETWORKS[kind](molecules[0].num_features, 64, 3, 2)
+        return MeanPooled(network).to(device), molecules, int(size)
     model = Classifier(molecules[0].num_features, 64, 2, dropout=0.0, mean=False)
     return model.to(device), molecules, int(size)
 
@@ -62,10 +76,17 @@ def exact_losses(model: nn.Module, batches: Iterable[Batch]) -> Tensor:
     return torch.stack([functional.cross_entropy(wide(it), it.y).detach() for it in cast])
 
 
-def require_replays(captured: Callable[..., object], *inputs: Batch) -> None:
-    rows = [it for it in fused_ops.explain(captured, *inputs) if it.layer == "capture"]
-    if sum(it.calls for it in rows if it.path == "eager") > 3:
-        raise AssertionError(f"it was not replayed: {rows}")
+def require_replays(captured: Callable[..., object], name: str = "") -> None:
+    """Fails unless both passes were mostly replayed: of the whole, or of the part of that name."""
+    report = fused_ops.explain(captured)
+    rows = [row for row in report if row.name == (name or report[0].name)]
+    eager = sum(row.calls for row in rows if row.path == "eager")
+    for stage in ("forward", "backward"):
+        if (
+            sum(row.calls for row in rows if (row.stage, row.path) == (stage, "replayed"))
+            <= 9 * eager
+        ):
+            raise AssertionError(f"it was not replayed:\n{report}")
 
 
 def time_steps(
@@ -82,7 +103,7 @@ def time_steps(
         "A captured step", case, rounds, exact_losses(model, batches), 1e-4, per=len(batches)
     )
     require_replays(step)
-    require_replays(alone.args[0], batches[0])  # type: ignore[attr-defined]
+    require_replays(alone.args[0])  # type: ignore[attr-defined]
 
     makers = (
         lambda: stepper(model),
@@ -120,6 +141,8 @@ def time_epochs(
     if bench.device == "cuda":
         epochs["ours"]()  # the short last batch is observed in two epochs
     bench.compare("An epoch of NCI1", case, epochs, exact_losses(model, epoch(ours)), 1e-4)
+    if bench.device == "cuda":
+        require_replays(step)
 
 
 def main(bench: Benchmark) -> None:

@@ -10,6 +10,7 @@ import torch
 import turns
 
 SUBJECTS = [
+    "as_written",
     "captured",
     "step_time",
     "model",

@@ -100,7 +100,7 @@ def main(bench: Benchmark) -> None:
                 row = bench.add("Where a step's time goes", {"code": name}, results)
                 row["notes"]["kernels"] = str(round(len(kernels) / _STEPS))
         require_replays(step)
-        require_replays(alone, next(iter(ours)))
+        require_replays(alone)
 
 
 if __name__ == "__main__":
