@@ -57,6 +57,7 @@ def batches():
     out, _ = ops.pool(x, batch, 6, "max", batch[:1])
     out.backward(out.detach())
     ops.gather_segments(batch, 0, batch[:2], batch[:2], batch[:2], 5)
+    ops.copy_into_padded([batch], [batch[:9]], [batch[0]], [9])
     ops.gather_batch(batch, [], *map(torch.tensor, ([[0], [2]], [1, 0, 0, 0], [0])), None)
 
 

@@ -31,6 +31,7 @@ fused_ops::batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows,
 fused_ops::batch_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor statistics, bool training, bool relu) -> (Tensor, Tensor, Tensor)
 fused_ops::batch_norm_eval(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor running_mean, Tensor running_var, float eps, bool relu) -> (Tensor, Tensor)
 fused_ops::col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor
+fused_ops::copy_into_padded(Tensor(a!)[] buffers, Tensor[] sources, Tensor(b!)[] counts, int[] values) -> ()
 fused_ops::cpu_capability() -> str
 fused_ops::digest_watched(int watch) -> int
 fused_ops::end_watch(int watch) -> ()

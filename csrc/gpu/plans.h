@@ -57,4 +57,15 @@ struct Segments {
 };
 void gather_segments(Call&, const Segments&);
 
+// `bytes` adjacent bytes, to be cut into runs of `length` that lie `spacing` apart.
+struct Runs {
+  void *to, *from;
+  int64_t bytes, length, spacing;
+};
+struct Count {
+  int64_t* place;
+  int64_t value;
+};
+void copy_into_padded(Call&, const std::vector<Runs>&, const std::vector<Count>&);
+
 }  // namespace fused_ops::gpu

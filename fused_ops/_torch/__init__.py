@@ -39,6 +39,11 @@ def current_stream(tensor: Tensor) -> Stream | None:
     return torch._C._cuda_getCurrentStream(tensor.get_device()) if tensor.is_cuda else None
 
 
+def stream_on(device: torch.device) -> Stream:
+    """Identifies the current stream of a GPU."""
+    return torch._C._cuda_getCurrentStream(device.index)
+
+
 def record_event(stream: Stream) -> torch.cuda.Event:
     fields = dict(zip(("stream_id", "device_index", "device_type"), stream, strict=True))
     return torch.cuda.Stream(**fields).record_event()

@@ -18,6 +18,10 @@ no_function_modes = torch._C.DisableTorchFunction  # a context
 subclasses_take_functions = torch._C._is_torch_function_enabled
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 copy_all = torch._foreach_copy_
+_guards = torch._C._dynamo.guards
+dict_version = _guards.dict_version  # a number that any write to a dict changes
+# `as_strided` in half the time. The result shares the memory, but is no view to autograd.
+reinterpret = _guards._reinterpret_tensor  # type: ignore[attr-defined]
 version = operator.attrgetter("_version")
 # Of the backward pass that runs now.
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -44,6 +48,22 @@ _READ_SETTINGS = {
     "_disabled_torch_function_impl",
 }
 _PURE_NAMESPACES = "aten", "fused_ops", "pyg", "torch_scatter", "torch_sparse", "torch_cluster"
+
+
+class Layouts:
+    """The types, dtypes, devices, shapes, strides and `requires_grad` of some tensors.
+
+    They also count as changed under another state of inference mode or autocast.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._count = len(tensors)
+        self._check = _guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+
+    def match(self, tensors: Sequence[Tensor]) -> bool:
+        return len(tensors) == self._count and self._check(*tensors)
 
 
 def operator_name(function: object) -> str | None:

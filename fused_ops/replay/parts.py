@@ -43,7 +43,8 @@ class ModulePart(Generic[Replayer]):
 
 class OptimizerPart:
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self.optimizer, self.tally, self._device = optimizer, Tally(), device
+        self.optimizer, self.tally = optimizer, Tally()
+        self._update = optimizers.FusedUpdate(optimizer, device)
         self.interceptor = Interceptor(optimizer, "step", self._step)
 
     def _step(self, stock: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -57,9 +58,7 @@ class OptimizerPart:
             return stock(*args, **kwargs)
         with torch.enable_grad():
             loss = given[0]() if given else None  # type: ignore[operator]
-        if optimizers.why_not_fused(optimizer) is None and optimizers.step_now(
-            optimizer, self._device
-        ):
+        if not (given and optimizers.why_not_fused(optimizer)) and self._update():
             self.tally.add("update", "fused")
         else:
             self.tally.add("update", "eager", "its state is not made yet, or a tensor is unusual")

@@ -78,7 +78,8 @@ class Replayer:
         arguments = Arguments(args, kwargs)
         try:
             device = _device_for(arguments)
-            key = (*arguments.key, device, *capturing.settings(device))
+            modes = torch.is_inference_mode_enabled(), *capturing.settings(device)
+            key = (*arguments.key, device, *modes)
             self._history(key).add(arguments.sizes)
             admitted = self._admit(key, function, arguments)
         except GraphBreak as graph_break:

@@ -33,7 +33,7 @@ class GraphBreak(Exception):
         return GraphBreak(self.cause, self.remedy, self.line or line)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Dim:
     """A size that changes from call to call, and so is padded."""
 
@@ -43,14 +43,14 @@ class Dim:
         return f"n{self.index}"
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Selected(Dim):
     """The number of true entries in `mask`, which only the device knows."""
 
     mask: "Value"
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Joined(Dim):
     """The length of a concatenation of `parts`, at least one of which varies."""
 

@@ -25,7 +25,6 @@ from fused_ops.replay.record.recording import Recording, WholeRecording
 from fused_ops.replay.trace import Dim, Function, GraphBreak, Value, evaluate, first_line
 
 _STAGES = {"backward": "backward", "optimizer": "update"}
-_layout = operator.attrgetter("shape", "dtype", "requires_grad")
 _grad = operator.attrgetter("grad")
 
 
@@ -61,7 +60,8 @@ class Variant:
         self._pinned = self._reached_among(observation.arguments)
 
         self._state, self._parameters = [*trace.state.values()], [*self.effects.parameters.values()]
-        self._storage = self._storage_now()
+        self._layouts = capturing.Layouts(self._state)
+        self._addresses = [*map(Tensor.data_ptr, self.effects.held)]
         # Or new storage might get an old address.
         self._kept = [tensor.detach() for tensor in self.effects.held]
         self._lacked_grads = [value not in trace.had_grad for value in self.effects.parameters]
@@ -142,11 +142,6 @@ class Variant:
         """The inputs are a trace's first values."""
         return [arguments.tensors[value.index] for value in self.program.inputs]
 
-    def _storage_now(self) -> list[object]:
-        state = self._state
-        addresses = map(Tensor.data_ptr, self.effects.held)
-        return [*addresses, *map(_layout, state), *map(Tensor.stride, state)]
-
     def _reached_among(self, arguments: Arguments) -> list[int | None]:
         """An argument that the call also reaches by another way was traced as that very object."""
         ids = map(id, (*arguments.tensors, *arguments.containers))
@@ -155,7 +150,8 @@ class Variant:
     def _change(self, function: Function, arguments: Arguments) -> str | None:
         if function != self._function:
             return "its function"
-        if self._storage_now() != self._storage:
+        addresses = [*map(Tensor.data_ptr, self.effects.held)]
+        if addresses != self._addresses or not self._layouts.match(self._state):
             return "a parameter's storage or requires_grad"
         if [grad is None for grad in map(_grad, self._parameters)] != self._lacked_grads:
             return "which parameters have a gradient"

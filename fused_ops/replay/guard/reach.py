@@ -24,7 +24,7 @@ from fused_ops._torch import capturing
 from fused_ops.graph import Graph
 from fused_ops.replay.guard import trusted
 from fused_ops.replay.guard.bytecode import Names
-from fused_ops.replay.guard.snapshot import Snapshot
+from fused_ops.replay.guard.snapshot import Namespace, Snapshot
 from fused_ops.replay.guard.trusted import Trust
 from fused_ops.replay.trace import OUTSIDE, GraphBreak
 
@@ -151,14 +151,13 @@ class Reach:
                 if self.snapshot.size > _MOST_PLACES:
                     raise GraphBreak(f"it reads too many objects, as in `{label}`", _PASS_IT)
 
-    def _follow(self, label: str, mapping: Mapping[str, object], key: str, owner: int = 0) -> None:
-        """`owner` identifies a class, whose `vars` are a new object each time."""
-        if (entry := (owner or id(mapping), key)) not in self._entries:
+    def _follow(self, label: str, mapping: Namespace, key: str) -> None:
+        if (entry := (id(mapping), key)) not in self._entries:
             self._entries.add(entry)
             self._pending.append((label, self.snapshot.add_entry(label, mapping, key)))
 
     def _follow_trusted(
-        self, label: str, mapping: dict[str, object], key: str, attributes: set[str]
+        self, label: str, mapping: Namespace, key: str, attributes: set[str]
     ) -> None:
         """Guards a global of trusted code, which only the user's objects can make impure."""
         value = mapping[key]
@@ -234,10 +233,11 @@ class Reach:
         self._pending += ((kind.__name__, each) for each in (*kind.__bases__, *metaclass))
         if kind.__module__.startswith("fused_ops.replay"):
             return
-        self._open_namespace(kind.__name__, vars(kind), self._by_any_code, owner=id(kind))
-        for name, member in vars(kind).items():  # Python calls these without naming them
+        members = self.snapshot.namespace_of(kind)
+        self._open_namespace(kind.__name__, members, self._by_any_code)
+        for name, member in members.items():  # Python calls these without naming them
             if _is_special(name) and isinstance(member, (types.FunctionType, staticmethod)):
-                self._follow(f"{kind.__name__}.{name}", vars(kind), name, id(kind))
+                self._follow(f"{kind.__name__}.{name}", members, name)
 
     def _open_instance(self, label: str, value: object) -> None:
         kind, snapshot = type(value), self.snapshot
@@ -267,7 +267,9 @@ class Reach:
             names = self._by_untrusted_code
             self._open_namespace(label, attributes, names, is_guarded=bool(attributes))
             return
-        snapshot.add_type(f"the class of {label}", value)
+        snapshot.add_attribute(f"the class of {label}", value, "__class__")
+        if kind.__dictoffset__ and not isinstance(value, nn.Module):
+            snapshot.add_attribute(label, value, "__dict__")
         always: Iterable[str] = ()
         if isinstance(value, nn.Module):
             label, is_users = kind.__name__, trusted.is_users(kind.__module__)
@@ -295,9 +297,8 @@ class Reach:
     def _open_namespace(
         self,
         label: str,
-        mapping: Mapping[str, object],
+        mapping: Namespace,
         names: _Attributes,
-        owner: int = 0,
         is_guarded: bool = True,
     ) -> None:
         """Follows each attribute once it is named, and guards against new ones."""
@@ -305,7 +306,7 @@ class Reach:
             self.snapshot.add_namespace(label, mapping, self._may_be_read)
         for key in [*mapping]:
             if key not in capturing.CACHES:
-                follow = functools.partial(self._follow, f"{label}.{key}", mapping, key, owner)
+                follow = functools.partial(self._follow, f"{label}.{key}", mapping, key)
                 names.when_used(key, follow)
 
     def _follow_slot(self, label: str, holder: object, name: str) -> None:

@@ -1,154 +1,223 @@
-"""Remembers what some places in Python held, and tells in microseconds whether they still do."""
+"""Remembers what some places in Python held, and tells in microseconds whether they still do.
+
+Most places lie in dicts, and a dict has a version. So a check reads the versions, and looks into
+only those dicts that have been written since the last one.
+"""
 
 import collections
+import dataclasses
+import gc
 import itertools
 import operator
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple, cast
+from collections.abc import Callable, Collection, Iterable
+from typing import cast
 
 import numpy as np
 
+from fused_ops._torch import capturing
 from fused_ops.replay.guard import trusted
 from fused_ops.replay.interception import Interceptor
 
 _ABSENT = object()
+Namespace = dict[str, object]
 Container = dict[object, object] | list[object] | set[object] | collections.deque[object]
 Reader = Callable[..., object]  # `read(holder, key, default)`, as `getattr` and `dict.get` are
+IsStored = Callable[[str], bool]  # whether the code that has run assigns to that name
 
 
-class _Places:
-    """Places of one kind, in parallel lists, so that `map` reads them all without any bytecode."""
+@dataclasses.dataclass
+class _Place:
+    """A variable, an attribute or an entry of a dict."""
 
-    def __init__(self) -> None:
-        self.labels: list[str] = []
-        self.holders: list[object] = []
-        self.keys: list[object] = []
-        self.values: list[object] = []
+    label: str
+    read: Reader
+    holder: object
+    key: str
+    value: object
+
+    def change(self) -> str | None:
+        new = self.read(self.holder, self.key, _ABSENT)
+        if is_same(new, self.value) or (_is_vacant(new) and _is_vacant(self.value)):
+            return None
+        return self.label
 
 
-class _Contents(NamedTuple):
+@dataclasses.dataclass
+class _Contents:
     label: str
     container: Container
     views: list[Collection[object]]  # which follow the container
     items: list[list[object]]  # of each view
 
+    def change(self) -> str | None:
+        pairs = zip(self.views, self.items, strict=True)
+        holds = all(len(view) == len(old) and all(map(is_same, view, old)) for view, old in pairs)
+        return None if holds else self.label
 
-class _Namespace(NamedTuple):
+
+@dataclasses.dataclass
+class _Keys:
+    """Guards a namespace against a new name that matters."""
+
     label: str
-    mapping: Mapping[str, object]
+    namespace: Namespace
     keys: set[str]
-    matters: Callable[[str], bool]  # given a key that is new
+    matters: Callable[[str], bool]
+
+    def new_keys(self) -> list[str]:
+        new = self.namespace.keys() - self.keys
+        return [key for key in new if self.matters(key) and not _is_vacant(self.namespace[key])]
+
+    def change(self) -> str | None:
+        return next((f"{self.label}.{key}" for key in self.new_keys()), None)
+
+
+_Guard = _Place | _Contents | _Keys
 
 
 class Snapshot:
     def __init__(self) -> None:
         self.size = 0
-        self._places = collections.defaultdict[Reader, _Places](_Places)
-        self._contents: list[_Contents] = []
-        self._namespaces: list[_Namespace] = []
-        self._is_flattened = False
+        self._by_dict: dict[int, tuple[dict, list[_Guard]]] = {}
+        self._attributes: list[_Place] = []
+        self._empty: list[_Contents] = []
+        self._sequences: list[_Contents] = []
+        self._rest: list[_Place] = []  # cells and arrays
+        self._classes: dict[int, type] = {}  # by the id of their dict
+        self._check: _Check | None = None
 
-    def add_entry(self, label: str, mapping: Mapping[str, object], key: str) -> object:
+    def namespace_of(self, kind: type) -> Namespace:
+        """Returns the dict behind a class's `vars`."""
+        (namespace,) = gc.get_referents(vars(kind))
+        self._classes[id(namespace)] = kind
+        return namespace
+
+    def add_entry(self, label: str, mapping: Namespace, key: str) -> object:
         """Guards `mapping[key]`, which may be absent, and returns it or None."""
-        read = dict.get if isinstance(mapping, dict) else types.MappingProxyType.get
-        return self._add(label, read, mapping, key)
+        return self._add_place(self._guards_of(mapping), label, dict.get, mapping, key)
 
     def add_attribute(self, label: str, holder: object, name: str) -> object:
         """Guards an attribute that is read without running Python, and returns it or None."""
-        return self._add(label, getattr, holder, name)
+        return self._add_place(self._attributes, label, getattr, holder, name)
 
     def add_cell(self, label: str, cell: types.CellType) -> object:
-        return self._add(label, _read_cell, cell, "cell_contents")
-
-    def add_type(self, label: str, instance: object) -> None:
-        self._add(label, getattr, instance, "__class__")
+        return self._add_place(self._rest, label, _read_cell, cell, label)
 
     def add_array(self, label: str, array: np.ndarray) -> None:
-        self._add(label, _read_array, array, "")
+        self._add_place(self._rest, label, _read_array, array, "")
 
     def add_contents(self, label: str, container: Container) -> None:
         views: list[Collection[object]] = [container]
+        is_ordered = isinstance(container, collections.OrderedDict)  # its order has no version
         if isinstance(container, dict):
-            base = (
-                collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
-            )
+            base = collections.OrderedDict if is_ordered else dict
             views = [base.keys(container), base.values(container)]
-        self._contents.append(_Contents(label, container, views, [*map(list, views)]))
-        self.size, self._is_flattened = self.size + len(views[0]) + 1, False
+        contents = _Contents(label, container, views, [*map(list, views)])
+        if not contents.items[0]:
+            self._empty.append(contents)
+        elif isinstance(container, dict) and not is_ordered:
+            self._guards_of(container).append(contents)
+        else:
+            self._sequences.append(contents)
+        self.size, self._check = self.size + len(views[0]) + 1, None
 
     def add_namespace(
-        self, label: str, mapping: Mapping[str, object], matters: Callable[[str], bool]
+        self, label: str, namespace: Namespace, matters: Callable[[str], bool]
     ) -> None:
         """Guards against a new key that `matters`."""
-        self._namespaces.append(_Namespace(label, mapping, set(mapping), matters))
-        self.size, self._is_flattened = self.size + 1, False
+        self._guards_of(namespace).append(_Keys(label, namespace, set(namespace), matters))
+        self.size, self._check = self.size + 1, None
 
     def change(self) -> str | None:
         """Returns the label of a place that has changed, if there is one."""
-        for read, places in self._places.items():
-            if changed := _changed(read, places):
-                return places.labels[changed[0]]
-        if self._is_flattened and self._marks() == self._old_marks:
-            now = itertools.chain.from_iterable(self._full_views)
-            if not any(self._empty_views) and all(map(operator.is_, now, self._items)):
-                return None
-        for contents in filter(_differs, self._contents):
-            return contents.label
-        for namespace in self._namespaces:
-            for key in _new_keys(namespace):
-                return f"{namespace.label}.{key}"
-        self._flatten()  # nothing has changed that matters
-        return None
+        if self._check is None:
+            dicts = self._by_dict.values()
+            self._check = _Check(dicts, self._attributes, self._empty, self._sequences)
+        return self._check.change() or _first_change(self._rest)
 
-    def restore(self, is_stored: Callable[[str], bool]) -> None:
+    def restore(self, is_stored: IsStored) -> None:
         """Puts back what containers held, and the variables and attributes that `is_stored`.
 
         Any other that has changed was set by another thread.
         """
-        for read, places in self._places.items():
-            for at in _changed(read, places):
-                name = places.labels[at] if read is _read_cell else str(places.keys[at])
-                if is_stored(name):
-                    _write(read, places.holders[at], str(places.keys[at]), places.values[at])
-        for _, container, _, items in filter(_differs, self._contents):
-            container.clear()
-            if isinstance(container, dict):
-                container.update(zip(*items, strict=True))
-            else:
-                (container.update if isinstance(container, set) else container.extend)(items[0])
-        for namespace in self._namespaces:
-            for key in filter(is_stored, _new_keys(namespace)):
-                if isinstance(namespace.mapping, dict):
-                    del namespace.mapping[key]
+        in_dicts = (guard for _, guards in self._by_dict.values() for guard in guards)
+        for guard in (*in_dicts, *self._attributes, *self._empty, *self._sequences, *self._rest):
+            if isinstance(guard, _Keys):
+                for key in filter(is_stored, guard.new_keys()):
+                    self._write(dict.get, guard.namespace, key, _ABSENT)
+            elif isinstance(guard, _Contents) and guard.change():
+                _refill(guard.container, guard.items)
+            elif isinstance(guard, _Place) and guard.change() and is_stored(guard.key):
+                self._write(guard.read, guard.holder, guard.key, guard.value)
 
-    def _add(self, label: str, read: Reader, holder: object, key: object) -> object:
-        places, value = self._places[read], read(holder, key, _ABSENT)
-        places.labels.append(label)
-        places.holders.append(holder)
-        places.keys.append(key)
-        places.values.append(value)
-        self.size += 1
-        return None if value is _ABSENT else value
+    def _guards_of(self, mapping: dict) -> list[_Guard]:
+        return self._by_dict.setdefault(id(mapping), (mapping, []))[1]
 
-    def _flatten(self) -> None:
-        """Prepares the quick check of all containers and namespaces."""
-        for contents in self._contents:
-            contents.items[:] = map(list, contents.views)
-        self._empty_views = [each.views[0] for each in self._contents if not each.items[0]]
-        self._full_views = [view for each in self._contents if each.items[0] for view in each.views]
-        self._items = [item for view in self._full_views for item in view]
-        self._mappings = [each.mapping for each in self._namespaces]
-        self._sized = [*self._full_views, *self._mappings]
-        self._old_marks, self._is_flattened = self._marks(), True
+    def _add_place(
+        self,
+        guards: list[_Guard] | list[_Place],
+        label: str,
+        read: Reader,
+        holder: object,
+        key: str,
+    ) -> object:
+        guards.append(place := _Place(label, read, holder, key, read(holder, key, _ABSENT)))
+        self.size, self._check = self.size + 1, None
+        return None if place.value is _ABSENT else place.value
 
-    def _marks(self) -> list[object]:
-        """A key that is added to a namespace comes last."""
-        backwards: Iterator[Iterator[str]] = map(reversed, self._mappings)  # type: ignore[arg-type]
-        return [*map(len, self._sized), *map(next, backwards, itertools.repeat(None))]
+    def _write(self, read: Reader, holder: object, key: str, value: object) -> None:
+        if (kind := self._classes.get(id(holder))) is not None:
+            delattr(kind, key) if value is _ABSENT else setattr(kind, key, value)
+        elif read is dict.get:
+            mapping = cast("Namespace", holder)
+            dict.pop(mapping, key, None) if value is _ABSENT else dict.update(mapping, {key: value})
+        else:
+            name = "cell_contents" if read is _read_cell else key
+            delattr(holder, name) if value is _ABSENT else object.__setattr__(holder, name, value)
+
+
+class _Check:
+    """Lays guards out in flat lists, so that `map` can clear nearly all without any bytecode."""
+
+    def __init__(
+        self,
+        dicts: Collection[tuple[dict, list[_Guard]]],
+        attributes: list[_Place],
+        empty: list[_Contents],
+        sequences: list[_Contents],
+    ) -> None:
+        self._dicts, self._guards = [each for each, _ in dicts], [guards for _, guards in dicts]
+        self._versions = [-1] * len(dicts)  # at which their guards were last seen to hold
+        self._attributes, self._empty, self._sequences = attributes, empty, sequences
+        self._holders = [place.holder for place in attributes]
+        self._names = [place.key for place in attributes]
+        self._empty_views = [contents.views[0] for contents in empty]
+        self._views = [view for contents in sequences for view in contents.views]
+        items = [items for contents in sequences for items in contents.items]
+        self._lengths = [*map(len, items)]
+        self._objects = [*(place.value for place in attributes), *itertools.chain(*items)]
+
+    def change(self) -> str | None:
+        if (versions := [*map(capturing.dict_version, self._dicts)]) != self._versions:
+            written = map(operator.ne, versions, self._versions)
+            for at in itertools.compress(itertools.count(), written):
+                if (label := _first_change(self._guards[at])) is not None:
+                    return label
+                self._versions[at] = versions[at]
+        if any(self._empty_views):
+            return _first_change(self._empty)
+        attributes = map(getattr, self._holders, self._names, itertools.repeat(_ABSENT))
+        objects = itertools.chain(attributes, *self._views)
+        if [*map(len, self._views)] == self._lengths and all(
+            map(operator.is_, objects, self._objects)
+        ):
+            return None
+        return _first_change((*self._attributes, *self._sequences))
 
 
 def is_same(new: object, old: object) -> bool:
+    """Tells whether one can take the other's place: it is the same object, or an equal constant."""
     if new is old or type(new) is not type(old):
         return new is old
     if type(new) is tuple:
@@ -159,31 +228,15 @@ def is_same(new: object, old: object) -> bool:
     return trusted.is_scalar(new) and bool(new == old)
 
 
-def _changed(read: Reader, places: _Places) -> list[int]:
-    now = map(read, places.holders, places.keys, itertools.repeat(_ABSENT))
-    changed = []
-    for at in itertools.compress(itertools.count(), map(operator.is_not, now, places.values)):
-        new, old = read(places.holders[at], places.keys[at], _ABSENT), places.values[at]
-        if is_same(new, old) or (_is_vacant(new) and _is_vacant(old)):
-            places.values[at] = new
-        else:
-            changed.append(at)
-    return changed
+def _first_change(guards: Iterable[_Guard]) -> str | None:
+    for guard in guards:
+        if (label := guard.change()) is not None:
+            return label
+    return None
 
 
 def _is_vacant(value: object) -> bool:
     return value is _ABSENT or type(value) is Interceptor
-
-
-def _differs(contents: _Contents) -> bool:
-    pairs = zip(contents.views, contents.items, strict=True)
-    return not all(len(view) == len(old) and all(map(is_same, view, old)) for view, old in pairs)
-
-
-def _new_keys(namespace: _Namespace) -> list[str]:
-    mapping = namespace.mapping
-    new = mapping.keys() - namespace.keys
-    return [key for key in new if namespace.matters(key) and not _is_vacant(mapping[key])]
 
 
 def _read_cell(cell: types.CellType, name: str, default: object) -> object:
@@ -197,9 +250,9 @@ def _read_array(array: np.ndarray, name: str, default: object) -> object:
     return array.shape, array.dtype.str, array.tobytes()
 
 
-def _write(read: Reader, holder: object, key: str, value: object) -> None:
-    if read is dict.get:
-        mapping = cast("dict[str, object]", holder)
-        mapping.pop(key, None) if value is _ABSENT else mapping.update({key: value})
-    elif read in (getattr, _read_cell):
-        delattr(holder, key) if value is _ABSENT else object.__setattr__(holder, key, value)
+def _refill(container: Container, items: list[list[object]]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        container.update(zip(*items, strict=True))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items[0])

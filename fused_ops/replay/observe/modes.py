@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from fused_ops._torch import tracers
+from fused_ops._torch import dispatcher, tracers
 from fused_ops.replay.trace import Function
 
 Keywords = Mapping[str, object]
@@ -58,6 +58,8 @@ class Repeatable(Mode):
         self, function: Function, kinds: Sequence[type], args: Sequence[object], kwargs: Keywords
     ) -> object:
         is_candidate = function in _USE_ATOMICS and not kwargs and _are_plain(args)
+        # A checkpoint would run the stock function the second time, and save other tensors.
+        is_candidate = is_candidate and dispatcher.saved_tensors_hooks() is None
         is_on_a_gpu = is_candidate and cast("Tensor", args[0]).is_cuda
         in_order = sorted_form(function, args) if is_on_a_gpu else None
         result = function(*args, **kwargs) if in_order is None else in_order

@@ -1,6 +1,7 @@
 """Chooses the sizes that batches are padded to."""
 
 import math
+import operator
 from collections.abc import Collection, Sequence
 
 from fused_ops.replay.pad.sizes import SPARE
@@ -13,19 +14,17 @@ _MOST_WASTE = 1 / 4
 
 def choose(counts: Sequence[int], made: Collection[Bucket]) -> Bucket:
     """Returns the bucket for a batch: one of those that were `made`, or a new one."""
-    best = min((bucket for bucket in made if _fits(counts, bucket)), key=sum, default=None)
+    needed = [*map(_needed, counts)]
+    fitting = [bucket for bucket in made if all(map(operator.le, needed, bucket))]
+    best = min(fitting, key=sum, default=None)
     is_full = len(made) >= MOST
     if best is not None and (is_full or sum(best) <= sum(counts) * (1 + _MOST_WASTE) + 4 * _STEP):
         return best
     # Batches that keep on growing must not each be recorded.
     headroom = _MOST_WASTE if is_full else _HEADROOM
-    return tuple(math.ceil(_needed(count) * (1 + headroom) / _STEP) * _STEP for count in counts)
+    return tuple(math.ceil(size * (1 + headroom) / _STEP) * _STEP for size in needed)
 
 
 def _needed(count: int) -> int:
     """Returns the least capacity for `count`. Padded edges need padded nodes to spread over."""
     return count + SPARE + count // 64
-
-
-def _fits(counts: Sequence[int], bucket: Bucket) -> bool:
-    return all(_needed(count) <= size for count, size in zip(counts, bucket, strict=True))

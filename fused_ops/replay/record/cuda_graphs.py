@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from fused_ops import _torch
 from fused_ops._library import check_gpu
 from fused_ops._torch import capturing
 from fused_ops.replay.trace import GraphBreak
@@ -33,15 +34,15 @@ class Arena:
         self.device = device
         # Refers to the forward pass whose activations it holds, until their backward pass.
         self.holder: Callable[[], object] = no_holder
-        self._stream: torch.cuda.Stream | None = None  # of the last replay
+        self._stream: _torch.Stream | None = None  # of the last replay
         self._pool: capturing.PoolHandle | None = None
         self._keeper: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
 
     def enter(self) -> None:
         """Orders a replay on the current stream after the last one."""
-        stream = torch.cuda.current_stream(self.device)
+        stream = _torch.stream_on(self.device)
         if self._stream is not None and self._stream != stream:
-            stream.wait_stream(self._stream)
+            torch.cuda.current_stream(self.device).wait_event(_torch.record_event(self._stream))
         self._stream = stream
 
     def record(self, work: Callable[[], Made], written: Sequence[Tensor]) -> Recorded[Made]:

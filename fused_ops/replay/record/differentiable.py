@@ -17,7 +17,7 @@ from fused_ops.replay.pad.program import Program
 from fused_ops.replay.pad.sizes import Sizes
 from fused_ops.replay.record import cuda_graphs
 from fused_ops.replay.record.effects import Effects
-from fused_ops.replay.record.recording import Bundle, Recording, live_part
+from fused_ops.replay.record.recording import Bundle, Recording, copy_into_padded, live_part
 from fused_ops.replay.trace import Value
 
 Grads = Sequence[Tensor | None]
@@ -118,8 +118,7 @@ class DifferentiableRecording(Recording):
 
     def replay_backward(self, grads: Mapping[int, Tensor], counts: Sizes) -> Grads:
         self.arena.enter()
-        for at, seed in self.seeds.items():
-            live_part(seed, self.program.results[at], counts).copy_(grads[at])
+        copy_into_padded([*self.seeds.values()], [grads[at] for at in self.seeds], [], [])
         self._backward_graph.replay()
         found = self._backward_graph.made.copies()
         for at, value in enumerate(self.program.inputs):

@@ -1,5 +1,6 @@
 """Steps Adam, AdamW or SGD by torch's fused kernels, with next to no Python, or in a recording."""
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from fused_ops._torch import capturing
 from fused_ops._torch import optimizers as kernels
 from fused_ops.replay.trace import GraphBreak
 
@@ -15,6 +17,8 @@ _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _grad = operator.attrgetter("grad")
 _kind = operator.attrgetter("dtype", "device")
 Group = Mapping[str, object]
+States = Sequence[dict[str, Tensor]]  # of each parameter
+_NO_STATE: dict[str, Tensor] = {}
 
 
 def why_not_fused(optimizer: Optimizer) -> GraphBreak | None:
@@ -37,26 +41,46 @@ def settings_of(optimizer: Optimizer) -> list[dict[str, int]]:
     return [{name: id(value) for name, value in each.items()} for each in optimizer.param_groups]
 
 
-def step_now(optimizer: Optimizer, device: torch.device) -> bool:
-    """Makes the step, unless a tensor is of an unusual kind or its state is not made yet."""
-    updates = []
-    for group in optimizer.param_groups:
-        parameters = [each for each in group["params"] if each.grad is not None]
-        grads, states = [*map(_grad, parameters)], [*map(optimizer.state.get, parameters)]
-        if not parameters:
-            continue
-        if not _can_fuse(group, parameters, grads, states, device):
+class FusedUpdate:
+    """An optimizer's step on its own, on the gradients that its parameters have."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer, self._device = optimizer, device
+        self._fusible: dict[int, capturing.Layouts] = {}  # by group, as it was last checked
+
+    def __call__(self) -> bool:
+        """Makes the step, unless a tensor is of an unusual kind or its state is not made yet."""
+        optimizer, updates = self._optimizer, []
+        for at, group in enumerate(optimizer.param_groups):
+            grads = [*map(_grad, group["params"])]
+            are_there = [*map(operator.is_not, grads, itertools.repeat(None))]
+            if parameters := [*itertools.compress(group["params"], are_there)]:
+                states = [*map(optimizer.state.get, parameters, itertools.repeat(_NO_STATE))]
+                updates.append((group, parameters, [*itertools.compress(grads, are_there)], states))
+                if not self._check(at, *updates[-1]):
+                    return False
+        with torch.no_grad():
+            for group, parameters, grads, states in updates:
+                if isinstance(rate := group["lr"], Tensor):
+                    group = {**group, "lr": rate.to(self._device, torch.float32).reshape(())}
+                _update(group, parameters, grads, states)
+                torch.autograd.graph.increment_version(parameters)
+        kernels.mark_stepped(optimizer)
+        return True
+
+    def _check(
+        self, at: int, group: Group, parameters: list[Tensor], grads: list[Tensor], states: States
+    ) -> bool:
+        tensors = [*parameters, *grads, *itertools.chain.from_iterable(map(dict.values, states))]
+        known = self._fusible.get(at)
+        if known is not None and _has_state(group, states[:1]) and known.match(tensors):
+            return True
+        if not _can_fuse(group, parameters, grads, states, self._device):
             return False
-        updates.append((group, parameters, grads, states))
-    with torch.no_grad():
-        for group, parameters, grads, states in updates:
-            _move_counts(states, device)
-            if isinstance(rate := group["lr"], Tensor):
-                group = {**group, "lr": rate.to(device, torch.float32).reshape(())}
-            _update(group, parameters, grads, states)
-            torch.autograd.graph.increment_version(parameters)
-    kernels.mark_stepped(optimizer)
-    return True
+        _move_counts(states, self._device)
+        if all(isinstance(each, Tensor) for each in tensors):
+            self._fusible[at] = capturing.Layouts(tensors)
+        return True
 
 
 class RecordedUpdate:
@@ -95,7 +119,10 @@ class RecordedUpdate:
                     by_kind[_kind(tensor)].append((parameter, tensor))
             for pairs in by_kind.values():
                 stepped = [tensor for _, tensor in pairs]
-                grads, states = [*map(_grad, stepped)], [state.get(each) for each, _ in pairs]
+                grads, states = (
+                    [*map(_grad, stepped)],
+                    [state.get(each, _NO_STATE) for each, _ in pairs],
+                )
                 if not _can_fuse(group, stepped, grads, states, rate.device):
                     raise RuntimeError("a parameter is complex or strided, or has no state yet")
                 _update({**group, "lr": rate}, stepped, grads, states)
@@ -105,7 +132,7 @@ def _can_fuse(
     group: Group,
     parameters: list[Tensor],
     grads: list[Tensor],
-    states: Sequence[Mapping[str, Tensor] | None],
+    states: States,
     device: torch.device,
 ) -> bool:
     """The kernels take dense tensors of one dtype, and walk them all in the order of memory."""
@@ -115,30 +142,33 @@ def _can_fuse(
         return False
     if not {*map(type, tensors)} <= {Tensor, torch.nn.Parameter}:
         return False
+    held = (each for state in states for each in state.values() if isinstance(each, Tensor))
+    return _has_state(group, states) and all(map(Tensor.is_contiguous, (*tensors, *held)))
+
+
+def _has_state(group: Group, states: States) -> bool:
     if "betas" in group:
-        needed: str | None = "max_exp_avg_sq" if group["amsgrad"] else "exp_avg"
+        needed = "max_exp_avg_sq" if group["amsgrad"] else "exp_avg"
+    elif group["momentum"]:
+        needed = "momentum_buffer"
     else:
-        needed = "momentum_buffer" if group["momentum"] else None
-    if needed is None:
-        return all(map(Tensor.is_contiguous, tensors))
-    held = [state.get(needed) if state else None for state in states]
-    has_state = not any(each is None for each in held)
-    return has_state and all(map(Tensor.is_contiguous, (*tensors, *held)))  # type: ignore[arg-type]
+        return True
+    return all(state.get(needed) is not None for state in states)
 
 
 def _update(
     group: Group,
     parameters: list[Tensor],
     grads: list[Tensor],
-    states: Sequence[Mapping[str, Tensor] | None],
+    states: States,
 ) -> None:
     kernel = kernels.fused_adam if "betas" in group else kernels.fused_sgd
-    kernel(group, parameters, grads, states)  # type: ignore[arg-type]
+    kernel(group, parameters, grads, states)
 
 
-def _move_counts(states: Sequence[Mapping[str, Tensor] | None], device: torch.device) -> None:
+def _move_counts(states: States, device: torch.device) -> None:
     """Puts Adam's counts of steps where its kernel needs them. Its own `step` still works."""
-    counts = [state["step"] for state in states if state and "step" in state]
+    counts = [state["step"] for state in states if "step" in state]
     if {*map(_kind, counts)} - {(torch.float32, device)}:
         for count in counts:
             count.data = count.data.to(device, torch.float32)

@@ -18,6 +18,7 @@ from fused_ops.replay.record.cuda_graphs import Arena
 from fused_ops.replay.record.effects import Effects
 from fused_ops.replay.trace import Dim, Value
 
+copy_into_padded = torch.ops.fused_ops.copy_into_padded.default
 _ALIGNMENT = 16  # elements; as in a tensor of its own, or an optimizer's loads would be narrow
 
 
@@ -40,17 +41,16 @@ class Bundle:
             dense = [torch.empty_like(each, device="meta") for each in sources]
             sizes = (-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in sources)
             *starts, length = itertools.accumulate(sizes, initial=0)
-            places = [
-                (each.shape, each.stride(), at) for each, at in zip(dense, starts, strict=True)
-            ]
+            places = [tuple(each.shape) for each in dense], [*map(Tensor.stride, dense)], starts
             self.flats.append(flat := sources[0].new_empty(length))
             self._layouts.append((list(group), places))
-            capturing.copy_all([flat.as_strided(*place) for place in places], sources)
+            capturing.copy_all([*map(flat.as_strided, *places)], sources)
 
     def copies(self) -> dict[int, Tensor]:
         found: dict[int, Tensor] = {}
         for flat, (keys, places) in zip(self.flats, self._layouts, strict=True):
-            found.update(zip(keys, itertools.starmap(flat.clone().as_strided, places), strict=True))
+            parts = map(capturing.reinterpret, itertools.repeat(flat.clone()), *places)
+            found.update(zip(keys, parts, strict=True))
         return found
 
 
@@ -73,7 +73,6 @@ class Recording:
         )
         self._inputs = [*map(self.buffer_for, program.inputs)]
         self._counts = {dim: self.buffer_for(value) for dim, value in program.counts.items()}
-        self._sent: dict[Dim, int] = {}
         with torch.no_grad():
             self._stage(tensors, counts)
         # On this thread, backward passes use the cuBLAS handle that the observed calls have made.
@@ -101,15 +100,9 @@ class Recording:
         return given | {program.counts[dim]: count for dim, count in self._counts.items()}
 
     def _stage(self, tensors: list[Tensor], counts: Sizes) -> None:
-        if tensors:
-            pairs = zip(self._inputs, self.program.inputs, strict=True)
-            capturing.copy_all(
-                [live_part(buffer, value, counts) for buffer, value in pairs], tensors
-            )
-        for dim, count in self._counts.items():
-            if self._sent.get(dim) != counts[dim]:
-                count.fill_(counts[dim])
-                self._sent[dim] = counts[dim]
+        if tensors or self._counts:
+            values = [counts[dim] for dim in self._counts]
+            copy_into_padded(self._inputs, tensors, [*self._counts.values()], values)
 
     def _copies_of(self, padded: Sequence[Tensor], counts: Sizes) -> list[Tensor]:
         pairs = zip(padded, self.program.results, strict=True)
@@ -143,7 +136,7 @@ class WholeRecording(Recording):
                 for at, grad in grads.items()
                 if grad is None or grad is not self._found.get(at)
             }
-            self._replaced = [(at, self._parameters[at]) for at in left]
+            self._replaced = {at: self._parameters[at] for at in left}
             return results, Bundle(left)
 
         self._graph = self.arena.record(work, effects.held)
@@ -163,7 +156,9 @@ class WholeRecording(Recording):
             results, grads = self._copies_of(padded, counts), bundle.copies()
             if ours:  # they were added to in place
                 capturing.copy_all(theirs, ours)
-        for at, parameter in self._replaced:
-            parameter.grad = grads.get(at)
+        for parameter, grad in zip(
+            self._replaced.values(), map(grads.get, self._replaced), strict=True
+        ):
+            parameter.grad = grad
         torch.autograd.graph.increment_version(self.effects.written)
         return results
