@@ -80,8 +80,8 @@ struct Message {
 class Neighbours {
  public:
   Neighbours(const Tensor& x, const SortedEdges& edges, const SelfTerm& self_term,
-             const Message& message, const Text& out_type)
-      : call(x, "x"), operands(call, x, "x"), x_(x), type_(parse_float_type(out_type)) {
+             const Message& message, ScalarType type)
+      : call(x, "x"), operands(call, x, "x"), x_(x), type_(type) {
     const auto& [weight, attr, relu, gate] = message;
     require(!relu || (attr && !gate.x), "relu needs attr and no gate");
     const ScalarType accumulator = gate.accumulator({x, self_term.x_dst, weight, attr}, type_);
@@ -119,7 +119,7 @@ Tensor aggregate(const Tensor& x, const Tensor& edge_index, const Tensor& csr,
   require(bool(gate_x) == bool(gate_attr), "gate_x and gate_attr go together");
   const GateTensors gate{gate_x, gate_attr, {}, bool(gate_x), {}, gate_by_row};
   return Neighbours(x, {edge_index, csr, num_rows}, {self_eps, eps, x_dst},
-                    {weight, attr, relu, gate}, out_type)
+                    {weight, attr, relu, gate}, parse_float_type(out_type))
       .reduce(mean ? Reduction::Mean : Reduction::Sum);
 }
 
@@ -130,7 +130,7 @@ std::tuple<Tensor, Tensor, Tensor> aggregate_extreme(
     const OptionalTensor& eps, const OptionalTensor& x_dst, const OptionalTensor& weight,
     const OptionalTensor& attr, bool relu, bool smallest, bool with_ties) {
   Neighbours neighbours(x, {edge_index, csr, num_rows}, {self_eps, eps, x_dst},
-                        {weight, attr, relu, {}}, out_type);
+                        {weight, attr, relu, {}}, parse_float_type(out_type));
   Aggregation& job = neighbours.job;
   const Shape shape = leading_shape(x, 2, {num_rows, with_ties ? job.width : 0});
   const Tensor best = neighbours.call.allocate(shape, to_scalar_type(job.accumulator));
@@ -152,8 +152,32 @@ Tensor aggregate_winners(const Tensor& x, const Tensor& edge_index, const Tensor
                          bool gate_by_row) {
   const GateTensors gate{gate_x, gate_attr, gate_weight, gate_relu, gate_best, gate_by_row};
   return Neighbours(x, {edge_index, csr, num_rows}, {self_eps, eps, x_dst},
-                    {weight, attr, false, gate}, out_type)
+                    {weight, attr, false, gate}, parse_float_type(out_type))
       .reduce(Reduction::Sum);
+}
+
+// The public operator, where Python has no gradient to record and no tracer to show its two parts.
+Tensor sort_and_sum(const Tensor& x, const Tensor& edge_index, double self_eps,
+                    const OptionalTensor& eps, std::optional<ScalarType> out_dtype) {
+  require_features(x, "x");
+  if (out_dtype) float_dtype(*out_dtype, "out_dtype");
+  Call(x, "x").elements(edge_index, "edge_index");
+  const int64_t num_nodes = x.size(x.dim() - 2);
+  const Tensor csr = sort_edges(edge_index, num_nodes, num_nodes, false, false, false);
+  const OptionalTensor none;
+  return Neighbours(x, {edge_index, csr, num_nodes}, {self_eps, eps, none}, {none, none, false, {}},
+                    out_dtype.value_or(x.scalar_type()))
+      .reduce(Reduction::Sum);
+}
+
+Tensor gin_aggregate(const Tensor& x, const Tensor& edge_index, const OptionalTensor& eps,
+                     std::optional<ScalarType> out_dtype) {
+  return sort_and_sum(x, edge_index, 0, eps, out_dtype);
+}
+
+Tensor gin_aggregate_float(const Tensor& x, const Tensor& edge_index, double eps,
+                           std::optional<ScalarType> out_dtype) {
+  return sort_and_sum(x, edge_index, eps, {}, out_dtype);
 }
 
 }  // namespace
@@ -253,7 +277,7 @@ Tensor aggregate_into_new(const Aggregation& job, Operands& operands, const Tens
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
-  // The public operator is sort_edges and then aggregate, which lets a compiler share the sort.
+  // A tracer sees the public operator as sort_edges and then aggregate, so it can share the sort.
   // The tensor overload comes first: a one-element tensor also fits `float`, without its gradient.
   m.def(
       "gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) "
@@ -279,6 +303,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
 }
 
 FUSED_OPS_ENTRIES(m) {
+  m.impl("gin_aggregate", TORCH_BOX(&gin_aggregate));
+  m.impl("gin_aggregate.float", TORCH_BOX(&gin_aggregate_float));
   m.impl("aggregate", TORCH_BOX(&aggregate));
   m.impl("aggregate_extreme", TORCH_BOX(&aggregate_extreme));
   m.impl("aggregate_winners", TORCH_BOX(&aggregate_winners));

@@ -20,6 +20,10 @@ struct SelfTerm {
   const OptionalTensor &eps, &x_dst;
 };
 
+// The operator of that name, which returns a csr.
+Tensor sort_edges(const Tensor& edge_index, int64_t num_rows, int64_t num_cols, bool transposed,
+                  bool with_ids, bool presorted);
+
 // Checks the length and layout of sorted edges. Loops and kernels check the entries that they read.
 Csr view_csr(const Call& call, const SortedEdges& edges, int64_t num_cols);
 

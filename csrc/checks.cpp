@@ -62,7 +62,8 @@ void require_features(const Tensor& tensor, const char* name) {
 int64_t count_edges(const Tensor& edge_index) {
   index_dtype(edge_index.scalar_type(), "edge_index");
   const Sizes sizes = edge_index.sizes();
-  require(sizes.size() == 2 && sizes[0] == 2, "edge_index must have shape [2, E], got ", sizes);
+  require(sizes.size() == 2 && sizes[0] == 2, "edge_index must have shape [2, E], got ", sizes,
+          sizes.size() == 2 && sizes[1] == 2 ? "; pass `edge_index.t()`" : "");
   require_within_limits(sizes[1], "edges");
   return sizes[1];
 }

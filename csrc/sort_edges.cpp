@@ -52,12 +52,6 @@ Tensor sort_into_new(Call& call, const Tensor& edge_index, int64_t num_rows, int
   return packed;
 }
 
-Tensor sort_edges(const Tensor& edge_index, int64_t num_rows, int64_t num_cols, bool transposed,
-                  bool with_ids, bool presorted) {
-  Call call(edge_index, "edge_index");
-  return sort_into_new(call, edge_index, num_rows, num_cols, !transposed, with_ids, presorted, {});
-}
-
 std::tuple<Tensor, Tensor> snapshot_edges(const Tensor& edge_index, int64_t num_src,
                                           int64_t num_dst, bool with_ids, bool presorted) {
   Call call(edge_index, "edge_index");
@@ -96,29 +90,58 @@ bool same_edges(const Tensor& edge_index, const Tensor& snapshot) {
   return same;
 }
 
-// Redoes a snapshot and its csrs if edge_index differs from it. The host cannot ask a GPU
-// `same_edges` without waiting.
-void follow_edges(const Tensor& edge_index, const Tensor& snapshot, const Tensor& csr,
-                  const OptionalTensor& csr_t, int64_t num_src, int64_t num_dst, bool with_ids) {
-  Call call(edge_index, "edge_index");
-  require(call.gpu(), "follow_edges is for edges on a GPU");
-  const int64_t num_edges = count_edges(edge_index);
+// Checks a graph's snapshot and sorted edges against the edges that they are to be compared with.
+gpu::SortedGraph view_graph(const Call& call, const Tensor& edge_index, const Tensor& snapshot,
+                            const Tensor& csr, const OptionalTensor& csr_t, int64_t num_src,
+                            int64_t num_dst) {
+  require(call.gpu(), "only edges on a GPU are refreshed; on the CPU, ask same_edges");
   require_snapshot(snapshot);
   require_shape(snapshot, "snapshot", edge_index.sizes());
-  const auto view = [&](const Tensor& packed, int64_t num_rows, int64_t num_cols) {
-    call.writable(packed, "csr");
-    const Csr sorted = view_csr(call, {edge_index, packed, num_rows}, num_cols);
-    if (num_edges > 0 && bool(sorted.ids) != with_ids) throw_damaged_csr();
-    return sorted;
-  };
-  const Csr by_target = view(csr, num_dst, num_src);
-  const auto by_source = csr_t ? std::optional(view(*csr_t, num_src, num_dst)) : std::nullopt;
-  if (num_edges == 0) return;
-  gpu::follow_edges(call, edge_index, {call.writable(snapshot, "snapshot"), Dtype::Int32},
-                    by_target, by_source);
+  gpu::SortedGraph graph{{call.elements(snapshot, "snapshot"), Dtype::Int32},
+                         view_csr(call, {edge_index, csr, num_dst}, num_src)};
+  if (csr_t) graph.by_source = view_csr(call, {edge_index, *csr_t, num_src}, num_dst);
+  if (csr_t && bool(graph.by_source->ids) != bool(graph.by_target.ids)) throw_damaged_csr();
+  return graph;
+}
+
+// Redoes a snapshot and its csrs if edge_index differs from it. The host cannot ask a GPU
+// `same_edges` without waiting.
+void refresh_edges_(const Tensor& edge_index, const Tensor& snapshot, const Tensor& csr,
+                    const OptionalTensor& csr_t, int64_t num_src, int64_t num_dst) {
+  Call call(edge_index, "edge_index");
+  call.writable(snapshot, "snapshot");
+  call.writable(csr, "csr");
+  if (csr_t) call.writable(*csr_t, "csr");
+  const auto graph = view_graph(call, edge_index, snapshot, csr, csr_t, num_src, num_dst);
+  if (graph.by_target.num_edges > 0) gpu::refresh_edges(call, edge_index, graph, nullptr);
+}
+
+// The same on copies. Without `csr_t`, the last result is empty.
+std::tuple<Tensor, Tensor, Tensor> refresh_edges(const Tensor& edge_index, const Tensor& snapshot,
+                                                 const Tensor& csr, const OptionalTensor& csr_t,
+                                                 int64_t num_src, int64_t num_dst) {
+  Call call(edge_index, "edge_index");
+  const auto old = view_graph(call, edge_index, snapshot, csr, csr_t, num_src, num_dst);
+  const Tensor new_snapshot = call.allocate(snapshot.sizes(), ScalarType::Int);
+  const Tensor new_csr = call.allocate(csr.sizes(), ScalarType::Int);
+  const Tensor new_csr_t = call.allocate({csr_t ? csr_t->numel() : 0}, ScalarType::Int);
+  const auto graph = view_graph(call, edge_index, new_snapshot, new_csr,
+                                csr_t ? OptionalTensor(new_csr_t) : std::nullopt, num_src, num_dst);
+  if (old.by_target.num_edges > 0) {
+    gpu::refresh_edges(call, edge_index, graph, &old);
+  } else {
+    for (Tensor packed : {new_csr, new_csr_t}) torch::stable::zero_(packed);
+  }
+  return {new_snapshot, new_csr, new_csr_t};
 }
 
 }  // namespace
+
+Tensor sort_edges(const Tensor& edge_index, int64_t num_rows, int64_t num_cols, bool transposed,
+                  bool with_ids, bool presorted) {
+  Call call(edge_index, "edge_index");
+  return sort_into_new(call, edge_index, num_rows, num_cols, !transposed, with_ids, presorted, {});
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
   m.def(
@@ -129,14 +152,18 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
       "bool presorted) -> (Tensor, Tensor)");
   m.def("same_edges(Tensor edge_index, Tensor snapshot) -> bool");
   m.def(
-      "follow_edges(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, "
-      "SymInt num_src, SymInt num_dst, bool with_ids) -> ()");
+      "refresh_edges_(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, "
+      "SymInt num_src, SymInt num_dst) -> ()");
+  m.def(
+      "refresh_edges(Tensor edge_index, Tensor snapshot, Tensor csr, Tensor? csr_t, "
+      "SymInt num_src, SymInt num_dst) -> (Tensor, Tensor, Tensor)");
 }
 
 FUSED_OPS_ENTRIES(m) {
   m.impl("sort_edges", TORCH_BOX(&sort_edges));
   m.impl("snapshot_edges", TORCH_BOX(&snapshot_edges));
-  m.impl("follow_edges", TORCH_BOX(&follow_edges));
+  m.impl("refresh_edges_", TORCH_BOX(&refresh_edges_));
+  m.impl("refresh_edges", TORCH_BOX(&refresh_edges));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, m) { m.impl("same_edges", TORCH_BOX(&same_edges)); }

@@ -54,10 +54,12 @@ def check_floats(name: str, value: Tensor, device: torch.device | None = None) -
 
 
 def check_features(name: str, value: Tensor, device: torch.device | None = None) -> Refusal | None:
-    refusal = check_floats(name, value, device)
-    if refusal is None and value.dim() < 2:
+    refusal = check_tensor(name, value, device)
+    if refusal is not None or value.dtype not in FLOATS:
+        return refusal or check_float_dtype(name, value.dtype)
+    if value.ndim < 2:
         return Refusal(f"{name} must have shape [N, F] or [..., N, F], got {list(value.shape)}")
-    return refusal
+    return None
 
 
 def check_operand(
@@ -85,29 +87,18 @@ def _differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
     return any(guard_or_false(a != b) for a, b in zip(shape, expected, strict=True))
 
 
-def check_eps(eps: Tensor, device: torch.device) -> Refusal | None:
-    refusal = check_floats("eps", eps, device)
-    if refusal is None and eps.numel() != 1:
-        return Refusal(f"eps must have one element, got shape {list(eps.shape)}")
+def check_indices(name: str, index: Tensor, device: torch.device | None = None) -> Refusal | None:
+    refusal = check_tensor(name, index, device)
+    if refusal is None and index.dtype not in INDICES:
+        return Refusal(f"{name} must be int64 or int32, got {index.dtype}")
     return refusal
 
 
-def check_index(name: str, index: Tensor, x: Tensor, count: int) -> Refusal | None:
-    if refusal := check_tensor(name, index, x.device):
-        return refusal
-    if index.dtype not in INDICES:
-        return Refusal(f"{name} must be int64 or int32")
-    if index.dim() != 1 or index.shape[0] != count:
-        return Refusal(f"{name} must have one entry per edge")
-    return None
-
-
 def check_edge_index(edge_index: Tensor, device: torch.device | None = None) -> Refusal | None:
-    if refusal := check_tensor("edge_index", edge_index, device):
-        return refusal
-    if edge_index.dtype not in INDICES:
-        return Refusal(f"edge_index must be int64 or int32, got {edge_index.dtype}")
-    shape = edge_index.shape
+    return check_indices("edge_index", edge_index, device) or check_edge_shape(edge_index.shape)
+
+
+def check_edge_shape(shape: Sequence[int]) -> Refusal | None:
     if len(shape) != 2 or shape[0] != 2:
         mend = "; pass `edge_index.t()`" if len(shape) == 2 and shape[1] == 2 else ""
         return Refusal(f"edge_index must have shape [2, E], got {list(shape)}{mend}")

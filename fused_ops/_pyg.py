@@ -1,6 +1,19 @@
-"""The private interfaces of PyG's data objects that `capture` uses. Importing it imports no PyG."""
+"""The private interfaces of PyG that `patch` and `capture` use. Importing this imports no PyG."""
 
 import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch_geometric.nn import MessagePassing
+
+# Attributes of a `MessagePassing` layer, and its method that gathers `x_j`.
+EXPLAINS, DECOMPOSED_LAYERS, GATHER = "_explain", "_decomposed_layers", "_index_select"
+PROPAGATE_HOOKS = tuple(
+    f"_{stage}_forward_{when}"
+    for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for when in ("pre_hooks", "hooks")
+)
 
 # The attributes by which a `Data` and its stores hold each other, and a cache.
 LINKS = frozenset(("_mapping", "_parent", "_key", "_cached_attr"))
@@ -26,3 +39,39 @@ def mapping_of(store: object) -> dict[str, object]:
 def key_of(store: object) -> object:
     """Returns a store's type of node or edge, or None."""
     return vars(store).get("_key")
+
+
+def is_stock_propagate(method: object) -> bool:
+    """Tells whether this is PyG's generic `propagate`, or one that PyG generated."""
+    home = getattr(method, "__globals__", {}).get("__name__", "")
+    return home == "torch_geometric.nn.conv.message_passing" or home.endswith("_propagate")
+
+
+def gathered_arguments(layer: "MessagePassing") -> list[str]:
+    """Returns the names, such as `x_j`, for which `propagate` gathers rows."""
+    return [name for name in layer._user_args if name.endswith(("_i", "_j"))]
+
+
+def update_arguments(layer: "MessagePassing") -> list[str]:
+    """Returns the names that `update` takes after the aggregate."""
+    return layer.inspector.get_param_names("update")
+
+
+def stated_size(
+    layer: "MessagePassing", edge_index: "Tensor", size: object
+) -> tuple[int | None, int | None]:
+    """Returns the size that `propagate` starts from. An `EdgeIndex` states it, since PyG 2.6."""
+    rows, cols = layer._check_input(edge_index, size)
+    return rows, cols
+
+
+class GeneratesForStockClass:
+    """Makes PyG generate `propagate` for a patched layer's `stock_class`.
+
+    One that was generated for our subclass would ignore Explainer masks.
+    """
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        stock = object.__new__(self.stock_class)  # type: ignore[attr-defined]
+        stock.__dict__ = self.__dict__
+        stock._set_jittable_templates(raise_on_error)

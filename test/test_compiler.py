@@ -77,6 +77,8 @@ SPELLINGS = {
     "weighted": lambda x, src, dst, w, **_: summed(w.view(-1, 1) * x[src], dst),
     "edge features": lambda x, src, dst, e, **_: summed(e + x[src], dst),
     "relu": lambda x, src, dst, e, eps, **_: summed((x[src] + e).relu(), dst) + x * (1 + eps),
+    "a weighted relu": lambda x, src, dst, e, w, **_: summed(w[:, None] * (x[src] + e).relu(), dst),
+    "weighted edge features": lambda x, src, dst, e, w, **_: summed((e + x[src]) * spread(w), dst),
     "another consumer": lambda x, src, dst, **_: summed(m := x[src], dst) * m.amax(),
     "a sum with two users": lambda x, src, dst, **_: ((s := summed(x[src], dst)) + x) * s,
     "a scaled self term": lambda x, src, dst, **_: summed(x[src], dst).add(x, alpha=3),
@@ -107,6 +109,10 @@ NEAR_MISSES = {
         (dst,), x[src[:1]], True
     ),
     "another activation": lambda x, src, dst, e, **_: summed((x[src] + e).tanh(), dst),
+    "weight, then feature": lambda x, src, dst, e, w, **_: summed(w[:, None] * x[src] + e, dst),
+    "weight, then relu": lambda x, src, dst, e, w, **_: summed(
+        (w[:, None] * (x[src] + e)).relu(), dst
+    ),
     "a difference": lambda x, src, dst, e, **_: summed(x[src].add(e, alpha=-1), dst),
     "another mask": lambda x, src, dst, e, **_: summed(
         torch.where((x[src] + e).relu() <= 0, 0, x[src]), dst

@@ -13,7 +13,7 @@ from samples import ROOT, random_edges, run_python
 from stand_in_gpu import COOPERATIVE, OVERLAPPING, TOO_LARGE, driver, recorded_launches
 
 import fused_ops
-from fused_ops.graph import followed
+from fused_ops.graph import refreshed
 
 triton = pytest.importorskip("triton")
 from triton_ops import binaries  # noqa: E402
@@ -26,7 +26,8 @@ SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 def aggregations():
     x, attr = (torch.ones(rows, 64, dtype=torch.bfloat16).requires_grad_() for rows in (9, 90))
     weight, edges = torch.ones(90).requires_grad_(), random_edges(9, 9, 90)
-    graph = followed(fused_ops.Graph(edges, 9).prepare_backward(), edges, in_place=True)
+    graph = refreshed(fused_ops.Graph(edges, 9).prepare_backward(), edges, in_place=True)
+    refreshed(graph, edges, in_place=False)
     out = fused_ops.gine_aggregate(x, graph, attr, edge_weight=weight, reduce="min")
     out.backward(out.detach())
     fused_ops.gin_aggregate(torch.ones(9, 64), graph)

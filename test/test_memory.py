@@ -33,6 +33,8 @@ def soak_calls():
         lambda: ops.gather_segments(edges, 1, edges[0, :1], edges.new_zeros(1), None, 5),
         lambda: ops.gather_batch(edges, [edges], *batch_tables, None),
         lambda: ops.end_watch(ops.watch_tensors([edges])),
+        lambda: ops.gin_aggregate(x.detach(), edges),
+        lambda: ops.gin_aggregate(x.detach(), edges, 0.5),
         lambda: fused_ops.col_sum(x, 2, torch.float64),
         lambda: fused_ops.gin_aggregate(x, edges, eps, edge_weight=weight),
         lambda: fused_ops.gine_aggregate(x, edges, attr),
@@ -81,9 +83,9 @@ def test_the_soak_runs_every_operator():
         for call in soak_calls():
             run(call, 1)
     with_cpu_kernel = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
-    assert {it for it in with_cpu_kernel if it.startswith("fused_ops::")} <= {
+    assert {name.split(".")[0] for name in with_cpu_kernel if name.startswith("fused_ops::")} <= {
         f"fused_ops::{name}"
-        for name in [*calls, "follow_edges"]  # which only a GPU runs
+        for name in [*calls, "refresh_edges", "refresh_edges_"]  # which only a GPU runs
     }
 
 

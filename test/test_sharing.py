@@ -5,7 +5,7 @@ import torch
 from samples import INTERPRETED, dyadic, operator_calls, random_edges
 from torch import nn
 
-from fused_ops import gin_aggregate, patch, reference
+from fused_ops import Graph, gin_aggregate, patch, reference
 from fused_ops.graph.sharing import shared_graph
 
 pytestmark = pytest.mark.kernel
@@ -29,7 +29,8 @@ def test_equal_edges_are_not_sorted_again(device, same_tensor):
     share(first, edges)._by_target[-1] = 7
     with operator_calls() as calls:
         graph = share(second, edges if same_tensor else edges.clone())
-    assert calls == {"same_edges" if device == "cpu" and not INTERPRETED else "follow_edges": 1}
+    on_a_gpu = "refresh_edges_" if same_tensor else "refresh_edges"
+    assert calls == {"same_edges" if device == "cpu" and not INTERPRETED else on_a_gpu: 1}
     assert gin_aggregate(x[:, None], graph)[2].item() == 2 + 0 + 7
 
 
@@ -39,6 +40,18 @@ def test_other_edges_of_the_same_size_leave_the_first_sort_alone(device):
     graphs = list(map(share, layers, edges))
     for graph, each in zip(graphs, edges, strict=True):
         assert torch.equal(gin_aggregate(x, graph), reference.gin_aggregate(x, each))
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_copy_has_both_directions(device, changed):
+    layers, edges = [nn.Identity(), nn.Identity()], random_edges(9, 7, 700, device)
+    other = random_edges(9, 7, 700, device) if changed else edges.clone()
+    first = shared_graph(layers[0], edges, (9, 7), True, None, edges).prepare_backward()
+    second = shared_graph(layers[1], other, (9, 7), True, None, other).prepare_backward()
+    for graph, each in ((first, edges), (second, other)):
+        expected = Graph(each, (9, 7)).prepare_backward()
+        for name in ("_edge_index", "_by_target", "_by_source"):
+            assert torch.equal(getattr(graph, name), getattr(expected, name))
 
 
 def test_an_unseen_write_is_followed_in_both_directions(device):

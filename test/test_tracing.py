@@ -35,7 +35,6 @@ fused_ops::copy_into_padded(Tensor(a!)[] buffers, Tensor[] sources, Tensor(b!)[]
 fused_ops::cpu_capability() -> str
 fused_ops::digest_watched(int watch) -> int
 fused_ops::end_watch(int watch) -> ()
-fused_ops::follow_edges(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, SymInt num_src, SymInt num_dst, bool with_ids) -> ()
 fused_ops::gather_batch(Tensor like, Tensor[] sources, Tensor totals, Tensor recipes, Tensor graphs, int? pinned_from) -> Tensor[]
 fused_ops::gather_segments(Tensor source, int dim, Tensor starts, Tensor offsets, Tensor? increments, SymInt size) -> Tensor
 fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
@@ -44,6 +43,8 @@ fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, b
 fused_ops::lookup(Tensor codes, Tensor[] tables) -> Tensor
 fused_ops::lookup_backward(Tensor grad, Tensor codes, SymInt[] sizes) -> Tensor
 fused_ops::pool(Tensor x, Tensor graph_ids, SymInt size, str reduce, Tensor? live_rows=None) -> (Tensor, Tensor)
+fused_ops::refresh_edges(Tensor edge_index, Tensor snapshot, Tensor csr, Tensor? csr_t, SymInt num_src, SymInt num_dst) -> (Tensor, Tensor, Tensor)
+fused_ops::refresh_edges_(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, SymInt num_src, SymInt num_dst) -> ()
 fused_ops::row_dot(Tensor a, Tensor b) -> Tensor
 fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
 fused_ops::snapshot_edges(Tensor edge_index, SymInt num_src, SymInt num_dst, bool with_ids, bool presorted) -> (Tensor, Tensor)

@@ -116,6 +116,13 @@ def _index_rows(
 
 
 @triton.jit
+def _copy(source: tl.tensor, target: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> None:
+    for block in range(tl.program_id(0), tl.cdiv(length, 2 * TILE), tl.num_programs(0)):
+        at = block * 2 * TILE + tl.arange(0, 2 * TILE)
+        tl.store(target + at, tl.load(source + at, at < length), at < length)
+
+
+@triton.jit
 def _differs(
     edge_index: tl.tuple,
     snapshot: tl.tensor,
@@ -239,6 +246,9 @@ def radix_sort(
     scratch: tl.tensor,
     snapshot: tl.tensor,
     permutation: tl.tensor,
+    original_snapshot: tl.tensor,
+    original_csr: tl.tensor,
+    original_csr_t: tl.tensor,
     axis_stride: tl.tensor,
     edge_stride: tl.tensor,
     row_axis: tl.tensor,
@@ -257,7 +267,15 @@ def radix_sort(
     """Given the `permutation` that sorts the edges, `scratch` is their sorted rows."""
     edge_index = data, axis_stride, edge_stride.to(tl.int64)
     if IF_CHANGED:
-        if not _differs(edge_index, snapshot, scratch, num_edges, TILE):
+        compared = snapshot
+        if original_snapshot is not None:
+            compared, edges = original_snapshot, num_edges.to(tl.int64)
+            but_rows = 1 + tl.cdiv(edges, MARK_SPACING) + edges * (2 if WITH_IDS else 1)
+            _copy(original_snapshot, snapshot, 2 * edges, TILE)
+            _copy(original_csr, csr, num_rows + but_rows, TILE)
+            if csr_t is not None:
+                _copy(original_csr_t, csr_t, num_cols + but_rows, TILE)
+        if not _differs(edge_index, compared, scratch, num_edges, TILE):
             return
         wait_for_all()  # to have read the verdicts from the scratch
     way = csr, row_axis, num_rows, num_cols, passes

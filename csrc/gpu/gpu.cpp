@@ -63,12 +63,12 @@ Gpu* Gpu::find(int index) {
   return &gpus.try_emplace(index, driver, index).first->second;
 }
 
-Gpu::Kernel& Gpu::load(const std::string& request) {
+Gpu::Kernel& Gpu::load(std::string_view request) {
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = kernels_.find(request); found != kernels_.end()) return found->second;
   }
-  const Binary binary = fetch_binary(request);
+  const Binary binary = fetch_binary(std::string(request));
   Handle module, function;
   driver_.check(driver_.load_module(&module, binary.image.data()));
   driver_.check(driver_.module_function(&function, module, binary.symbol.c_str()));
@@ -79,7 +79,7 @@ Gpu::Kernel& Gpu::load(const std::string& request) {
   }
 
   const std::lock_guard lock(mutex_);
-  const auto [place, is_new] = kernels_.try_emplace(request);
+  const auto [place, is_new] = kernels_.try_emplace(requests_.emplace_back(request));
   Kernel& kernel = place->second;
   if (is_new) {
     // Every supported GPU holds this many threads of 64 registers on a multiprocessor.
@@ -92,8 +92,7 @@ Gpu::Kernel& Gpu::load(const std::string& request) {
   return kernel;
 }
 
-void Gpu::launch(const std::string& request, int64_t programs, Schedule schedule,
-                 void** parameters) {
+void Gpu::launch(std::string_view request, int64_t programs, Schedule schedule, void** parameters) {
   const Current current(*this);
   Kernel& kernel = load(request);
   const bool together = schedule == Schedule::kTogether;

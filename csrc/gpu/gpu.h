@@ -2,8 +2,10 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 
 #include "driver.h"
@@ -26,7 +28,7 @@ class Gpu {
   static Gpu* find(int index);
 
   // Runs the kernel that `request` describes on the current stream, and first loads it if need be.
-  void launch(const std::string& request, int64_t programs, Schedule schedule, void** parameters);
+  void launch(std::string_view request, int64_t programs, Schedule schedule, void** parameters);
 
   // Throws the error that has spoilt the GPU's context, if one has.
   size_t free_bytes();
@@ -42,13 +44,14 @@ class Gpu {
   };
   class Current;
 
-  Kernel& load(const std::string& request);
+  Kernel& load(std::string_view request);
 
   const Driver& driver_;
   const int index_;
   Handle primary_context_;
   std::mutex mutex_;
-  std::unordered_map<std::string, Kernel> kernels_;
+  std::deque<std::string> requests_;  // which the keys below point into
+  std::unordered_map<std::string_view, Kernel> kernels_;
 };
 
 }  // namespace fused_ops::gpu

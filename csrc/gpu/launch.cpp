@@ -5,14 +5,12 @@
 
 namespace fused_ops::gpu {
 
-Launch::Launch(Gpu& gpu, std::string_view kernel) : gpu_(gpu) {
-  constexpr size_t kUsualLength = 512;
-  request_.reserve(kUsualLength);
-  request_ += kernel;
-}
+using namespace std::string_view_literals;
+
+Launch::Launch(Gpu& gpu, std::string_view kernel) : gpu_(gpu) { write(kernel); }
 
 void Launch::add(std::string_view type, int64_t bits) {
-  request_ += type;
+  write(type);
   values_.at(count_++) = bits;
 }
 
@@ -21,11 +19,11 @@ void Launch::add_pointer(const Matrix& array, bool may_be_aligned) {
                                                 " *i32",  " *i16",  " *i8",   " *u8"};
   const auto address = reinterpret_cast<intptr_t>(array.data);
   add(kTypes[static_cast<int>(array.dtype)], address);
-  if (may_be_aligned && address % 16 == 0) request_ += ":16";
+  if (may_be_aligned && address % 16 == 0) write(":16");
 }
 
 bool Launch::add_if_absent(const Matrix& operand) {
-  if (!operand) request_ += " -";
+  if (!operand) write(" -");
   return !operand;
 }
 
@@ -82,17 +80,17 @@ Launch& Launch::real(double value) {
 }
 
 Launch& Launch::begin_tuple() {
-  request_ += " (";
+  write(" (");
   return *this;
 }
 
 Launch& Launch::end_tuple() {
-  request_ += " )";
+  write(" )");
   return *this;
 }
 
 Launch& Launch::word(std::string_view name, std::string_view value) {
-  (((request_ += ' ') += name) += '=') += value;
+  for (const std::string_view part : {" "sv, name, "="sv, value}) write(part);
   return *this;
 }
 
@@ -128,7 +126,7 @@ void Launch::run(int64_t programs) {
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
   std::array<void*, kMaxParameters> parameters;
   for (size_t place = 0; place < count_; ++place) parameters[place] = &values_[place];
-  gpu_.launch(request_, programs, schedule_, parameters.data());
+  gpu_.launch({request_.data(), length_}, programs, schedule_, parameters.data());
 }
 
 }  // namespace fused_ops::gpu

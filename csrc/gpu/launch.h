@@ -9,7 +9,7 @@
 
 #include <array>
 #include <initializer_list>
-#include <string>
+#include <stdexcept>
 #include <string_view>
 
 #include "../views.h"
@@ -55,16 +55,21 @@ class Launch {
   void run(int64_t programs);
 
  private:
-  static constexpr size_t kMaxParameters = 96;
+  static constexpr size_t kMaxParameters = 96, kLongestRequest = 2048;
 
+  // Appending to a std::string would take a tenth of a small call.
+  void write(std::string_view text) {
+    if (text.size() > kLongestRequest - length_) throw std::length_error("a launch is too long");
+    length_ += text.copy(&request_[length_], text.size());
+  }
   void add(std::string_view type, int64_t bits);
   void add_pointer(const Matrix& array, bool may_be_aligned);
   bool add_if_absent(const Matrix& operand);
 
   Gpu& gpu_;
-  std::string request_;
+  std::array<char, kLongestRequest + 1> request_;
   std::array<int64_t, kMaxParameters> values_;
-  size_t count_ = 0;
+  size_t length_ = 0, count_ = 0;
   int64_t vec_ = 1, largest_ = 0;
   Schedule schedule_ = Schedule::kInTurn;
 };

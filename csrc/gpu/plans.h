@@ -16,9 +16,14 @@ void col_sum(Call&, const Matrix& x, int64_t rows, std::vector<Axis> axes,
 // Groups the edges by edge_index[row_axis] into `csr`, and copies them to `snapshot` if given.
 void sort_edges(Call&, const Tensor& edge_index, int row_axis, bool presorted, const Csr& csr,
                 const Matrix& snapshot);
-// Redoes the snapshot, `csr` and its transpose, if edge_index differs from the snapshot.
-void follow_edges(Call&, const Tensor& edge_index, const Matrix& snapshot, const Csr& csr,
-                  const std::optional<Csr>& csr_t);
+struct SortedGraph {
+  Matrix snapshot;
+  Csr by_target;
+  std::optional<Csr> by_source = {};
+};
+// Redoes `graph` if edge_index differs from its snapshot. It is first copied from any `original`.
+void refresh_edges(Call&, const Tensor& edge_index, const SortedGraph& graph,
+                   const SortedGraph* original);
 
 void aggregate(Call&, const Aggregation&, int64_t batches, const Matrix& out);
 void edge_gate(Call&, const EdgeGate&, int64_t batches, int64_t num_edges);

@@ -30,6 +30,7 @@ struct Sort {
   Matrix sorted_rows = {}, permutation = {};  // if torch has sorted the edges
   Matrix csr_t = {};
   bool if_changed = false;
+  const SortedGraph* original = nullptr;
 };
 
 void radix_sort(Call& call, const Tensor& edge_index, const Csr& csr, const Sort& sort) {
@@ -38,9 +39,12 @@ void radix_sort(Call& call, const Tensor& edge_index, const Csr& csr, const Sort
   const int64_t programs = std::max({tiles, int64_t{1} << bits, ceil_div(csr.num_rows, kThreads)});
   const int64_t room = std::max(tiles * (arrays * tile + (1 << bits)), programs);
   const Matrix scratch = sort.permutation ? sort.sorted_rows : call.scratch(Dtype::Int32, room);
+  const SortedGraph original = sort.original ? *sort.original : SortedGraph{};
+  const Matrix original_t = original.by_source ? as_array(*original.by_source) : Matrix{};
   Launch(*call.gpu(), "sort_edges.radix_sort")
       .unaligned({{call.elements(edge_index, "edge_index"), *to_dtype(edge_index.scalar_type())}})
       .pointers({as_array(csr), sort.csr_t, scratch, sort.snapshot, sort.permutation})
+      .pointers({original.snapshot, as_array(original.by_target), original_t})
       .integers({edge_index.stride(0), edge_index.stride(1), sort.row_axis})
       .integers({csr.num_edges, csr.num_rows, csr.num_cols})
       .integers({sort.passes, count_passes(csr.num_cols, csr)})
@@ -74,11 +78,13 @@ void sort_edges(Call& call, const Tensor& edge_index, int row_axis, bool presort
               {permutation.data_ptr(), Dtype::Int64}});
 }
 
-void follow_edges(Call& call, const Tensor& edge_index, const Matrix& snapshot, const Csr& csr,
-                  const std::optional<Csr>& csr_t) {
-  Sort sort{1, count_passes(csr.num_rows, csr), snapshot};
-  if (csr_t) sort.csr_t = as_array(*csr_t);
+void refresh_edges(Call& call, const Tensor& edge_index, const SortedGraph& graph,
+                   const SortedGraph* original) {
+  const Csr& csr = graph.by_target;
+  Sort sort{1, count_passes(csr.num_rows, csr), graph.snapshot};
+  if (graph.by_source) sort.csr_t = as_array(*graph.by_source);
   sort.if_changed = true;
+  sort.original = original;
   radix_sort(call, edge_index, csr, sort);
 }
 

@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._functorch.autograd_function import VmapInfo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from fused_ops._torch import RELEASE, Overload, Results
-from fused_ops._torch.tracers import is_watched, may_carry_tangent, transforms_active
+from fused_ops._torch.tracers import transforms_active
 
 __all__ = ["VmapInfo"]
 
@@ -20,9 +20,9 @@ Keys = torch._C.DispatchKeySet
 without_autograd = torch._C._AutoDispatchBelowAutograd  # a context
 # From this release a C++ std::invalid_argument reaches Python as a RuntimeError.
 LOSES_VALUE_ERRORS = RELEASE >= (2, 15)
-_PLAIN_ARGUMENTS = {Tensor, nn.Parameter, type(None), bool, int, float, str, torch.dtype}
 any_requires_grad = torch._C._any_requires_grad
 _count_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_call_boxed = torch._C._dispatch_call_boxed
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _Key = torch._C.DispatchKey
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset - Keys(_Key.BackendSelect)
@@ -50,7 +50,18 @@ def argument_names(op: Overload) -> tuple[str, ...]:
 def tensor_arguments(op: Overload) -> list[tuple[int, str]]:
     """The places and names of those that are a tensor, or may be one."""
     arguments = enumerate(op._schema.arguments)
-    return [(n, it.name) for n, it in arguments if str(it.type) in ("Tensor", "Optional[Tensor]")]
+    kinds = "Tensor", "Optional[Tensor]"
+    return [(place, argument.name) for place, argument in arguments if str(argument.type) in kinds]
+
+
+def places_with_tensors(op: Overload) -> tuple[int, ...]:
+    """Returns the places of the arguments that may be a tensor or a list of them."""
+    arguments = enumerate(op._schema.arguments)
+    return tuple(place for place, argument in arguments if "Tensor" in str(argument.type))
+
+
+def has_cpp_entry(op: Overload) -> bool:
+    return op.has_kernel_for_dispatch_key(_Key.CPU)
 
 
 def ends_in_a_list(op: Overload) -> bool:
@@ -92,17 +103,11 @@ def records_gradient(args: Sequence[object]) -> bool:
     return torch.is_grad_enabled() and any_requires_grad(*args)
 
 
-def skipping_idle_autograd() -> AbstractContextManager[object]:
-    """Where it could record nothing, calls in this context skip our Python Autograd kernels."""
-    idle = not (torch.is_grad_enabled() or may_carry_tangent() or is_watched())
-    return without_autograd() if idle else nullcontext()
-
-
-def is_plain(args: Sequence[object]) -> bool:
-    """Whether a call has only ordinary tensors, and no mode, tracer or transform looks at it."""
-    return _PLAIN_ARGUMENTS.issuperset(map(type, args)) and not (
+def is_intercepted() -> bool:
+    """Tells whether a mode, a tracer or a transform sees the operators that run now."""
+    return (
         _has_function_mode()
-        or _count_dispatch_modes()
+        or _count_dispatch_modes() > 0
         or forward_ad._current_level >= 0
         or transforms_active()
         or _is_jit_tracing()
@@ -110,10 +115,10 @@ def is_plain(args: Sequence[object]) -> bool:
 
 
 def call_kernel(op: Overload, args: Sequence[object]) -> Results:
-    """Runs a plain call, and skips our Python Autograd kernel."""
+    """Runs a call on plain tensors, and skips `__torch_function__` and our Autograd kernel."""
     try:
         with without_autograd():
-            return op._op(*args)
+            return _call_boxed(op._handle, *args)
     except RuntimeError as error:
         raise _as_thrown(error) from None
 
@@ -138,11 +143,9 @@ def _as_thrown(error: RuntimeError) -> Exception:
     return ValueError(text) if LOSES_VALUE_ERRORS and not is_failure else error
 
 
-def apply(function: type[Function], *args: object) -> Results:
-    if not transforms_active():
-        return function.apply(*args)
-    with enable_single_level_autograd_function():
-        return function.apply(*args)
+def single_level_functions() -> AbstractContextManager[object]:
+    """Returns a context in which a `Function` may be applied under a torch.func transform."""
+    return enable_single_level_autograd_function() if transforms_active() else nullcontext()
 
 
 def tangents_enabled() -> AbstractContextManager[object]:

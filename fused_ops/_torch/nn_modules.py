@@ -1,6 +1,8 @@
 """The insides of an `nn.Module`: its parts, its hooks, and whose methods it has."""
 
 from collections.abc import Callable
+from itertools import chain
+from operator import attrgetter, itemgetter
 from types import FunctionType
 from typing import TypeVar, cast
 
@@ -8,6 +10,12 @@ import torch
 from torch import Tensor, nn
 
 Object = TypeVar("Object")
+_read_hooks = itemgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+_read_members = itemgetter("_modules", "_parameters", "_buffers")
+_read_class = attrgetter("__class__", "__class__.forward")
+_dict_version = torch._C._dynamo.guards.dict_version  # a new number after each write
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -67,3 +75,36 @@ def has_global_hooks() -> bool:
         or shared._global_backward_hooks
         or shared._global_backward_pre_hooks
     )
+
+
+def unhooked_child(state: dict[str, dict[str, nn.Module]], name: str) -> nn.Module | None:
+    """Returns a child, given its parent's `__dict__`, unless it has a hook or its own `forward`."""
+    child = state["_modules"].get(name)
+    if child is None or "forward" in child.__dict__ or any(_read_hooks(child.__dict__)):
+        return None
+    return child
+
+
+class Snapshot:
+    """Tells quickly whether a module without hooks, and all inside it, is still as it was.
+
+    That covers classes and their `forward`, attributes, hooks, and which tensors are members, but
+    not what those tensors hold. It does not keep the module itself alive.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._class, (_, *self._inner) = _read_class(module), module.modules()
+        self._inner_classes = [*map(_read_class, self._inner)]
+        states = [*map(vars, (module, *self._inner))]
+        self._hooks = [*chain.from_iterable(map(_read_hooks, states))]
+        self._dicts = [*states, *chain.from_iterable(map(_read_members, states))]
+        self._versions = [*map(_dict_version, self._dicts)]
+
+    def holds(self, module: nn.Module) -> bool:
+        return (
+            module.__dict__ is self._dicts[0]
+            and [*map(_dict_version, self._dicts)] == self._versions
+            and not any(self._hooks)
+            and _read_class(module) == self._class
+            and [*map(_read_class, self._inner)] == self._inner_classes
+        )

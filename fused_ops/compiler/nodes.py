@@ -106,5 +106,5 @@ class Identities:
         )
         if not repeatable:
             return node
-        arguments = torch.fx.map_arg((node.args, node.kwargs), lambda it: f"%{self[it]}")
+        arguments = torch.fx.map_arg((node.args, node.kwargs), lambda operand: f"%{self[operand]}")
         return node.target, repr(arguments)

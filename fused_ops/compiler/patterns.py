@@ -1,5 +1,6 @@
 """Recognising a neighbour sum, in the spellings that reach Inductor after its decompositions."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
@@ -18,6 +19,7 @@ from fused_ops.compiler.nodes import (
     origin,
     value,
 )
+from fused_ops.ops.message import Function, Message, SelfTerm, extend, read_self_terms
 
 _A, _B, _INDEX, _DIM = (KeywordArg(name) for name in ("a", "b", "index", "dim"))
 # Each spelling comes with whether its index is a vector, and whether it may be negative.
@@ -33,8 +35,13 @@ _SCATTERS = [
     (call(aten.scatter_reduce.two, _A, _DIM, _INDEX, _B, "sum"), False, False),
 ]
 _ZEROS = call(aten.full.default, KeywordArg("size"), 0)
-_ADD, _MUL = call(aten.add.Tensor, _A, _B), call(aten.mul.Tensor, _A, _B)
-_RELU, _CAST = call(aten.relu.default, _A), call(CAST, _A, Ignored())
+_FUNCTIONS: dict[Function, Pattern] = {
+    "mul": call(aten.mul.Tensor, _A, _B),
+    "add": call(aten.add.Tensor, _A, _B),
+    "relu": call(aten.relu.default, _A),
+}
+_DEEPEST_MESSAGE = 3  # functions after the gather
+_CAST = call(CAST, _A, Ignored())
 _CLOSED = call(aten.le.Scalar, _A, 0)
 _WHERE = call(aten.where.self, KeywordArg("closed"), _A, _B)
 _ZERO = [call(aten.scalar_tensor.default, 0), _ZEROS]
@@ -45,29 +52,26 @@ class Index(NamedTuple):
     wraps: bool  # negative entries count from the end
 
 
-class Message(NamedTuple):
-    """In the terms of `aggregate`, with x first cast to `cast` if that is given."""
+class Messages(NamedTuple):
+    """A tensor of [E, F] messages, in the terms of `aggregate`."""
 
     x: Node
     src: Index
-    cast: torch.dtype | None = None
-    weight: Node | None = None  # [E, 1]
-    attr: Node | None = None
-    relu: bool = False
-    gate: "Message | None" = None  # zero where this message is: the ReLU's derivative
+    cast: torch.dtype | None = None  # that x is given first
+    form: Message[Node] = Message()  # its weight is [E, 1]
+    gate: "Messages | None" = None  # zero where these are: the ReLU's derivative
 
     def needs_ids(self) -> bool:
-        return bool(self.weight or self.attr or self.gate)
+        return self.form.needs_ids() or self.gate is not None
 
 
 class NeighbourSum(NamedTuple):
-    message: Message
+    messages: Messages
     dst: Index
     num_rows: int | Node
     scatter: Node
     result: Node  # the last node that the operator replaces
-    own: Node | None = None
-    scale: float | Node = 1.0
+    self_term: SelfTerm[Node] = SelfTerm()
 
 
 def find_neighbour_sum(node: Node) -> NeighbourSum | None:
@@ -76,14 +80,14 @@ def find_neighbour_sum(node: Node) -> NeighbourSum | None:
         return None
     parts, dst = scatter
     shape = value(dst.vector).shape[0], value(node).shape[1]
-    num_rows, message = _rows_of_zeros(parts["a"]), _message(parts["b"], shape)
-    if num_rows is None or message is None or not is_row_major(node):
+    num_rows, messages = _rows_of_zeros(parts["a"]), _messages(parts["b"], shape)
+    if num_rows is None or messages is None or not is_row_major(node):
         return None
     # A pointwise operator takes scalars from the CPU, which ours does not.
-    operands = (message.x, message.src.vector, dst.vector, message.weight, message.attr)
-    if any(it is not None and value(it).device != value(node).device for it in operands):
+    operands = messages.x, messages.src.vector, dst.vector, *messages.form[:2]
+    if any(value(operand).device != value(node).device for operand in operands if operand):
         return None
-    found = _with_self_term(NeighbourSum(message, dst, num_rows, node, node))
+    found = _with_self_term(NeighbourSum(messages, dst, num_rows, node, node))
     last = _only_user(found.result)
     if last is not None and last.target is CAST and value(last).dtype in FLOATS:
         return found._replace(result=last)
@@ -122,50 +126,51 @@ def _is_scaled(node: Node) -> bool:
     return bool(node.kwargs.get("alpha", 1) != 1)
 
 
-def _operands(pattern: Pattern, node: Node) -> Iterator[tuple[Node, Node]]:
-    """Both orders of the operands of a sum or product."""
-    parts = match(pattern, node)
+def _operands(function: Function, node: Node) -> Iterator[tuple[Node, Node]]:
+    """Yields the operands in both orders, if that function made the node. A ReLU's comes twice."""
+    parts = match(_FUNCTIONS[function], node)
     if parts is not None and not _is_scaled(node):
-        a, b = origin(parts["a"]), origin(parts["b"])
-        yield from ((a, b), (b, a))
+        a, b = origin(parts["a"]), origin(parts.get("b", parts["a"]))
+        yield from ((a, b), (b, a)) if "b" in parts else [(a, a)]
 
 
-def _rows(node: Node, shape: Shape) -> Message | None:
-    """x[src], perhaps cast."""
-    node = origin(node)
-    if not is_tensor(node, shape):
-        return None
+def _rows(node: Node) -> Messages | None:
+    """Reads x[src], perhaps cast."""
     converted = match(_CAST, node)
     gather = _indexing(_GATHERS, origin(converted["a"]) if converted else node)
     if gather is None:
         return None
-    return Message(origin(gather[0]["a"]), gather[1], value(node).dtype if converted else None)
+    return Messages(origin(gather[0]["a"]), gather[1], value(node).dtype if converted else None)
 
 
-def _message(node: Node, shape: Shape) -> Message | None:
+def _messages(node: Node, shape: Shape, depth: int = _DEEPEST_MESSAGE) -> Messages | None:
     node = origin(node)
     if not is_tensor(node, shape):
         return None
-    for left, right in _operands(_MUL, node):
-        if getattr(right, "target", None) is aten.expand.default:
-            right = right.all_input_nodes[0]
-        if (rows := _rows(left, shape)) and is_tensor(right, (shape[0], 1)):
-            return rows._replace(weight=right)
-    relu = match(_RELU, node)
-    for left, right in _operands(_ADD, origin(relu["a"]) if relu else node):
-        if (rows := _rows(left, shape)) and is_tensor(right, shape):
-            return rows._replace(attr=right, relu=relu is not None)
-    return _gated(node, shape) or _rows(node, shape)
+    is_weight, is_attr = (functools.partial(is_tensor, shape=s) for s in ((shape[0], 1), shape))
+    for function in _FUNCTIONS if depth else ():
+        for inner, operand in _operands(function, node):
+            if function == "mul" and getattr(operand, "target", None) is aten.expand.default:
+                operand = operand.all_input_nodes[0]
+            before = _messages(inner, shape, depth - 1)
+            if before is None or before.gate:
+                continue
+            if form := extend(before.form, function, operand, is_weight, is_attr):
+                return before._replace(form=form)
+    return (_gated(node, shape) if depth else None) or _rows(node)
 
 
-def _gated(node: Node, shape: Shape) -> Message | None:
-    """What autograd makes of `relu(x_j + e)`: where(that <= 0, 0, grad[dst])."""
+def _gated(node: Node, shape: Shape) -> Messages | None:
+    """Reads what autograd makes of `w * relu(x_j + e)`: where(that <= 0, 0, w * grad[dst])."""
     where = match(_WHERE, node)
     closed = where and match(_CLOSED, origin(where["closed"]))
     if not where or not closed or all(match(zero, where["a"]) is None for zero in _ZERO):
         return None
-    rows, gate = _rows(where["b"], shape), _message(closed["a"], shape)
-    return rows._replace(gate=gate) if rows and gate and gate.attr and not gate.cast else None
+    passed, gate = _messages(where["b"], shape, 1), _messages(closed["a"], shape, 2)
+    if passed is None or passed.form.attr or passed.gate or gate is None:
+        return None
+    is_relus = gate.form.attr and not (gate.form.weight or gate.cast or gate.gate)
+    return passed._replace(gate=gate) if is_relus else None
 
 
 def _only_user(node: Node) -> Node | None:
@@ -177,19 +182,15 @@ def _with_self_term(found: NeighbourSum) -> NeighbourSum:
     total, shape = _only_user(found.result), value(found.result).shape
     if total is None or not is_tensor(total, shape) or not is_row_major(total):
         return found
-    for summed, term in _operands(_ADD, total):
-        if summed is not found.result:
-            continue
-        readings: list[tuple[Node, float | Node]] = [(term, 1.0), *_operands(_MUL, term)]
-        for own, scale in readings:
-            stored = own is found.message.x or getattr(own, "op", None) == "placeholder"
-            if stored and is_tensor(own, shape) and _is_scale(scale, total):
-                return found._replace(result=total, own=own, scale=scale)
+    for summed, term in _operands("add", total):
+        for self_term in read_self_terms(term, _operands) if summed is found.result else ():
+            _, eps, x_dst = self_term
+            stored = x_dst is found.messages.x or getattr(x_dst, "op", None) == "placeholder"
+            if stored and is_tensor(x_dst, shape) and (eps is None or _is_eps(eps, total)):
+                return found._replace(result=total, self_term=self_term)
     return found
 
 
-def _is_scale(scale: float | Node, total: Node) -> bool:
-    if isinstance(scale, (int, float)):
-        return 0.5 <= scale <= 2**24  # where 1 + (scale - 1) gives it back in float32
-    one_element = any(is_tensor(scale, [1] * dims) for dims in range(3))
-    return one_element and value(scale).device == value(total).device
+def _is_eps(eps: Node, total: Node) -> bool:
+    one_element = any(is_tensor(eps, [1] * dims) for dims in range(3))
+    return one_element and value(eps).device == value(total).device

@@ -70,7 +70,7 @@ def _fuse_column_sum(node: Node) -> bool:
 
 
 def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str | None:
-    x, gate = value(found.message.x), found.message.gate
+    x, gate = value(found.messages.x), found.messages.gate
     if gate and not (
         identities[gate.src.vector] == identities[found.dst.vector]
         and is_tensor(gate.x, value(found.result).shape)
@@ -86,7 +86,7 @@ def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str
         return "it is too small to repay a sort"
     # Only Inductor's atomics repay storing edge features, and only if malloc recycles the memory.
     costly = torch.get_num_threads() == 1 or width * edges * x.element_size() > 32 << 20
-    if x.is_cpu and costly and not training and _is_computed_in_place(found.message.attr):
+    if x.is_cpu and costly and not training and _is_computed_in_place(found.messages.form.attr):
         return "its edge features would have to be written out"
     return None
 
@@ -108,13 +108,13 @@ def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> Iterato
             _add_in_float64(found.scatter)
             yield Decision(found.result.name, "", reason)
             continue
-        sides = (found.message.src, found.message.x), (found.dst, found.result)
-        key = tuple((identities[it.vector], it.wraps, str(len_of(rows))) for it, rows in sides)
+        sides = (found.messages.src, found.messages.x), (found.dst, found.result)
+        key = tuple((identities[end.vector], end.wraps, str(len_of(rows))) for end, rows in sides)
         by_graph.setdefault(key, []).append(found)
 
     replacements: dict[Node, Node] = {}
     for group in by_graph.values():
-        edges = _sort(group[0], any(found.message.needs_ids() for found in group))
+        edges = _sort(group[0], any(found.messages.needs_ids() for found in group))
         for found in group:
             replacements[found.result], operator = _aggregate(found, edges)
             yield Decision(found.result.name, operator)
@@ -139,28 +139,27 @@ def _add_in_float64(scatter: Node) -> None:
 def _sort(found: NeighbourSum, with_ids: bool) -> tuple[Node, Node]:
     """edge_index and csr."""
     insert = functools.partial(insert_call, found.result)
-    num_rows, size = found.num_rows, len_of(found.message.x)
-    num_cols = size if isinstance(size, int) else insert(aten.sym_size.int, found.message.x, 0)
-    rows = [_row(found.message.src, num_cols, insert), _row(found.dst, num_rows, insert)]
+    num_rows, size = found.num_rows, len_of(found.messages.x)
+    num_cols = size if isinstance(size, int) else insert(aten.sym_size.int, found.messages.x, 0)
+    rows = [_row(found.messages.src, num_cols, insert), _row(found.dst, num_rows, insert)]
     edges = insert(aten.cat.default, rows)
     return edges, insert(_ops.sort_edges.default, edges, num_rows, num_cols, False, with_ids, False)
 
 
 def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> tuple[Node, str]:
-    message, insert = found.message, functools.partial(insert_call, found.result)
-    x = insert(CAST, message.x, message.cast) if message.cast else message.x
-    operands: dict[str, Argument] = {"attr": message.attr, "relu": message.relu}
-    if message.weight:
-        operands["weight"] = insert(aten.select.int, message.weight, 1, 0)
-    if message.gate:
-        operands |= {"gate_x": message.gate.x, "gate_attr": message.gate.attr, "gate_by_row": True}
-    if found.own:
-        operands["x_dst"] = None if found.own is x else found.own
-        if isinstance(found.scale, Node):
-            operands |= {"self_eps": -1.0, "eps": found.scale}
-        else:
-            operands["self_eps"] = found.scale - 1.0
-    given = [name for name, it in operands.items() if it is not None and it is not False]
+    messages, insert = found.messages, functools.partial(insert_call, found.result)
+    x = insert(CAST, messages.x, messages.cast) if messages.cast else messages.x
+    weight, attr, relu = messages.form
+    operands: dict[str, Argument] = {"attr": attr, "relu": relu}
+    if weight:
+        operands["weight"] = insert(aten.select.int, weight, 1, 0)
+    if gate := messages.gate:
+        operands |= {"gate_x": gate.x, "gate_attr": gate.form.attr, "gate_by_row": True}
+    self_eps, eps, x_dst = found.self_term
+    operands |= {"x_dst": None if x_dst is x else x_dst, "self_eps": self_eps, "eps": eps}
+    given = [
+        name for name, operand in operands.items() if operand is not None and operand is not False
+    ]
     leading = x, *edges, None, found.num_rows, False, TYPE_NAMES[value(found.result).dtype]
     fused = insert(Aggregate.op, *Aggregate(*leading, **operands).values())  # type: ignore[arg-type]
     return fused, f"aggregate({', '.join(['x', *given])})"

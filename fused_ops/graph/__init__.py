@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fused_ops import _torch
 from fused_ops._checks import check_edge_index, check_limit, is_count, require
-from fused_ops._torch import tracers
+from fused_ops._torch import dispatcher, tracers
+from fused_ops._torch.dispatcher import call_kernel
 from fused_ops.graph import stored
 
 _ops = torch.ops.fused_ops
 _sort_edges, _snapshot_edges = _ops.sort_edges.default, _ops.snapshot_edges.default
-_same_edges, _follow_edges = _ops.same_edges.default, _ops.follow_edges.default
+_same_edges = _ops.same_edges.default
+_refresh_edges, _refresh_edges_in_place = _ops.refresh_edges.default, _ops.refresh_edges_.default
 
 
 class Graph:
@@ -130,7 +133,7 @@ class Graph:
         if csr is None:
             presorted = self._sorted_axis == 0
             with _outside_inference_mode():
-                csr = _sort_edges(self._edge_index, *self.size, True, self._with_ids, presorted)
+                csr = _sort(self._edge_index, *self.size, True, self._with_ids, presorted)
             if can_keep(csr):
                 self._keep_by_source(csr)
         elif can_keep(csr) and self._by_source_ready is not None:
@@ -151,7 +154,7 @@ def sort_for_one_call(
     if tracers.cannot_hold_our_operators():
         csr = edge_index  # what stands in for them reads no csr
     else:
-        csr = _sort_edges(edge_index, size[1], size[0], False, with_ids, sorted_axis == 1)
+        csr = _sort(edge_index, size[1], size[0], False, with_ids, sorted_axis == 1)
     graph = _assemble(edge_index, size, csr)
     graph._is_snapshot = False
     return graph
@@ -161,7 +164,7 @@ def sort_to_keep(
     edge_index: Tensor, size: tuple[int, int], with_ids: bool, sorted_axis: int | None
 ) -> Graph:
     """Unlike the constructor it never waits for a GPU, where a bad index ends in an assertion."""
-    snapshot, csr = _snapshot_edges(edge_index, *size, with_ids, sorted_axis == 1)
+    snapshot, csr = call_kernel(_snapshot_edges, (edge_index, *size, with_ids, sorted_axis == 1))
     graph = _assemble(snapshot, size, csr)
     graph._with_ids, graph._sorted_axis, graph._on_one_stream = with_ids, sorted_axis, True
     return graph
@@ -186,16 +189,20 @@ def flipped(graph: Graph) -> Graph:
 
 def holds(graph: Graph, edge_index: Tensor) -> bool:
     """Whether the snapshot equals `edge_index`; for the CPU."""
-    return _same_edges(edge_index, graph._edge_index)
+    return bool(call_kernel(_same_edges, (edge_index, graph._edge_index)))
 
 
-def followed(graph: Graph, edge_index: Tensor, in_place: bool) -> Graph:
-    """`graph` or a copy, which a GPU sorts again if it finds that `edge_index` differs."""
-    if not in_place:
-        graph = graph._map(Tensor.clone)
-    held = graph._edge_index, graph._by_target, graph._by_source
-    _follow_edges(edge_index, *held, *graph.size, graph._with_ids)
-    return graph
+def refreshed(graph: Graph, edge_index: Tensor, in_place: bool) -> Graph:
+    """Returns `graph` or a copy, which a GPU sorts again if it finds that `edge_index` differs."""
+    values = edge_index, graph._edge_index, graph._by_target, graph._by_source, *graph.size
+    if in_place:
+        call_kernel(_refresh_edges_in_place, values)
+        return graph
+    copy = Graph.__new__(Graph)
+    copy.__dict__.update(graph.__dict__)
+    copy._edge_index, copy._by_target, by_source = call_kernel(_refresh_edges, values)
+    copy._by_source = None if graph._by_source is None else by_source
+    return copy
 
 
 def can_keep(tensor: Tensor) -> bool:
@@ -203,11 +210,17 @@ def can_keep(tensor: Tensor) -> bool:
 
     Under CUDA graph capture nothing is computed yet, and a replay would use what was freed.
     """
-    return (
-        tracers.runs_plainly()
-        and not tracers.is_observed()
-        and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+    is_plain = not (is_dynamo_compiling() or dispatcher.is_intercepted())
+    if not is_plain and (not tracers.runs_plainly() or tracers.is_observed()):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _sort(edge_index: Tensor, *values: object) -> Tensor:
+    """Calls `sort_edges`, by the short way where nothing looks on."""
+    if is_dynamo_compiling() or dispatcher.is_intercepted() or type(edge_index) is not Tensor:
+        return _sort_edges(edge_index, *values)
+    return call_kernel(_sort_edges, (edge_index, *values))  # type: ignore[return-value]
 
 
 def _outside_inference_mode() -> contextlib.AbstractContextManager[object]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_ops import _torch
-from fused_ops.graph import Graph, can_keep, followed, holds, sort_for_one_call, sort_to_keep
+from fused_ops.graph import Graph, can_keep, holds, refreshed, sort_for_one_call, sort_to_keep
 
 
 class _Entry:
@@ -57,9 +57,9 @@ def shared_graph(
         elif entry.memory() is memory and entry.stamp == stamp:
             # The host cannot wait for the answer, so the GPU may sort over the candidate. Only a
             # write that autograd cannot see does that, and stock gradients would follow it too.
-            graph = followed(candidate, edge_index, in_place=True)
+            graph = refreshed(candidate, edge_index, in_place=True)
         elif _by_layer.get(layer) is not entry:  # else a new pass has begun, likely on new edges
-            graph = followed(candidate, edge_index, in_place=False)
+            graph = refreshed(candidate, edge_index, in_place=False)
     if entry is None or graph is None or graph not in entry.held:
         graph = graph or sort_to_keep(edge_index, size, with_ids, sorted_axis)
         outer = origin.get()

@@ -8,12 +8,13 @@ from torch import Tensor
 from fused_ops._checks import TYPE_NAMES, parse_float_type
 from fused_ops.graph import Graph, sorted_edges
 from fused_ops.ops.gate import GATE_DIMS, NO_GATE, Gate
-from fused_ops.ops.neighbours import FlatSelfTerm, Neighbours
+from fused_ops.ops.message import PLAIN, Message
+from fused_ops.ops.neighbours import Neighbours
 from fused_ops.ops.operator import Derivatives, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.scatter import count_ties, scatter
 from fused_ops.ops.sort_edges import degrees
-from fused_ops.ops.terms import EXTREMES, PLAIN, Message, Nodes
+from fused_ops.ops.terms import EXTREMES, Nodes
 
 _ops = torch.ops.fused_ops
 
@@ -21,49 +22,30 @@ _ops = torch.ops.fused_ops
 def reduce_neighbours(
     nodes: Nodes, graph: Graph, message: Message, reduction: str, dtype: torch.dtype
 ) -> Tensor:
-    """For terms that have been checked against each other."""
+    """Reduces each node's messages, and adds its self term. The terms have been checked."""
+    leading, (weight, attr, relu) = leading_arguments(nodes, graph, dtype), message
     if reduction not in EXTREMES:
-        return aggregation(nodes, graph, message, reduction, dtype).run()
+        mean = reduction == "mean"
+        return Aggregate.call(*leading, mean, weight, attr, relu, None, None, False)  # type: ignore[return-value]
     # A trace is checked against one without gradients, and must not differ from it.
     with_ties = (
         torch.is_grad_enabled()
         and not torch.jit.is_tracing()
-        and any(
-            it is not None and it.requires_grad for it in (nodes.x, message.weight, message.attr)
-        )
+        and any(tensor is not None and tensor.requires_grad for tensor in (nodes.x, weight, attr))
     )
-    leading = leading_arguments(nodes, graph, dtype)
-    return AggregateExtreme(*leading, *message, reduction == "min", with_ties).dispatch()[0]
+    return AggregateExtreme.call(*leading, weight, attr, relu, reduction == "min", with_ties)[0]
 
 
-def aggregation(
-    nodes: Nodes, graph: Graph, message: Message, reduction: str, dtype: torch.dtype
-) -> "Aggregate":
-    """The call for a sum or a mean."""
-    return Aggregate(*leading_arguments(nodes, graph, dtype), reduction == "mean", *message)
-
-
-def leading_arguments(
-    nodes: Nodes, graph: Graph, dtype: torch.dtype
-) -> tuple[
-    Tensor,
-    Tensor,
-    Tensor,
-    Tensor | None,
-    int,
-    bool,
-    str,
-    float | None,
-    Tensor | None,
-    Tensor | None,
-]:
-    x, size, self_term = nodes
-    flat: FlatSelfTerm = None, None, None
-    if self_term is not None:
-        eps, x_dst = self_term.eps, None if self_term.x_dst is x else self_term.x_dst
-        flat = (0.0, eps, x_dst) if isinstance(eps, Tensor) else (float(eps), None, x_dst)
-    edges = sorted_edges(graph, x.requires_grad and torch.is_grad_enabled())
-    return x, *edges, size[1], False, TYPE_NAMES[dtype], *flat
+def leading_arguments(nodes: Nodes, graph: Graph, dtype: torch.dtype) -> tuple[object, ...]:
+    """Spells the terms as the fields of `Neighbours`, with which each such schema begins."""
+    x, (_, num_rows), x_dst, eps = nodes
+    edge_index, csr, csr_t = sorted_edges(graph, x.requires_grad and torch.is_grad_enabled())
+    self_eps = eps_tensor = None
+    if x_dst is not None:
+        is_tensor = type(eps) is not float and isinstance(eps, Tensor)
+        self_eps, eps_tensor = (0.0, eps) if is_tensor else (float(eps), None)
+    out_type, x_dst = TYPE_NAMES[dtype], None if x_dst is x else x_dst
+    return x, edge_index, csr, csr_t, num_rows, False, out_type, self_eps, eps_tensor, x_dst
 
 
 @register(_ops.aggregate.default)
@@ -107,8 +89,9 @@ class Aggregate(Neighbours):
         gate = Gate(self.x, self.attr, None, True) if self.relu else self.gate()
         counts = None
         if self.mean:
-            exact = accumulator(parse_float_type(self.out_type), self.x.dtype)
-            counts = degrees(self.csr, self.num_rows).clamp(min=1).to(exact).unsqueeze(-1)
+            counts = degrees(self.csr, self.num_rows).clamp(min=1).unsqueeze(-1)
+            if self.out_type not in ("float32", "float64") or self.x.dtype is torch.float64:
+                counts = counts.to(accumulator(parse_float_type(self.out_type), self.x.dtype))
         return gate if gate is NO_GATE else gate.detach(), counts
 
     def jvp(self, tangents: Derivatives) -> Tensor:
@@ -136,7 +119,7 @@ class AggregateExtreme(Neighbours):
 
     def allocate(self) -> tuple[Tensor, Tensor, Tensor]:
         out, operands = self.allocate_out(), (self.x, self.x_dst, self.weight, self.attr)
-        dtype = accumulator(out.dtype, *[it.dtype for it in operands if it is not None])
+        dtype = accumulator(out.dtype, *[each.dtype for each in operands if each is not None])
         size = out.shape if self.with_ties else (*out.shape[:-1], 0)
         return out, out.new_empty(size=size, dtype=dtype), out.new_empty(size=size, dtype=dtype)
 

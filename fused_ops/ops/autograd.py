@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fused_ops import _torch
 from fused_ops._torch import Results, dispatcher, tracers
@@ -17,111 +18,127 @@ from fused_ops._torch.dispatcher import Route
 from fused_ops.ops.operator import Derivatives, Operator
 
 
-class Unsaved(NamedTuple):
+class Origin(NamedTuple):
+    """How a call came through the dispatcher to the Autograd kernel."""
+
+    route: Route
+    may_have_tangents: bool
+
+
+class Unsaved:
     """Stands in for a tensor of which the backward pass needs only the shape and dtype."""
 
-    shape: torch.Size
-    dtype: torch.dtype
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype
 
 
 class _Context(dispatcher.Context):
-    wanted: set[str]
-    slots: list[object]  # then the results; with an Unsaved or None for each tensor
+    # The names of the wanted gradients; the slots and then the results, with an Unsaved or None
+    # for each tensor; and the places of the tensors that were saved.
+    record: tuple[set[str], list[object], list[int]]
     tensor_places: list[int]
-    saved_places: list[int]
 
 
 def differentiable(kind: type[Operator]) -> Callable[..., Results]:
-    """Returns a function of the route, whether there may be tangents, and the arguments.
+    """Returns a function that runs a call and records it as one node.
 
-    A plain call that has not been through the dispatcher yet has None for its route.
+    That takes an `Origin`, or None for a plain call that has not been through the dispatcher, and
+    then the operator's arguments.
     """
-    op = kind.op
-    names, caches, result_names = kind.names, kind.caches, kind.result_names
-    last, num_results = (
-        len(names) - 1 if dispatcher.ends_in_a_list(kind.op) else None,
-        len(result_names),
-    )
+    op, names, caches, result_names = kind.op, kind.names, kind.caches, kind.result_names
+    list_place = len(names) - 1 if dispatcher.ends_in_a_list(op) else None
+    num_results, tensor_arguments = len(result_names), dispatcher.tensor_arguments(op)
     # The results are counted from the end, after a list of any length.
-    named_tensors = [*dispatcher.tensor_arguments(kind.op), *enumerate(result_names, -num_results)]
+    named_tensors = [*tensor_arguments, *enumerate(result_names, -num_results)]
+    constant_places = [result_names.index(name) for name in kind.constant_results]
 
     def arguments(slots: Sequence[object]) -> Sequence[object]:
-        return slots if last is None else [*slots[:last], list(slots[last:])]
+        return slots if list_place is None else [*slots[:list_place], list(slots[list_place:])]
 
-    def forward(ctx: _Context, route: Route | None, tangents: bool, *slots: object) -> Results:
-        values = arguments(slots)
-        if route is None:
-            out = dispatcher.call_kernel(op, values)
-        elif tangents and tracers.transforms_active():
-            with torch.enable_grad(), dispatcher.tangents_enabled():  # for the levels further out
-                out = dispatcher.redispatch(op, route, values)
-        else:
-            out = dispatcher.redispatch(op, route, values)
+    def forward(ctx: _Context, origin: Origin | None, *slots: object) -> Results:
+        values = slots if list_place is None else arguments(slots)
+        out = dispatcher.call_kernel(op, values) if origin is None else go_on(origin, values)
+        results = out if isinstance(out, tuple) else (out,)
+        needs_gradient, tensors, count = ctx.needs_input_grad[1:], named_tensors, len(slots)
+        wanted = set(itertools.compress(names, needs_gradient))
+        if list_place is not None:
+            tensors = [*tensors, *((place, names[-1]) for place in range(list_place, count))]
+            wanted.update(names[-1:] if any(needs_gradient[list_place:]) else ())
 
-        results, tensors = out if isinstance(out, tuple) else (out,), named_tensors
-        wanted = ctx.wanted = set(itertools.compress(names, ctx.needs_input_grad[2:]))
-        if last is not None:
-            tensors = [*tensors, *((place, names[last]) for place in range(last, len(slots)))]
-            wanted.update(names[last:] if any(ctx.needs_input_grad[2 + last :]) else ())
-        needed, given = kind(*values).saved(wanted), cast("list[Tensor]", [*slots, *results])
-        kept = ctx.slots = [*given]
-        saved_places = ctx.saved_places = []
+        needed, kept = kind(*values).saved(wanted), [*slots, *results]
+        saved: list[Tensor] = []
+        saved_places = []
         for place, name in tensors:
-            if place >= len(slots) or (tensor := given[place]) is None:
-                continue  # the dispatcher drops trailing arguments that have their defaults
-            if name not in needed:
-                kept[place] = None if name in caches else Unsaved(tensor.shape, tensor.dtype)
-            elif name not in caches:
-                kept[place] = None
-                saved_places.append(place)
-        ctx.save_for_backward(*[given[place] for place in saved_places])
+            # The dispatcher drops trailing arguments that have their defaults.
+            if place < count and isinstance(tensor := kept[place], Tensor):
+                if name not in needed:
+                    kept[place] = None if name in caches else Unsaved(tensor)
+                elif name not in caches:
+                    kept[place] = None
+                    saved.append(tensor)
+                    saved_places.append(place)
+        ctx.record = wanted, kept, saved_places
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        if kind.constant_results:
-            named = dict(zip(result_names, results, strict=True))
-            ctx.mark_non_differentiable(*[named[name] for name in kind.constant_results])
-        if tangents:
-            places = (n for n, name in tensors if n < len(slots) and name not in caches)
+        if constant_places:
+            ctx.mark_non_differentiable(*[results[place] for place in constant_places])
+        if origin is not None and origin.may_have_tangents:
+            given = cast("list[Tensor | None]", [*slots, *results])
+            places = (place for place, name in tensors if place < count and name not in caches)
             ctx.tensor_places = [place for place in places if given[place] is not None]
-            ctx.save_for_forward(*[given[place] for place in ctx.tensor_places])
+            ctx.save_for_forward(*cast("list[Tensor]", [given[n] for n in ctx.tensor_places]))
         return out
 
-    def restored(ctx: _Context, places: list[int], tensors: Sequence[Tensor]) -> Operator:
-        slots = ctx.slots.copy()
-        for place, tensor in zip(places, tensors, strict=True):
-            slots[place] = tensor
+    def go_on(origin: Origin, values: Sequence[object]) -> Results:
+        if origin.may_have_tangents and tracers.transforms_active():
+            with torch.enable_grad(), dispatcher.tangents_enabled():  # for the levels further out
+                return dispatcher.redispatch(op, origin.route, values)
+        return dispatcher.redispatch(op, origin.route, values)
+
+    def restore(kept: list[object], places: list[int], tensors: Sequence[Tensor]) -> Operator:
+        slots = kept.copy()
+        for index, place in enumerate(places):
+            slots[place] = tensors[index]
         call = kind(*arguments(slots[:-num_results]))
-        call.results = dict(
-            zip(result_names, cast("list[Tensor]", slots[-num_results:]), strict=True)
-        )
+        call.results = dict(zip(result_names, slots[-num_results:]))  # type: ignore[arg-type]  # noqa: B905
         return call
 
     def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        call, found = restored(ctx, ctx.saved_places, ctx.saved_tensors), Derivatives()
-        if grads[0] is not None or any(it is not None for it in grads):
-            with dispatcher.skipping_idle_autograd():
-                found = call.backward(ctx.wanted, *grads)
-        if last is None:
-            return None, None, *map(found.get, names)
-        listed = found.get(names[last], [None] * len(ctx.slots))  # autograd drops spare Nones
-        return None, None, *map(found.get, names[:last]), *listed
+        wanted, kept, saved_places = ctx.record
+        call = restore(kept, saved_places, ctx.saved_tensors)
+        if grads[0] is None and all(grad is None for grad in grads):
+            found = Derivatives()
+        elif torch.is_grad_enabled() or is_dynamo_compiling() or dispatcher.is_intercepted():
+            found = call.backward(wanted, *grads)
+        else:
+            with dispatcher.without_autograd():  # our Python kernels there would record nothing
+                found = call.backward(wanted, *grads)
+        if list_place is None:
+            return None, *map(found.get, names)
+        listed = found.get(names[-1], [None] * len(kept))  # autograd drops spare Nones
+        return None, *map(found.get, names[:-1]), *listed
 
-    def jvp(ctx: _Context, _: None, __: None, *tangents: Tensor | None) -> object:
-        given = zip(kind.names, arguments(tangents), strict=False)
-        leaves = _torch.pytree.tree_leaves
-        present = {name: it for name, it in given if any(t is not None for t in leaves(it))}
+    def jvp(ctx: _Context, _: None, *tangents: Tensor | None) -> object:
+        present = {
+            name: tangent
+            for name, tangent in zip(names, arguments(tangents), strict=False)
+            if any(leaf is not None for leaf in _torch.pytree.tree_leaves(tangent))
+        }
         with dispatcher.tangents_enabled():
             primals = [
-                dispatcher.primal(t) if t.is_floating_point() else t for t in ctx.saved_tensors
+                dispatcher.primal(tensor) if tensor.is_floating_point() else tensor
+                for tensor in ctx.saved_tensors
             ]
-            return restored(ctx, ctx.tensor_places, primals).jvp(cast("Derivatives", present))
+            call = restore(ctx.record[1], ctx.tensor_places, primals)
+            return call.jvp(cast("Derivatives", present))
 
     methods: list[Callable[..., object]] = [forward, backward, jvp]
-    namespace = {it.__name__: staticmethod(it) for it in methods}
-    function = type(kind.__name__, (dispatcher.Function,), namespace)
+    namespace = {method.__name__: staticmethod(method) for method in methods}
+    function = cast("dispatcher.Function", type(kind.__name__, (dispatcher.Function,), namespace))
 
-    def apply(route: Route | None, tangents: bool, *values: object) -> Results:
-        if last is not None:
-            values = *values[:last], *cast("list[Tensor]", values[last])
-        return dispatcher.apply(function, route, tangents, *values)
+    def apply_to_list(origin: Origin | None, *values: object) -> Results:
+        return function.apply(origin, *values[:-1], *cast("list[Tensor]", values[-1]))
 
-    return apply
+    return function.apply if list_place is None else apply_to_list

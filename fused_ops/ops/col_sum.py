@@ -23,7 +23,7 @@ def col_sum(x: Tensor, ks: int | None = None, dtype: torch.dtype | None = None) 
         dtype: what the elements are cast to and the result is; by default that of `x`, or int64.
     """
     require(check_tensor("x", x))
-    return ColSum(x, ks, dtype).run()
+    return ColSum.call(x, ks, dtype)  # type: ignore[return-value]
 
 
 @register(torch.ops.fused_ops.col_sum.default)

@@ -11,12 +11,10 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from fused_ops._checks import (
-    TYPE_NAMES,
-    parse_float_type,
-)
+from fused_ops._checks import TYPE_NAMES, parse_float_type
 from fused_ops._torch import Results
 from fused_ops.ops.gate import GATE_DIMS, GATE_FEATURES, Gate
+from fused_ops.ops.message import Message
 from fused_ops.ops.neighbours import edges_along, gated_sum, sum_to_weights, zero_features
 from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.register import register
@@ -63,7 +61,9 @@ class AttrGrad(_AlongEdges):
         zeros = zero_features(outer, (*leading, num_cols, width))
         if "grad" in wanted:
             edges = edges_along(cols, self.rows, num_cols, num_rows)
-            grads["grad"] = gated_sum(zeros, edges, self.grad.dtype, self.weight, outer, gate)
+            grads["grad"] = gated_sum(
+                zeros, edges, self.grad.dtype, Message(self.weight, outer), gate
+            )
         if "weight" in wanted and self.weight is not None:
             dots = WeightGrad(self.grad, self.rows, cols, zeros, outer, *gate).run()
             grads["weight"] = sum_to_weights(dots, self.weight)
@@ -112,10 +112,10 @@ class WeightGrad(_AlongEdges):
         if "grad" in wanted:
             edges = edges_along(cols, rows, x.shape[-2], grad.shape[-2])
             every = x.expand(*grad.shape[:-2], *x.shape[-2:])
-            grads["grad"] = gated_sum(every, edges, grad.dtype, outer, attr, gate)
+            grads["grad"] = gated_sum(every, edges, grad.dtype, Message(outer, attr), gate)
         if "x" in wanted:
             edges = edges_along(rows, cols, grad.shape[-2], x.shape[-2])
-            grads["x"] = gated_sum(grad, edges, x.dtype, outer, None, gate.reversed())
+            grads["x"] = gated_sum(grad, edges, x.dtype, Message(outer), gate.reversed())
         if "attr" in wanted and attr is not None:
             result = grad.dim() - attr.dim(), TYPE_NAMES[attr.dtype]
             grads["attr"] = AttrGrad(grad, rows, cols, outer, *gate, *result).run()

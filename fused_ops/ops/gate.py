@@ -24,20 +24,22 @@ class Gate(NamedTuple):
     by_row: bool = False  # the edges are reversed: a row is the source, and a column the target
 
     def detach(self) -> "Gate":
-        x, attr, weight, best = (
-            None if it is None else it.detach()
-            for it in (self.x, self.attr, self.weight, self.best)
-        )
-        return Gate(x, attr, weight, self.relu, best, self.by_row)
+        x, attr, weight, relu, best, by_row = self
+        return Gate(_detach(x), _detach(attr), _detach(weight), relu, _detach(best), by_row)
 
     def reversed(self) -> "Gate":
-        return self if self.x is None else self._replace(by_row=not self.by_row)
+        return self if self.x is None else Gate(*self[:-1], not self.by_row)
 
     def at_cols(self) -> Tensor | None:
         return self.best if self.by_row else self.x
 
     def dtypes(self) -> list[torch.dtype]:
-        return [it.dtype for it in (self.x, self.attr, self.weight, self.best) if it is not None]
+        tensors = self.x, self.attr, self.weight, self.best
+        return [tensor.dtype for tensor in tensors if tensor is not None]
+
+
+def _detach(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()
 
 
 NO_GATE = Gate()

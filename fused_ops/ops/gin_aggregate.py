@@ -6,11 +6,11 @@ from torch import Tensor
 from fused_ops._checks import check_floats, check_operand, require
 from fused_ops.graph import Graph
 from fused_ops.ops.aggregate import reduce_neighbours
+from fused_ops.ops.message import PLAIN, Message
 from fused_ops.ops.operator import Operator, Sharding
 from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
     Features,
-    Message,
     Nodes,
     Size,
     as_graph,
@@ -47,7 +47,7 @@ def gin_aggregate(
         size: `(N_src, N_dst)`, where the features do not tell it.
     """
     nodes, reduction = require_nodes(x, graph, eps, size), require_reduction(reduce)
-    message = Message(_require_weights(edge_weight, nodes, graph))
+    message = PLAIN if edge_weight is None else Message(_require_weights(edge_weight, nodes, graph))
     dtype = result_dtype(out_dtype, x)
     return reduce_neighbours(nodes, as_graph(graph, nodes, message), message, reduction, dtype)
 

@@ -15,11 +15,11 @@ from fused_ops._checks import Refusal, check_floats, parse_float_type, require
 from fused_ops._library import cpu_capability
 from fused_ops._torch import tracers
 from fused_ops.graph import Graph
-from fused_ops.ops.aggregate import Aggregate, aggregation, leading_arguments
+from fused_ops.ops.aggregate import Aggregate, leading_arguments, reduce_neighbours
+from fused_ops.ops.message import PLAIN
 from fused_ops.ops.operator import Operator, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
-    PLAIN,
     Features,
     Nodes,
     Size,
@@ -109,8 +109,8 @@ def gin_layer(
     )
     require(check_mlp(nodes.x, mlp))
     dtype, graph = result_dtype(out_dtype, x), as_graph(graph, nodes, PLAIN)
-    if why_not_one_pass(nodes, mlp, dtype):
-        return _in_parts(aggregation(nodes, graph, PLAIN, reduction, dtype), mlp)
+    if why_not_one_pass(nodes, mlp, dtype) or loses_on_the_cpu(nodes, mlp, dtype):
+        return _apply_mlp(reduce_neighbours(nodes, graph, PLAIN, reduction, dtype), mlp)
     return one_pass(nodes, graph, reduction, dtype, mlp)
 
 
@@ -137,14 +137,16 @@ def check_mlp(x: Tensor, mlp: Mlp) -> Refusal | None:
 
 
 def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
-    x, (eps, x_dst), (first, second, _) = nodes.x, nodes.self_term or (None, None), mlp
-    tensors = [it for it in (x, x_dst, *first, *second) if it is not None]
+    """Says why the fused kernel does not apply, whatever the number of nodes."""
+    x, first, second = nodes.x, mlp.first, mlp.second
+    tensors = [tensor for tensor in (x, nodes.x_dst, *first, *second) if tensor is not None]
+    inputs = tensors if nodes.x_dst is None else (nodes.eps, *tensors)
     if (
         tracers.transforms_active()
         or torch.jit.is_tracing()
         or (
             torch.is_grad_enabled()
-            and any(isinstance(it, Tensor) and it.requires_grad for it in (eps, *tensors))
+            and any(isinstance(value, Tensor) and value.requires_grad for value in inputs)
         )
     ):
         return IN_TRAINING
@@ -152,22 +154,32 @@ def why_not_one_pass(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> str | None:
         return "an operand is of a tensor subclass"
     if _mixes_float64(dtype, x, tensors):
         return "float64 is mixed with other dtypes"
-    if x.is_cpu:
-        wins = _wins_on_the_cpu(first.weight, second.weight, dtype, nodes.size[1])
-    else:
-        wins = _wins_on_a_gpu(first.weight, second.weight, dtype)
-    return None if wins else TORCH_IS_FASTER
+    widest = max(*first.weight.shape, second.weight.shape[0]) if not x.is_cpu else 0
+    fits = x.is_cpu or (dtype is not torch.float64 and widest <= WIDEST_ON_A_GPU)
+    return None if fits else TORCH_IS_FASTER
+
+
+def loses_on_the_cpu(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> bool:
+    """Tells whether torch's products are faster, by the measurements of bench/gin_layer.py."""
+    widest = _WIDEST_ON_THE_CPU.get(dtype) if nodes.x.is_cpu else None
+    # Unlike ours, the bits of torch's product may depend on the number of threads.
+    if widest is None or torch.are_deterministic_algorithms_enabled():
+        return False
+    products = mlp.first.weight.numel() + mlp.second.weight.numel()
+    if products > 2 * widest**2:
+        return True
+    # Packing the weights takes many rows to repay. A traced graph must serve any number of them.
+    return not torch.compiler.is_compiling() and products > max(2 * 128**2, 256 * nodes.size[1])
 
 
 def one_pass(nodes: Nodes, graph: Graph, reduction: str, dtype: torch.dtype, mlp: Mlp) -> Tensor:
-    leading, (first, second, final_relu) = leading_arguments(nodes, graph, dtype), mlp
-    sums = *leading[:3], *leading[4:], reduction == "mean"  # all but `csr_t`
+    x, edge_index, csr, _csr_t, *rest = leading_arguments(nodes, graph, dtype)
+    mean, (first, second, final_relu) = reduction == "mean", mlp
     tf32 = dtype is torch.float32 and _torch.allows_tf32()
-    return GinLayer(*sums, *first, *second, final_relu, tf32).run()
+    return GinLayer.call(x, edge_index, csr, *rest, mean, *first, *second, final_relu, tf32)  # type: ignore[return-value]
 
 
-def _in_parts(sums: Aggregate, mlp: Mlp) -> Tensor:
-    out = sums.run()
+def _apply_mlp(out: Tensor, mlp: Mlp) -> Tensor:
     dtype = out.dtype
     for (weight, bias, scale, shift), relu in ((mlp.first, True), (mlp.second, mlp.final_relu)):
         with torch.autocast("cuda" if out.is_cuda else "cpu", enabled=False):
@@ -180,28 +192,10 @@ def _in_parts(sums: Aggregate, mlp: Mlp) -> Tensor:
     return out
 
 
-def _mixes_float64(dtype: torch.dtype, x: Tensor, operands: Iterable[Tensor | None]) -> bool:
+def _mixes_float64(dtype: torch.dtype, x: Tensor, operands: Iterable[Tensor]) -> bool:
     if dtype is torch.float64:
         return x.dtype is not torch.float64
-    return torch.float64 in [it.dtype for it in operands if it is not None]
-
-
-def _wins_on_the_cpu(first: Tensor, second: Tensor, dtype: torch.dtype, num_rows: int) -> bool:
-    """Over torch's products with these weights, by the measurements of bench/gin_layer.py."""
-    widest = _WIDEST_ON_THE_CPU.get(dtype)
-    # Unlike ours, the bits of torch's product may depend on the number of threads.
-    if widest is None or torch.are_deterministic_algorithms_enabled():
-        return True
-    products = first.numel() + second.numel()
-    if products > 2 * widest**2:
-        return False
-    # Packing the weights takes many rows to repay. A traced graph must serve any number of them.
-    return torch.compiler.is_compiling() or products <= max(2 * 128**2, 256 * num_rows)
-
-
-def _wins_on_a_gpu(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
-    hidden, width = first.shape
-    return dtype is not torch.float64 and max(width, hidden, second.shape[0]) <= WIDEST_ON_A_GPU
+    return torch.float64 in [operand.dtype for operand in operands]
 
 
 @register(torch.ops.fused_ops.gin_layer.default)
@@ -232,15 +226,14 @@ class GinLayer(Operator):
         return self.x.new_empty(shape, dtype=parse_float_type(self.out_type))
 
     def decompose(self) -> Tensor:
-        return _in_parts(*self._parts())
-
-    def flops(self) -> int:
-        rows = self.x.shape[:-2].numel() * self.num_rows
-        return 2 * rows * (self.weight1.numel() + self.weight2.numel())
-
-    def _parts(self) -> tuple[Aggregate, Mlp]:
         edges = self.edge_index, self.csr, None, self.num_rows, self.transposed
         rest = self.out_type, self.self_eps, self.eps, self.x_dst, self.mean
         first = Linear(self.weight1, self.bias1, self.scale1, self.shift1)
         second = Linear(self.weight2, self.bias2, self.scale2, self.shift2)
-        return Aggregate(self.x, *edges, *rest), Mlp(first, second, self.final_relu)
+        return _apply_mlp(
+            Aggregate(self.x, *edges, *rest).run(), Mlp(first, second, self.final_relu)
+        )
+
+    def flops(self) -> int:
+        rows = self.x.shape[:-2].numel() * self.num_rows
+        return 2 * rows * (self.weight1.numel() + self.weight2.numel())

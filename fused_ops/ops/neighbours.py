@@ -10,26 +10,30 @@ To its derivatives each reduction is a sum through a gate, divided by a count.
 import dataclasses
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_ops._checks import (
-    TYPE_NAMES,
-    parse_float_type,
-)
+from fused_ops._checks import TYPE_NAMES, parse_float_type
 from fused_ops._torch import Results
 from fused_ops.ops.gate import GATE_DIMS, GATE_FEATURES, NO_GATE, Gate
-from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
+from fused_ops.ops.message import PLAIN, Message, SelfTerm
+from fused_ops.ops.operator import BY_NAME, Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.sort_edges import SortEdges
-from fused_ops.ops.terms import Message
 
-# These differentiate into each other, so this module reaches them by their schemas.
-_ops = torch.ops.fused_ops
-Edges = tuple[Tensor, Tensor, Tensor | None, int, bool]  # from `edge_index` to `transposed`
-FlatSelfTerm = tuple[float | None, Tensor | None, Tensor | None]  # self_eps, eps and x_dst
-_NO_SELF_TERM = None, None, None
+_NO_SELF_TERM: SelfTerm = SelfTerm()
 _DIMS = {"x": 2, "x_dst": 2, "weight": 1, "attr": 2} | GATE_DIMS
+
+
+class Edges(NamedTuple):
+    """Sorted edges, in the order of the schemas' arguments."""
+
+    edge_index: Tensor
+    csr: Tensor
+    csr_t: Tensor | None  # of the reversed edges, if they are sorted already
+    num_rows: int
+    transposed: bool  # the rows are the sources
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -99,9 +103,9 @@ class Neighbours(Operator):
     def backward(self, wanted: set[str], grad: Tensor, *_: Tensor | None) -> Derivatives:
         grads = {}
         if "eps" in wanted and self.eps is not None:
-            dots = _ops.row_dot.default(grad, self._self_features())
+            dots = _call("RowDot", grad, self._self_features())
             # Autograd casts it to the dtype of eps.
-            grads["eps"] = _ops.col_sum.default(dots.view(dots.numel(), *self.eps.shape))
+            grads["eps"] = _call("ColSum", dots.view(dots.numel(), *self.eps.shape), None, None)
         if "x_dst" in wanted and self.x_dst is not None:
             wide = grad.to(accumulator(grad.dtype, self.x.dtype))
             grads["x_dst"] = (wide * self._self_scale(wide)).to(self.x_dst.dtype)
@@ -111,30 +115,32 @@ class Neighbours(Operator):
         (weight, attr, _relu), (gate, counts) = self.message(), self.linearised()
         shared = grad if counts is None else grad / counts  # what an open edge receives
         if "x" in wanted:  # the same sum along the reversed edges, self term and all
-            self_term: FlatSelfTerm = _NO_SELF_TERM
+            self_term = _NO_SELF_TERM
             if self.self_eps is not None and self.x_dst is None:
-                self_term = self.self_eps, self.eps, None if counts is None else grad
-            edges = self._reversed_edges(_needs_ids(weight, None, gate))
-            grads["x"] = gated_sum(
-                shared, edges, self.x.dtype, weight, None, gate.reversed(), self_term
+                self_term = SelfTerm(self.self_eps, self.eps, None if counts is None else grad)
+            with_ids = weight is not None or gate.attr is not None or gate.weight is not None
+            edges, message = (
+                self._reversed_edges(with_ids),
+                PLAIN if weight is None else Message(weight),
             )
+            grads["x"] = gated_sum(shared, edges, self.x.dtype, message, gate.reversed(), self_term)
         if "weight" in wanted and weight is not None:
-            dots = _ops.weight_grad.default(shared, *self.rows_and_cols(), self.x, attr, *gate)
+            dots = _call("WeightGrad", shared, *self.rows_and_cols(), self.x, attr, *gate)
             grads["weight"] = sum_to_weights(dots, weight)
         if "attr" in wanted and attr is not None:
             result = grad.dim() - len(attr.shape), TYPE_NAMES[attr.dtype]
             ends = self.rows_and_cols()
-            grads["attr"] = _ops.attr_grad.default(shared, *ends, weight, *gate, *result)
+            grads["attr"] = _call("AttrGrad", shared, *ends, weight, *gate, *result)
         return grads
 
     def out_tangent(self, tangents: Derivatives) -> Tensor:
         dtype, (weight, attr, _) = parse_float_type(self.out_type), self.message()
         exact, (gate, counts) = accumulator(dtype, self.x.dtype), self.linearised()
-        edges = self.edge_index, self.csr, self.csr_t, self.num_rows, self.transposed
+        edges = Edges(self.edge_index, self.csr, self.csr_t, self.num_rows, self.transposed)
         x = tangents["x"] if "x" in tangents else zero_features(self.x, self.x.shape)
-        total = gated_sum(x, edges, exact, weight, tangents.get("attr"), gate)
+        total = gated_sum(x, edges, exact, Message(weight, tangents.get("attr")), gate)
         if "weight" in tangents:
-            total = total + gated_sum(self.x, edges, exact, tangents["weight"], attr, gate)
+            total = total + gated_sum(self.x, edges, exact, Message(tangents["weight"], attr), gate)
         total = total if counts is None else total / counts
         moved = tangents.get("x" if self.x_dst is None else "x_dst")
         if self.self_eps is not None and moved is not None:
@@ -149,12 +155,13 @@ class Neighbours(Operator):
         return self.batch_as_leading(size, batched, dims, "attr", "gate_attr")
 
     def shardings(self) -> list[Sharding]:
-        features = [it for it in ("x", "x_dst", "attr", *GATE_FEATURES) if it in self.names]
+        features = [name for name in ("x", "x_dst", "attr", *GATE_FEATURES) if name in self.names]
         ((results, arguments),) = self.by_feature(self.x.ndim - 1, *features)
         return [Sharding([*results] * len(self.result_names), arguments)]
 
     def rows_and_cols(self) -> tuple[Tensor, Tensor]:
-        return self.edge_index[int(not self.transposed)], self.edge_index[int(self.transposed)]
+        sources, targets = self.edge_index.unbind()
+        return (sources, targets) if self.transposed else (targets, sources)
 
     def _self_features(self) -> Tensor:
         return self.x if self.x_dst is None else self.x_dst
@@ -168,41 +175,40 @@ class Neighbours(Operator):
         if csr is None:
             how = transposed, with_ids, False
             csr = SortEdges(self.edge_index, num_cols, self.num_rows, *how).run()
-        return self.edge_index, csr, None, num_cols, transposed
+        return Edges(self.edge_index, csr, None, num_cols, transposed)
 
 
-def _needs_ids(weight: Tensor | None, attr: Tensor | None, gate: Gate) -> bool:
-    return not (weight is None and attr is None and gate.attr is None and gate.weight is None)
+def _call(operator: str, *values: object) -> Tensor:
+    return BY_NAME[operator].call(*values)  # type: ignore[return-value]
 
 
 def gated_sum(
     x: Tensor,
     edges: Edges,
     dtype: torch.dtype,
-    weight: Tensor | None,
-    attr: Tensor | None,
+    message: Message,
     gate: Gate,
-    self_term: FlatSelfTerm = _NO_SELF_TERM,
+    self_term: SelfTerm = _NO_SELF_TERM,
 ) -> Tensor:
-    """The sum of `gate(e) * weight[e] * (x[j] + attr[e])`."""
-    leading = x, *edges, TYPE_NAMES[dtype], *self_term
+    """Sums `gate(e) * weight[e] * (x[j] + attr[e])` over each row's edges."""
+    leading, (weight, attr, _) = (x, *edges, TYPE_NAMES[dtype], *self_term), message
     if gate.best is not None:
-        return _ops.aggregate_winners.default(*leading, weight, attr, *gate)
+        return _call("AggregateWinners", *leading, weight, attr, *gate)
     relu_gate = gate.x, gate.attr, gate.by_row
-    return _ops.aggregate.default(*leading, False, weight, attr, False, *relu_gate)
+    return _call("Aggregate", *leading, False, weight, attr, False, *relu_gate)
 
 
 def edges_along(cols: Tensor, rows: Tensor, num_cols: int, num_rows: int) -> Edges:
     """Sorts the edges `cols -> rows`."""
     edge_index = torch.stack((cols, rows))
     csr = SortEdges(edge_index, num_rows, num_cols, False, True, False).run()
-    return edge_index, csr, None, num_rows, False
+    return Edges(edge_index, csr, None, num_rows, False)
 
 
 def sum_to_weights(dots: Tensor, weight: Tensor) -> Tensor:
     """The gradient of weights that the leading dimensions of `dots` may share."""
     if dots.dim() > len(weight.shape):
-        dots = _ops.col_sum.default(dots.reshape(math.prod(dots.shape[:-1]), dots.shape[-1]))
+        dots = _call("ColSum", dots.reshape(math.prod(dots.shape[:-1]), dots.shape[-1]), None, None)
     return dots.to(weight.dtype)
 
 

@@ -10,12 +10,14 @@ from operator import attrgetter, itemgetter
 from typing import ClassVar, Literal, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 from typing_extensions import Self
 
 from fused_ops import _torch
-from fused_ops._torch import Results, dispatcher, tracers
+from fused_ops._torch import Results, tracers
+from fused_ops._torch.dispatcher import call_kernel, is_intercepted
 
 # Gradients or tangents, by the name of their argument. Those of a `Tensor[]` are a list.
 Derivatives = dict[str, Tensor]
@@ -33,9 +35,9 @@ class Sharding(NamedTuple):
 class Operator:
     op: ClassVar[_torch.Overload]
     names: ClassVar[tuple[str, ...]]
-    read_values: ClassVar[
-        "attrgetter[tuple[object, ...]]"
-    ]  # `values`, where Dynamo need not follow
+    tensor_places: ClassVar[tuple[int, ...]]
+    # A faster `values`, which Dynamo cannot trace.
+    read_values: ClassVar["attrgetter[tuple[object, ...]]"]
     # Arguments that may be at hand in one run and not in the next. Checkpointing needs both runs
     # to save the same tensors, so these are held directly.
     caches: ClassVar[Collection[str]] = ()
@@ -107,8 +109,8 @@ class Operator:
 
     def by_feature(self, result: Placement, *names: str) -> list[Sharding]:
         """A `shardings` rule: those arguments are sharded along their last dimension."""
-        given = {name: it for name in names if (it := getattr(self, name)) is not None}
-        return [Sharding([result], {name: it.ndim - 1 for name, it in given.items()})]
+        given = [name for name in names if getattr(self, name) is not None]
+        return [Sharding([result], {name: getattr(self, name).ndim - 1 for name in given})]
 
     def flops(self) -> int:
         """Of matrix products, which are all that FlopCounterMode counts."""
@@ -120,28 +122,42 @@ class Operator:
     def replace(self, **changes: object) -> Self:
         return type(self)(**{name: getattr(self, name) for name in self.names} | changes)
 
-    def dispatch(self) -> Results:
-        """The one way to a kernel."""
-        if not is_dynamo_compiling():
-            values = type(self).read_values(self)
-            if dispatcher.is_plain(values):
-                if torch.is_grad_enabled() and dispatcher.any_requires_grad(*values):
-                    return type(self).record(*values)
-                return dispatcher.call_kernel(self.op, values)
+    @classmethod
+    def call(cls, *values: object) -> Results:
+        """Runs the operator on the schema's arguments. This is the one way to a kernel."""
+        if not (is_dynamo_compiling() or is_intercepted()):
+            requires_grad = False
+            for place in cls.tensor_places:
+                if (tensor := values[place]) is not None:
+                    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+                        break  # a subclass, or a list
+                    requires_grad = requires_grad or tensor.requires_grad
+            else:
+                if requires_grad and is_grad_enabled():
+                    return cls.record(*values)
+                return call_kernel(cls.op, values)
         if tracers.cannot_hold_our_operators():
-            return self.decompose()
+            return cls(*values).decompose()
         if torch.compiler.is_compiling():
-            return self.op(*self.values())
-        return self.op(*introduce(type(self), self.values()))  # inference mode skips autograd
+            return cls.op(*values)
+        return cls.op(*apply_late_rules(cls, values))  # inference mode skips the Autograd kernel
+
+    def dispatch(self) -> Results:
+        return self.call(*(self.values() if is_dynamo_compiling() else self.read_values(self)))
 
     run = cast("Callable[[Operator], Tensor]", dispatch)  # for an operator with one result
 
 
 OPERATORS: list[type[Operator]] = []
+# By class name, for operators that are each other's derivatives and so cannot import each other.
+BY_NAME: dict[str, type[Operator]] = {}
 
 
-def introduce(kind: type[Operator], values: Sequence[object]) -> list[object]:
-    """Gives the rules to the parts of torch that are too slow to import before they are in use."""
+def apply_late_rules(kind: type[Operator], values: Sequence[object]) -> list[object]:
+    """Registers the FLOP and DTensor rules, whose parts of torch are too slow to import ahead.
+
+    Returns the arguments, with plain tensors replicated if they stand beside a DTensor.
+    """
     if kind.flops is not Operator.flops:
         tracers.count_flops(kind.op, lambda *args, out_val: kind(*args).flops())
     if "torch.distributed.tensor" not in sys.modules:

@@ -12,8 +12,8 @@ from typing_extensions import dataclass_transform
 
 from fused_ops import _torch
 from fused_ops._torch import Results, dispatcher, tracers
-from fused_ops.ops.autograd import differentiable
-from fused_ops.ops.operator import OPERATORS, Operator, introduce
+from fused_ops.ops.autograd import Origin, differentiable
+from fused_ops.ops.operator import BY_NAME, OPERATORS, Operator, apply_late_rules
 
 library = torch.library.Library("fused_ops", "IMPL")
 Kind = TypeVar("Kind", bound=Operator)
@@ -27,17 +27,40 @@ def register(op: _torch.Overload) -> Callable[[type[Kind]], type[Kind]]:
         dataclasses.dataclass(kind, eq=False, repr=False)
         kind.op, kind.names = op, dispatcher.argument_names(op)
         kind.read_values = attrgetter(*kind.names)
-        kind.record = op
+        kind.record, kind.tensor_places = op, dispatcher.places_with_tensors(op)
         OPERATORS.append(kind)
-        if kind.allocate is Operator.allocate:  # a composite, which has no kernel of its own
-            for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
-                library.impl(op, lambda *values: kind(*values).decompose(), key)
+        BY_NAME[kind.__name__] = kind
+        if kind.allocate is Operator.allocate:
+            _register_composite(kind)
         else:
             _register_kernels(kind)
             _register_batching(kind)
         return kind
 
     return decorate
+
+
+def _register_composite(kind: type[Operator]) -> None:
+    """Registers an operator that autograd, autocast and tracers see only as its parts."""
+    op = kind.op
+
+    def decompose(*values: object) -> Results:
+        return kind(*values).decompose()
+
+    def with_autograd(keys: dispatcher.Keys, *values: object) -> Results:
+        route = dispatcher.route_of(keys)
+        is_plain = route.is_direct and not dispatcher.is_intercepted()
+        if is_plain and not dispatcher.records_gradient(values):
+            return dispatcher.redispatch(op, route, values)
+        return decompose(*values)
+
+    keys = ["CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"]
+    if dispatcher.has_cpp_entry(op):  # which runs all the parts in one call
+        keys += ["AutocastCPU", "AutocastCUDA"]
+        library.impl(op, with_autograd, "Autograd", with_keyset=True)
+        _restore_value_errors(op)
+    for key in keys:
+        library.impl(op, decompose, key)
 
 
 def _register_kernels(kind: type[Operator]) -> None:
@@ -56,24 +79,29 @@ def _register_kernels(kind: type[Operator]) -> None:
         if route.is_intercepted:
             if decomposes and tracers.cannot_hold_our_operators():
                 return kind(*values).decompose()
-            values = tuple(introduce(kind, values))
+            values = tuple(apply_late_rules(kind, values))
         if tangents or (torch.is_grad_enabled() and dispatcher.any_requires_grad(*values)):
             if differentiates:
-                return function(route, tangents, *values)
+                with dispatcher.single_level_functions():
+                    return function(Origin(route, tangents), *values)
             if dispatcher.records_gradient(values) or dispatcher.has_tangent(values):
                 return kind(*values).decompose()
         return dispatcher.redispatch(op, route, values)
 
-    def restoring_errors(keys: dispatcher.Keys, *values: object) -> Results:
-        return dispatcher.redispatch(op, dispatcher.route_of(keys), values)
-
     library.impl(op, fake, "Meta")
     if differentiates:
-        kind.record = functools.partial(function, None, False)
+        kind.record = functools.partial(function, None)
     if differentiates or decomposes:
         library.impl(op, with_autograd, "Autograd", with_keyset=True)
+    _restore_value_errors(op)
+
+
+def _restore_value_errors(op: _torch.Overload) -> None:
+    def redispatch(keys: dispatcher.Keys, *values: object) -> Results:
+        return dispatcher.redispatch(op, dispatcher.route_of(keys), values)
+
     if dispatcher.LOSES_VALUE_ERRORS:  # a call that skips autograd still passes this key
-        library.impl(op, restoring_errors, "BackendSelect", with_keyset=True)
+        library.impl(op, redispatch, "BackendSelect", with_keyset=True)
 
 
 def _refuse_some_on_meta(names: Sequence[str], values: Sequence[object]) -> None:
@@ -101,7 +129,7 @@ def _register_batching(kind: type[Operator]) -> None:
             return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
         for name, dim in zip(kind.names, dims, strict=False):
-            if any(it is not None for it in _torch.pytree.tree_leaves(dim)):
+            if any(leaf is not None for leaf in _torch.pytree.tree_leaves(dim)):
                 moved[name] = _torch.pytree.tree_map(batch_first, getattr(call, name), dim)
         return call.replace(**moved).batch(size, moved.keys()), 0
 

@@ -54,21 +54,3 @@ class SnapshotEdges(Operator):
         length = csr_length(self.num_dst, edges.shape[1], self.with_ids)
         snapshot = edges.new_empty(edges.shape, dtype=torch.int32)
         return snapshot, snapshot.new_empty(length)
-
-
-@register(_ops.follow_edges.default)
-class FollowEdges(Operator):
-    """Redoes a snapshot and its csrs if `edge_index` differs, which only the GPU finds out."""
-
-    edge_index: Tensor
-    snapshot: Tensor
-    csr: Tensor
-    csr_t: Tensor | None
-    num_src: int
-    num_dst: int
-    with_ids: bool
-
-    result_names = ()
-
-    def allocate(self) -> None:
-        return None

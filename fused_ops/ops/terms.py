@@ -8,14 +8,16 @@ from torch import Tensor
 
 from fused_ops._checks import (
     Refusal,
-    check_edge_index,
-    check_eps,
+    check_edge_shape,
     check_features,
     check_float_dtype,
+    check_floats,
+    check_indices,
     is_count,
     require,
 )
 from fused_ops.graph import Graph, sort_for_one_call
+from fused_ops.ops.message import Message
 
 Features = Tensor | tuple[Tensor, Tensor | None]
 Size = int | tuple[int | None, int | None] | None
@@ -23,70 +25,77 @@ _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": 
 EXTREMES = "max", "min"
 
 
-class SelfTerm(NamedTuple):
-    """`(1 + eps) * x_dst`."""
-
-    eps: float | Tensor
-    x_dst: Tensor
-
-
 class Nodes(NamedTuple):
-    """Checked features, with the numbers of sources and of targets."""
+    """Checked features, the counts of sources and targets, and the self term."""
 
     x: Tensor
     size: tuple[int, int]
-    self_term: SelfTerm | None
+    x_dst: Tensor | None  # of the self term `(1 + eps) * x_dst`; None leaves that out
+    eps: float | Tensor
 
 
-class Message(NamedTuple):
-    """`weight * relu(x_j + attr)`, where absent parts drop out."""
-
-    weight: Tensor | None = None
-    attr: Tensor | None = None
-    relu: bool = False
-
-    def needs_ids(self) -> bool:
-        return self.weight is not None or self.attr is not None
-
-
-PLAIN = Message()
-
-
-def read_nodes(
-    x: Features, graph: Tensor | Graph, eps: float | Tensor, size: Size
-) -> Nodes | Refusal:
-    if not isinstance(x, (tuple, list)):
-        x = x, x
-    elif len(x) != 2:
-        return Refusal(
-            f"x must be a tensor or a pair (x_src, x_dst), got {len(x)} items", TypeError
-        )
-    x_src, x_dst = x
+def check_kinds(x: Features, graph: Tensor | Graph, eps: float | Tensor) -> Refusal | None:
+    """Checks types, dtypes, devices and numbers of dimensions, and leaves sizes to `read_sizes`."""
+    if isinstance(x, Tensor) or not isinstance(x, (tuple, list)):
+        x_src = x_dst = x
+    elif len(x) == 2:
+        x_src, x_dst = x[0], x[0] if x[1] is None else x[1]
+    else:
+        reason = f"x must be a tensor or a pair (x_src, x_dst), got {len(x)} items"
+        return Refusal(reason, TypeError)
     if refusal := check_features("x", x_src):
         return refusal
-    device, num_src, num_dst = x_src.device, x_src.shape[-2], None
+    device = x_src.device
     if not (x_src.is_cuda or x_src.is_cpu or x_src.is_meta):
         return Refusal(f"x is on {device}; only the CPU and CUDA are supported")
-    if x_dst is x_src:
-        num_dst = num_src
-    elif x_dst is not None:
-        if refusal := _check_x_dst(x_dst, x_src):
-            return refusal
+    if x_dst is not x_src and (refusal := check_features("x_dst", x_dst, device)):
+        return refusal
+
+    if isinstance(graph, Graph):
+        if graph.device != device:
+            return Refusal(f"graph is on {graph.device}, but x is on {device}; use graph.to()")
+    elif refusal := check_indices("edge_index", graph, device):
+        return check_batched_graphs(graph) or refusal
+
+    if isinstance(eps, (float, int)):
+        return None
+    if isinstance(eps, Tensor):
+        return check_floats("eps", eps, device)
+    if isinstance(eps, (torch.SymFloat, numbers.Real)):
+        return None
+    kind = type(eps).__name__
+    return Refusal(f"eps must be a number or a one-element tensor, got {kind}", TypeError)
+
+
+def read_sizes(
+    x: Features, graph: Tensor | Graph, eps: float | Tensor | None, size: Size
+) -> Nodes | Refusal:
+    """Counts the sources and targets, if all that tells of them agrees.
+
+    The arguments have passed `check_kinds`. Without `eps` there is no self term.
+    """
+    x_src, x_dst = (x, x) if isinstance(x, Tensor) else x
+    shape = x_src.shape
+    num_src = shape[-2]
+    num_dst = num_src if x_dst is x_src else None
+    if x_dst is not x_src and x_dst is not None:
+        if eps is not None and (x_dst.shape[:-2] != shape[:-2] or x_dst.shape[-1] != shape[-1]):
+            return Refusal(
+                f"x_dst has shape {list(x_dst.shape)} and x_src {list(shape)}; "
+                "they may differ only in the number of nodes"
+            )
         num_dst = x_dst.shape[-2]
 
     stated: list[tuple[str, tuple[int | None, int | None]]] = []
     if isinstance(graph, Graph):
-        if graph.device != device:
-            return Refusal(f"graph is on {graph.device}, but x is on {device}; use graph.to()")
         stated.append(("graph", graph.size))
-    elif refusal := check_edge_index(graph, device):
-        return check_batched_graphs(graph) or refusal
+    elif refusal := check_edge_shape(graph.shape):
+        return refusal
     if size is not None:
         pair = size if isinstance(size, (tuple, list)) else (size, size)
-        if len(pair) != 2 or not all(n is None or is_count(n) for n in pair):
-            return Refusal(
-                f"size must be an integer or a pair (N_src, N_dst), got {size!r}", TypeError
-            )
+        if len(pair) != 2 or not all(count is None or is_count(count) for count in pair):
+            reason = f"size must be an integer or a pair (N_src, N_dst), got {size!r}"
+            return Refusal(reason, TypeError)
         stated.append(("size", pair))
     for name, (sources, targets) in stated:
         if sources is not None and sources != num_src:
@@ -96,25 +105,12 @@ def read_nodes(
         elif targets is not None and targets != num_dst:
             return Refusal(f"{name} has {targets} target nodes, but x has {num_dst}")
 
-    if isinstance(eps, Tensor):
-        if refusal := check_eps(eps, device):
-            return refusal
-    elif not isinstance(eps, (float, int, torch.SymFloat, numbers.Real)):
-        kind = type(eps).__name__
-        return Refusal(f"eps must be a number or a one-element tensor, got {kind}", TypeError)
-    self_term = None if x_dst is None else SelfTerm(eps, x_dst)
-    return Nodes(x_src, (num_src, num_src if num_dst is None else num_dst), self_term)
-
-
-def _check_x_dst(x_dst: Tensor, x_src: Tensor) -> Refusal | None:
-    if refusal := check_features("x_dst", x_dst, x_src.device):
-        return refusal
-    if x_dst.shape[:-2] != x_src.shape[:-2] or x_dst.shape[-1] != x_src.shape[-1]:
-        return Refusal(
-            f"x_dst has shape {list(x_dst.shape)} and x_src {list(x_src.shape)}; "
-            "they may differ only in the number of nodes"
-        )
-    return None
+    counts = num_src, num_src if num_dst is None else num_dst
+    if eps is None:
+        return Nodes(x_src, counts, None, 0.0)
+    if type(eps) is not float and isinstance(eps, Tensor) and eps.numel() != 1:
+        return Refusal(f"eps must have one element, got shape {list(eps.shape)}")
+    return Nodes(x_src, counts, x_dst, eps)
 
 
 def check_batched_graphs(graph: object) -> Refusal | None:
@@ -129,7 +125,7 @@ def check_batched_graphs(graph: object) -> Refusal | None:
 
 
 def require_nodes(x: Features, graph: Tensor | Graph, eps: float | Tensor, size: Size) -> Nodes:
-    nodes = read_nodes(x, graph, eps, size)
+    nodes = check_kinds(x, graph, eps) or read_sizes(x, graph, eps, size)
     if isinstance(nodes, Refusal):
         raise nodes.error(nodes.reason)
     return nodes

@@ -6,22 +6,22 @@ from typing import ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from fused_ops.graph import Graph
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_SURELY_REAL = frozenset(
-    (Tensor, Graph, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype)
-)
+_REAL = {Tensor, Graph, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype}
+_are_surely_real = _REAL.issuperset
 
 
 def traceable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         given = (*args, *kwargs.values()) if kwargs else args
-        if not torch.compiler.is_compiling() and not _SURELY_REAL.issuperset(map(type, given)):
+        if not (is_dynamo_compiling() or _are_surely_real(map(type, given))):
             for proxy in map(_find_proxy, given):
                 if proxy is not None:
                     node = proxy.tracer.create_proxy("call_function", call, args, kwargs)
@@ -33,5 +33,5 @@ def traceable(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 def _find_proxy(value: object) -> Proxy | None:
     if isinstance(value, (tuple, list)):
-        return next((it for it in value if isinstance(it, Proxy)), None)
+        return next((item for item in value if isinstance(item, Proxy)), None)
     return value if isinstance(value, Proxy) else None

@@ -13,10 +13,11 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
+from fused_ops import _pyg
 from fused_ops._checks import INDICES, Refusal
 from fused_ops.graph import sharing
 from fused_ops.pyg import gin
-from fused_ops.pyg.plan import stock_edges
+from fused_ops.pyg.aggregation import stock_edges
 from fused_ops.pyg.propagate import propagate
 from fused_ops.pyg.report import record_call
 
@@ -41,24 +42,19 @@ class _Propagate:
 
 
 def _propagate_if_patched(
-    layer: nn.Module, stock: Method, /, *args: Tensor, **kwargs: object
+    layer: nn.Module, stock: Method, /, edge_index: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
     """A method of ours that was kept outlasts `unpatch`."""
-    chosen = functools.partial(propagate, layer, stock) if isinstance(layer, Patched) else stock
-    return chosen(*args, **kwargs)
+    if isinstance(layer, Patched):
+        return propagate(layer, stock, edge_index, args, kwargs)
+    return stock(edge_index, *args, **kwargs)
 
 
-class Patched:
+class Patched(_pyg.GeneratesForStockClass):
     # TorchScript reads the annotations of the first base that has any, which must be the layer's.
     if TYPE_CHECKING:
         stock_class: ClassVar[type[pyg.MessagePassing]]
     propagate = _Propagate()
-
-    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        """PyG generates `propagate` for each class; one for ours would ignore Explainer masks."""
-        stock = object.__new__(self.stock_class)
-        stock.__dict__ = self.__dict__
-        stock._set_jittable_templates(raise_on_error)
 
 
 class _AnyLayer(Patched):
@@ -68,8 +64,7 @@ class _AnyLayer(Patched):
             return call(*args, **kwargs)
         record_call(self, "it does not pass messages")
         # Edges that the layer builds for itself die with the call; their sort is for the next.
-        given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        token = sharing.origin.set(next(filter(_is_edge_index, given), None))
+        token = sharing.origin.set(_find_edge_index((*args, *kwargs.values())))
         try:
             return call(*args, **kwargs)
         finally:
@@ -80,8 +75,12 @@ class _AnyLayer(Patched):
         return new_patched, (self.stock_class,), *super().__reduce_ex__(2)[2:]
 
 
-def _is_edge_index(tensor: Tensor) -> bool:
-    return tensor.dtype in INDICES and tensor.dim() == 2 and tensor.layout is torch.strided
+def _find_edge_index(values: tuple[object, ...]) -> Tensor | None:
+    for value in values:
+        is_index = isinstance(value, Tensor) and value.dtype in INDICES
+        if is_index and value.ndim == 2 and value.layout is torch.strided:  # type: ignore[attr-defined]
+            return value  # type: ignore[return-value]
+    return None
 
 
 def _renamed(forward: types.FunctionType) -> Method:
@@ -103,12 +102,10 @@ class GINConv(Patched, pyg.GINConv):
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         if torch.jit.is_scripting():
             return self._stock_forward(x, edge_index, size)
-        planned = (
-            gin.plan_gin(self, x, edge_index, size) if isinstance(self, Patched) else _UNPATCHED
-        )
-        if not isinstance(planned, Refusal):
-            return gin.run(self, *planned)
-        record_call(self, planned.reason)
+        out = gin.run_gin(self, x, edge_index, size) if isinstance(self, Patched) else _UNPATCHED
+        if isinstance(out, Tensor):
+            return out
+        record_call(self, out.reason)
         return pyg.GINConv.forward(self, x, *stock_edges(edge_index, size))
 
 
@@ -126,10 +123,10 @@ class GINEConv(Patched, pyg.GINEConv):
         if torch.jit.is_scripting():
             return self._stock_forward(x, edge_index, edge_attr, size)
         patched = isinstance(self, Patched)
-        planned = gin.plan_gine(self, x, edge_index, edge_attr, size) if patched else _UNPATCHED
-        if not isinstance(planned, Refusal):
-            return gin.run(self, *planned)
-        record_call(self, planned.reason)
+        out = gin.run_gine(self, x, edge_index, edge_attr, size) if patched else _UNPATCHED
+        if isinstance(out, Tensor):
+            return out
+        record_call(self, out.reason)
         edge_index, size = stock_edges(edge_index, size)
         return pyg.GINEConv.forward(self, x, edge_index, edge_attr, size)
 

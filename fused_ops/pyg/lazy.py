@@ -6,6 +6,7 @@ Any other use makes each of its values the real tensor, in place, and so does ou
 import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch.nn import functional
 from fused_ops import _torch
 from fused_ops._checks import check_floats
 from fused_ops._torch import dispatcher
-from fused_ops.ops.terms import Message
+from fused_ops.ops import message as messages
+from fused_ops.ops.message import PLAIN, Message
 
 Function = Callable[..., object]
 _SPELLINGS: dict[Function, Function] = {
@@ -26,6 +28,7 @@ _SPELLINGS: dict[Function, Function] = {
         (torch.relu, torch.relu_, functional.relu, Tensor.relu, Tensor.relu_), torch.relu
     ),
 }
+_NAMES: dict[Function, messages.Function] = {torch.mul: "mul", torch.add: "add", torch.relu: "relu"}
 _PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "requires_grad"
 _QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
     getattr(Tensor, name).__get__ for name in _PROPERTIES
@@ -77,7 +80,7 @@ class Tape:
 
     def play(self, message: Callable[[Tensor], Tensor]) -> Step | Tensor:
         """The step that `message` returns, if nothing but that ever needed a real value."""
-        gather = Step(_gather, self.x, self.index, Message())
+        gather = Step(_gather, self.x, self.index, PLAIN)
         out = message(self._wrap(gather, self.x, self.x.dtype))
         result = out.step if isinstance(out, Lazy) and out.tape is self else out
         del out
@@ -88,32 +91,36 @@ class Tape:
         return result
 
     def extend(self, lazy: "Lazy", function: Function, operand: object) -> "Lazy | None":
-        """`function(lazy, operand)`, if that is still a message."""
-        message, dtype, shape = lazy.step.message, lazy.dtype, self._shape
-        if self.is_real or torch.is_grad_enabled() != self._grad_mode or message.weight is not None:
+        """Returns `function(lazy, operand)` as a lazy value, if that is still a message."""
+        if self.is_real or torch.is_grad_enabled() != self._grad_mode:
             return None
-        if function is torch.relu:
-            if message.attr is None:
-                return None
-            return self._wrap(
-                Step(function, lazy.step, None, message._replace(relu=True)), lazy, dtype
-            )
-        if not isinstance(operand, Tensor) or not _torch.is_ordinary(operand):
+        tensor = operand if function is not torch.relu and self._is_usable(operand) else None
+        name = _NAMES[function]
+        message = messages.extend(lazy.step.message, name, tensor, self._is_weight, self._is_attr)
+        if message is None:
             return None
-        if check_floats("", operand, self.x.device) or (self._grad_mode and operand.is_inference()):
-            return None
-        given = operand.shape
-        if function is torch.add and message.attr is None and given in (shape, shape[-2:]):
-            message = Message(attr=operand)
-        elif function is torch.mul and given[-2:] == (shape[-2], 1) and given[:-2].numel() == 1:
-            if len(given) > len(shape):
-                return None
-            message = message._replace(weight=operand.reshape(shape[-2]))
-        else:
-            return None
-        self._versions.append((operand, _torch.version(operand)))
-        step = Step(function, lazy.step, operand, message)
-        return self._wrap(step, lazy, torch.promote_types(dtype, operand.dtype))
+        dtype = lazy.step.dtype
+        if tensor is not None:
+            self._versions.append((tensor, _torch.version(tensor)))
+            dtype = torch.promote_types(dtype, tensor.dtype)
+        if message.weight is not None:
+            message = Message(message.weight.reshape(self._shape[-2]), *message[1:])
+        return self._wrap(Step(function, lazy.step, tensor, message), lazy, dtype)
+
+    def _is_usable(self, operand: object) -> TypeGuard[Tensor]:
+        return (
+            isinstance(operand, Tensor)
+            and _torch.is_ordinary(operand)
+            and not check_floats("", operand, self.x.device)
+            and not (self._grad_mode and operand.is_inference())
+        )
+
+    def _is_weight(self, operand: Tensor) -> bool:
+        given, shape = operand.shape, self._shape
+        return given[-2:] == (shape[-2], 1) and given[:-2].numel() == 1 and len(given) <= len(shape)
+
+    def _is_attr(self, operand: Tensor) -> bool:
+        return operand.shape in (self._shape, self._shape[-2:])
 
     def realise(self) -> None:
         if not self.is_real:

@@ -1,19 +1,45 @@
-"""A patched layer's `propagate`: PyG's own, run on a twin whose gather and `aggregate` are ours."""
+"""A patched layer's `propagate`, which finds out what the layer's `message` computes.
 
-from collections.abc import Callable
+A message that is a mere formula is read once. Any other runs at each call, on a lazy `x_j`, inside
+PyG's own `propagate`.
+"""
+
+from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import is_sparse
 
+from fused_ops import _pyg
 from fused_ops._checks import Refusal
 from fused_ops._torch import tracers
 from fused_ops.graph import Graph
+from fused_ops.ops.terms import Features, Nodes, check_kinds, read_sizes
+from fused_ops.pyg.aggregation import (
+    check_inputs,
+    check_x,
+    read_nodes,
+    read_reduction,
+    reduce_messages,
+    stock_edges,
+)
+from fused_ops.pyg.decisions import Decisions, describe
+from fused_ops.pyg.formulas import Formula, PureFunction, as_pure_function, read_formula
 from fused_ops.pyg.lazy import Step, Tape
-from fused_ops.pyg.plan import check_x, read_plan, read_reduction, stock_edges
 from fused_ops.pyg.report import record
+
+
+class _Decision(NamedTuple):
+    """How to propagate without running `message`. The names are those of keyword arguments."""
+
+    reduction: str
+    features: str
+    formula: Formula
+    update_arguments: list[str]
 
 
 class _Gather(NamedTuple):
@@ -21,23 +47,84 @@ class _Gather(NamedTuple):
     sources: Tensor
 
 
+_decisions = Decisions[_Decision | None]()
+
+
 def propagate(
     layer: MessagePassing,
     stock: Callable[..., Tensor],
-    /,
-    edge_index: Tensor | Graph,
-    *args: object,
-    **kwargs: object,
+    edges: Tensor | Graph,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> Tensor:
-    """`stock` is the method that the layer would have if it were not patched."""
-    given = edge_index
-    if isinstance(given, (Graph, list)):
-        edge_index, kwargs["size"] = stock_edges(given, kwargs.get("size"))  # type: ignore[arg-type]
+    """Passes the messages. `stock` is the method that the layer has when it is not patched."""
+    decision = None if args or is_dynamo_compiling() else _recall(layer, edges, kwargs)
+    if decision is not None:
+        reduction, features, formula, update_arguments = decision
+        nodes = read_sizes(kwargs[features], edges, None, kwargs.get("size"))  # type: ignore[arg-type]
+        if isinstance(nodes, Nodes) and (message := formula.bind(kwargs, nodes.x, edges)):
+            record(layer, "fused aggregation", "", reduction, message)
+            out = reduce_messages(layer, nodes, edges, message, reduction, formula.dtype)
+            if not update_arguments:
+                return layer.update(out)
+            return layer.update(out, **{name: kwargs[name] for name in update_arguments})
+    return _run_message(layer, stock, edges, args, kwargs)
+
+
+def _recall(
+    layer: MessagePassing, edges: Tensor | Graph, kwargs: Mapping[str, object]
+) -> _Decision | None:
+    method = type(layer).message
+    pure = as_pure_function(method) if type(method) is FunctionType else None
+    if pure is None or not pure.is_unchanged():
+        return None
+    if (description := describe(layer, edges, *kwargs.values())) is None:
+        return None
+    try:
+        return _decisions[key := (description, *kwargs)]
+    except KeyError:
+        return _decisions.keep(key, _decide(layer, pure, edges, kwargs))
+
+
+def _decide(
+    layer: MessagePassing, pure: PureFunction, edges: Tensor | Graph, kwargs: Mapping[str, object]
+) -> _Decision | None:
+    """Reads a call on [N, F] features, whose methods take only what was passed by name."""
+    reduction = _read_layer(layer, edges)
+    if isinstance(reduction, Refusal) or layer.flow != "source_to_target":
+        return None
+    (gathered,), update_arguments = _pyg.gathered_arguments(layer), _pyg.update_arguments(layer)
+    operands = [name for name in pure.parameters() if name != gathered]
+    features, passed = gathered.removesuffix("_j"), kwargs.keys() - layer.special_args
+    if not passed.issuperset((features, *operands, *update_arguments)):
+        return None
+    x = cast("Features", kwargs[features])
+    if type(edges) not in (Tensor, Graph) or check_inputs(layer, x, edges):
+        return None
+    sides = [x] if isinstance(x, Tensor) else [side for side in x if side is not None]
+    if any(side.dim() != 2 for side in sides) or isinstance(kwargs.get("size"), int):
+        return None
+    formula = read_formula(pure, gathered, sides[0], {name: kwargs[name] for name in operands})
+    return formula and _Decision(reduction, features, formula, update_arguments)
+
+
+def _run_message(
+    layer: MessagePassing,
+    stock: Callable[..., Tensor],
+    edges: Tensor | Graph,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> Tensor:
+    """Runs PyG's `propagate` on a twin of the layer, whose gather and `aggregate` are ours."""
+    edge_index = edges
+    if isinstance(edges, (Graph, list)):
+        edge_index, kwargs["size"] = stock_edges(edges, kwargs.get("size"))  # type: ignore[arg-type]
     reduction = _read_layer(layer, edge_index)
     if isinstance(reduction, Refusal):
         record(layer, "stock", reduction.reason)
         return stock(edge_index, *args, **kwargs)
     tapes: list[Tape] = []
+    gather_rows = getattr(layer, _pyg.GATHER)
 
     def message(**arguments: object) -> Step | Tensor:
         name = next((name for name, value in arguments.items() if type(value) is _Gather), None)
@@ -47,7 +134,7 @@ def propagate(
         gather = cast("_Gather", arguments[name])
         if refusal := check_x(layer, gather.x):
             record(layer, "stock", refusal.reason)
-            return layer.message(**arguments | {name: layer._index_select(*gather)})
+            return layer.message(**arguments | {name: gather_rows(*gather)})
         tapes.append(tape := Tape(*gather))
         return tape.play(lambda x_j: layer.message(**arguments | {name: x_j}))
 
@@ -55,36 +142,40 @@ def propagate(
         messages: Step | Tensor, index: Tensor, ptr: Tensor | None, dim_size: int
     ) -> Tensor:
         if isinstance(messages, Step):
-            x = tapes[0].x
-            plan = read_plan(layer, reduction, (x, None), given, (x.shape[-2], dim_size))
-            if not isinstance(plan, Refusal):
-                record(layer, "fused aggregation", "", reduction, messages.message)
-                return plan.reduce(layer, messages.message, messages.dtype)
-            record(layer, "stock", plan.reason)
+            x, found = (tapes[0].x, None), messages.message
+            size = x[0].shape[-2], dim_size
+            nodes = check_kinds(x, edges, 0.0) or read_nodes(layer, x, edges, None, size)
+            if not isinstance(nodes, Refusal):
+                record(layer, "fused aggregation", "", reduction, found)
+                return reduce_messages(layer, nodes, edges, found, reduction, messages.dtype)
+            record(layer, "stock", nodes.reason)
             messages = messages.compute(reuse=False)
         elif tapes:
             record(layer, "stock", "its message is of another form")
         return layer.aggregate(messages, index, ptr, dim_size)
 
     twin = object.__new__(type(layer).stock_class)
-    own = {"_index_select": _Gather, "message": message, "aggregate": aggregate}
+    own = {_pyg.GATHER: _Gather, "message": message, "aggregate": aggregate}
     own |= {"update": layer.update, "message_and_aggregate": layer.message_and_aggregate}
     twin.__dict__.update(layer.__dict__, **own)
     return type(layer).propagate(twin, edge_index, *args, **kwargs)
 
 
 def _read_layer(layer: MessagePassing, edges: object) -> str | Refusal:
+    """Returns the layer's reduction, if its message takes one `x_j` and may be fused."""
     if not tracers.runs_plainly() or tracers.may_carry_tangent():
         return Refusal("it is being compiled, traced or transformed")
+    gathered = _pyg.gathered_arguments(layer)
+    if len(gathered) != 1 or gathered[0].endswith("_i"):
+        return Refusal(f"its message takes {', '.join(sorted(gathered)) or 'no x_j'}")
     reduction = read_reduction(layer)
     if isinstance(reduction, Refusal):
         return reduction
-    gathered = [name for name in layer._user_args if name.endswith(("_i", "_j"))]
-    if len(gathered) != 1 or gathered[0].endswith("_i"):
-        return Refusal(f"its message takes {', '.join(sorted(gathered)) or 'no x_j'}")
-    if gathered[0] in layer._fused_user_args:
+    if gathered[0] in _pyg.update_arguments(layer):
         return Refusal(f"its update takes {gathered[0]}")
-    if type(edges) is not Tensor or edges.layout is not torch.strided:
+    if not isinstance(edges, Graph) and (
+        type(edges) is not Tensor or edges.layout is not torch.strided
+    ):
         multiplies = layer.fuse and getattr(layer, "SUPPORTS_FUSED_EDGE_INDEX", False)  # since 2.6
         if is_sparse(edges) or (multiplies and getattr(edges, "is_sorted_by_col", False)):
             return Refusal("PyG takes these edges as a sparse matrix")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fused_ops.ops.terms import Message
+from fused_ops.ops.message import Message
 
 
 class Finding(NamedTuple):

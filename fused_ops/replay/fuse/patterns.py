@@ -5,12 +5,14 @@ A pattern looks back from one call, and returns what is to stand in its place, o
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch.nn import functional
 
 from fused_ops._checks import FLOATS, TYPE_NAMES
 from fused_ops.ops.batch_norm import BatchNorm, BatchNormEval
+from fused_ops.ops.message import Function, read_self_terms
 from fused_ops.ops.pool import Pool
 from fused_ops.replay.fuse.lookback import Lookback
 from fused_ops.replay.fuse.operators import (
@@ -194,24 +196,22 @@ def _uncopied(past: Lookback, call: Call) -> Call | None:
 @_at("add")
 def _self_term(past: Lookback, call: Call) -> Call | None:
     """Fuses `(1 + eps) * x + sums`, as hand-written GIN layers have it."""
-    for own, other in (call.args, call.args[::-1]) if len(call.args) == 2 else ():
-        sums, product = past.maker(other, "fused_ops::aggregate"), past.maker(own, "mul")
-        if sums is None or product is None or call.kwargs or product.kwargs:
+
+    def operands_of(function: Function, value: Value) -> list[tuple[Value, Value]]:
+        maker = past.maker(value, function)
+        return [] if maker is None or maker.writes else _both_orders(maker)
+
+    for term, other in _both_orders(call):
+        sums, out = past.maker(other, "fused_ops::aggregate"), call.results[0]
+        if sums is None or fields(sums).get("self_eps") is not None:
             continue
-        (x,), out = values_in(fields(sums)["x"]), call.results[0]
-        scale = next(
-            (past.maker(factor, "add") for factor in product.args if factor is not x), None
-        )
-        if scale is None or scale.writes or scale.kwargs or scale.args[1:] != (1,):
-            continue
-        eps, has_none = scale.tensor(), fields(sums).get("self_eps") is None
-        fits = eps.shape in ((), (1,)) and eps.dtype in FLOATS and eps.device == x.device
-        if (
-            has_none
-            and fits
-            and x in product.args
-            and out.shape == x.shape == sums.results[0].shape
-        ):
+        (x,) = values_in(fields(sums)["x"])
+        for self_eps, eps, x_dst in read_self_terms(term, operands_of):
+            if x_dst is not x or self_eps != 0 or not isinstance(eps, Value):
+                continue
+            fits = eps.shape in ((), (1,)) and eps.dtype in FLOATS and eps.device == x.device
+            if not fits or not out.shape == x.shape == sums.results[0].shape:
+                continue
             past.absorb(sums)
             if out.requires_grad and not past.is_safe_to_save(eps):  # stock saves only 1 + eps
                 copy = call.becomes(torch.clone, eps)
@@ -219,3 +219,9 @@ def _self_term(past: Lookback, call: Call) -> Call | None:
             whole = with_fields(sums, self_eps=0.0, eps=eps, out_type=TYPE_NAMES[out.dtype])
             return whole._replace(results=call.results)
     return None
+
+
+def _both_orders(call: Call) -> list[tuple[Value, Value]]:
+    """Returns the operands of a plain sum or product, which may also be numbers."""
+    is_plain = len(call.args) == 2 and not call.kwargs
+    return cast("list[tuple[Value, Value]]", [call.args, call.args[::-1]] if is_plain else [])
