@@ -44,7 +44,7 @@ def test_imports_run_one_way():
         for name in imports(path):
             assert (layer_of(name) or 0) <= layer_of(module), (module, name)
             for package, owner in (
-                ("torch_geometric", "fused_ops.pyg"),
+                ("torch_geometric", ("fused_ops.pyg", "fused_ops._pyg")),
                 ("triton.", "triton_ops"),
                 ("torch._", "fused_ops._torch"),
             ):

@@ -248,6 +248,24 @@ def test_export(device, strict):
     )
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_public_operator_is_one_call_eagerly_and_two_when_traced(device, mode):
+    class Direct(torch.nn.Module):
+        def forward(self, x, edge_index):
+            return ops.gin_aggregate(x, edge_index, 0.5)
+
+    x, edges = batch(9, 30, device)
+    with mode():
+        with operator_calls() as calls:
+            out = Direct()(x := x.detach(), edges)
+        program = torch.export.export(Direct(), (x, edges)).run_decompositions()
+        with torch.autocast(device, torch.bfloat16):
+            assert Direct()(x, edges).dtype == torch.bfloat16
+    assert calls == {"gin_aggregate": 1}
+    assert our_operators(program) == "sort_edges aggregate"
+    assert torch.equal(out, program.module()(x, edges))
+
+
 def test_export_with_a_graph_argument(device):
     model, (x, edges) = GIN(4, 4, 2).to(device), batch(33, 200, device)
     expected, example = model(x, edges), batch(9, 30, device)

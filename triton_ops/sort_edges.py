@@ -278,29 +278,19 @@ def radix_sort(
         if not _differs(edge_index, compared, scratch, num_edges, TILE):
             return
         wait_for_all()  # to have read the verdicts from the scratch
-    way = csr, row_axis, num_rows, num_cols, passes
-    bad = _sort_one_way(
-        edge_index,
-        way,
-        scratch,
-        snapshot,
-        permutation,
-        num_edges,
-        WITH_IDS,
-        TILE,
-        BITS,
-        THREADS,
-        FAN_OUT,
-    )
-    if csr_t is not None:
-        wait_for_all()
-        way_t = csr_t, 1 - row_axis, num_cols, num_rows, passes_t
-        bad_t = _sort_one_way(
+    way, bad = (csr, row_axis, num_rows, num_cols, passes), num_edges
+    for turn in range(1 if csr_t is None else 2):
+        now = way
+        if csr_t is not None:  # noqa: SIM102 (decided when it is compiled)
+            if turn == 1:
+                wait_for_all()
+                now = csr_t, 1 - row_axis, num_cols, num_rows, passes_t
+        found = _sort_one_way(
             edge_index,
-            way_t,
+            now,
             scratch,
-            None,
-            None,
+            snapshot,
+            permutation,
             num_edges,
             WITH_IDS,
             TILE,
@@ -308,6 +298,6 @@ def radix_sort(
             THREADS,
             FAN_OUT,
         )
-        _report(edge_index, way_t, bad_t, num_edges)
+        bad = tl.minimum(bad, found)
     # Faults are raised last, so that no program is left waiting at a barrier.
     _report(edge_index, way, bad, num_edges)

@@ -114,6 +114,24 @@ def merge_traced_calls(op: Overload, library: torch.library.Library) -> None:
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, dispatch, lib=library)
 
 
+def decompose_when_traced(
+    op: Overload, decompose: Callable[..., object], library: torch.library.Library
+) -> None:
+    """Makes compilers and export take a composite apart, though it has a kernel of its own."""
+
+    def dispatch(
+        mode: FunctionalTensorMode,
+        func: Overload,
+        types: Sequence[type],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        with mode:
+            return decompose(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, dispatch, lib=library)
+
+
 def garbles_dtypes() -> bool:
     """Whether a call is being compiled by the AOTInductor that passes operators a wrong dtype."""
     inductor = sys.modules.get("torch._inductor.virtualized") if RELEASE < (2, 12) else None

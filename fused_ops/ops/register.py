@@ -58,6 +58,7 @@ def _register_composite(kind: type[Operator]) -> None:
     if dispatcher.has_cpp_entry(op):  # which runs all the parts in one call
         keys += ["AutocastCPU", "AutocastCUDA"]
         library.impl(op, with_autograd, "Autograd", with_keyset=True)
+        tracers.decompose_when_traced(op, decompose, library)
         _restore_value_errors(op)
     for key in keys:
         library.impl(op, decompose, key)
