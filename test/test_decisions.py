@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize
 
 from fused_ops import Graph, _pyg, explain, patch
 from fused_ops._torch import nn_modules
-from fused_ops.pyg import gin, whole_layer
+from fused_ops.pyg import gin, network
 
 
 class Base(pyg.MessagePassing):
@@ -155,7 +155,7 @@ def test_a_whole_layer_is_read_once(device):
     with operator_calls() as calls:
         run = functions_run(lambda: layer(*inputs))
     assert calls["gin_layer"] == 1
-    assert not {gin._decide.__code__, whole_layer.read_mlp.__code__} & {*run}
+    assert not {gin._decide.__code__, network.read_mlp.__code__, pyg.MLP.forward.__code__} & {*run}
 
 
 class Doubled(nn.Linear):
@@ -185,21 +185,31 @@ NETWORK_CHANGES = {
 
 
 @pytest.mark.parametrize("name", NETWORK_CHANGES)
-@torch.no_grad()
-def test_a_change_to_the_network_is_seen(device, name):
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_change_to_the_network_is_seen(device, name, grad):
     (path, change), stock = NETWORK_CHANGES[name], pyg.GINConv(nn.Identity())
     stock.nn = mlp(trained_norm(6), nn.Dropout())
     ours = patch(copy.deepcopy(stock.to(device).eval()))
     inputs = torch.randn(9, 4, device=device), random_edges(9, 9, 30, device)
-    ours(*inputs)
-    for layer in (stock, ours):
-        change(layer.nn)
-    torch.manual_seed(1)
-    with operator_calls() as calls:
-        out = ours(*inputs)
+    with torch.set_grad_enabled(grad):
+        ours(*inputs)
+        for layer in (stock, ours):
+            change(layer.nn)
+        torch.manual_seed(1)
+        with operator_calls() as calls:
+            out = ours(*inputs)
     torch.manual_seed(1)
     torch.testing.assert_close(out, stock(*inputs), rtol=1e-4, atol=1e-4)
-    assert bool(calls["gin_layer"]) == (path == LAYER)
+    assert bool(calls["gin_layer"]) == (path == LAYER and not grad)
+
+
+def test_a_rate_of_dropout_edited_in_place_is_seen():
+    layer = patch(pyg.GINConv(pyg.MLP([4, 6, 3], plain_last=False)))
+    inputs = torch.randn(9, 4), random_edges(9, 9, 30)
+    assert layer(*inputs).any()
+    assert pyg.MLP.forward.__code__ not in functions_run(lambda: layer(*inputs))
+    layer.nn.dropout[-1] = 1.0
+    assert not layer(*inputs).any()
 
 
 def test_a_frozen_network_that_is_trained_again_gets_its_gradient():
@@ -211,12 +221,23 @@ def test_a_frozen_network_that_is_trained_again_gets_its_gradient():
     assert layer.nn[-1].bias.grad.tolist() == [9, 9, 9]
 
 
+class Owned(nn.ReLU):
+    pass
+
+
+@pytest.mark.parametrize("link", ["none", "hook", "part", "function"])
 @torch.no_grad()
-def test_a_remembered_network_is_not_kept_alive():
-    layer = patch(pyg.GINConv(mlp()))
-    layer(torch.randn(9, 4), random_edges(9, 9, 30))
-    weight = weakref.ref(layer.nn[0].weight)
-    del layer
+def test_a_remembered_network_is_not_kept_alive(link):
+    def run():
+        layer = patch(pyg.GINConv(pyg.MLP([4, 6, 3], act=Owned() if link == "part" else "relu")))
+        if link == "hook":
+            layer.nn.act.register_forward_hook(lambda *_: layer and None)
+        elif link != "none":
+            layer.nn.act.owner = [layer] if link == "part" else lambda: layer
+        layer(torch.randn(9, 4), random_edges(9, 9, 30))
+        return weakref.ref(layer.nn.lins[0].weight)
+
+    weight = run()
     gc.collect()
     assert weight() is None
 

@@ -47,6 +47,37 @@ def test_examples(name, tmp_path):
         assert not re.search(rb"lib(torch_)?python", linked)
 
 
+SAVE_FOR_A_GPU = """
+    import torch, fused_ops
+    from torch.export import Dim
+    from torch_geometric.nn import GIN
+
+    stock = GIN(32, 32, num_layers=3).cuda().eval().requires_grad_(False)
+    served = torch.ones(3, 32).cuda(), torch.tensor([[0, 1], [1, 2]]).cuda()
+    print(f"sum {stock(*served).sum():.2f}")
+    example = torch.randn(99, 32).cuda(), torch.randint(99, (2, 800)).cuda()
+    shapes = {0: Dim("nodes")}, {1: Dim("edges")}
+    program = torch.export.export(fused_ops.patch(stock), example, dynamic_shapes=shapes)
+    assert "gin_layer" in str(program.graph)
+    torch._inductor.aoti_compile_and_package(program.run_decompositions(), package_path="gin.pt2")
+    torch._inductor.aoti_load_package("gin.pt2")(*served)
+    print(fused_ops.save_kernels("kernels"))
+"""
+
+
+@pytest.mark.cuda
+def test_the_server_runs_on_a_gpu_without_python(tmp_path):
+    page = PAGES["compiling.md"].read_text()
+    (tmp_path / "serve.cpp").write_text(re.search(r"(?s)```cpp\n(.*?)```", page)[1])
+    build = ["bash", "-ec", re.search(r"(?ms)^c\+\+ .*?-ldl", page)[0]]
+    with subprocess.Popen(build, cwd=tmp_path, env=os.environ | {"torch": torch.__path__[0]}):
+        *_, expected, library = run_python(SAVE_FOR_A_GPU, cwd=tmp_path).stdout.splitlines()
+    served = subprocess.check_output(["./serve", library, "gin.pt2"], cwd=tmp_path, text=True)
+    assert float(served.split()[-1]) == pytest.approx(float(expected.split()[-1]), abs=0.011)
+    linked = subprocess.check_output(["ldd", "serve", library], cwd=tmp_path)
+    assert not re.search(rb"lib(torch_)?python", linked)
+
+
 @pytest.mark.parametrize("script", ["graph_classifier.py", "molecule_model.py"])
 def test_the_example_scripts_learn(script):
     printed = run_python("-W", "error:fused_ops", ROOT / "examples" / script).stdout

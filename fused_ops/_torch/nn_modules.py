@@ -14,6 +14,7 @@ _read_hooks = itemgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
 _read_members = itemgetter("_modules", "_parameters", "_buffers")
+_read_weight_and_bias = itemgetter("weight", "bias")
 _read_class = attrgetter("__class__", "__class__.forward")
 _dict_version = torch._C._dynamo.guards.dict_version  # a new number after each write
 
@@ -50,6 +51,13 @@ part = cast("Callable[[nn.Module, str], nn.Module]", _member)
 tensor = cast("Callable[[nn.Module, str], Tensor]", _member)  # or None, as for an absent bias
 
 
+def weight_and_bias(linear: nn.Module) -> tuple[Tensor, Tensor | None]:
+    try:
+        return _read_weight_and_bias(linear._parameters)
+    except KeyError:  # they were made buffers or plain attributes, as in a DataParallel replica
+        return linear.weight, linear.bias  # type: ignore[return-value]
+
+
 def is_from(method: object, owner: type) -> bool:
     """Whether it was written in the module of `owner`. `functools.wraps` cannot feign that."""
     return type(method) is FunctionType and method.__globals__.get("__name__") == owner.__module__
@@ -65,6 +73,10 @@ def has_own_hooks(module: nn.Module, kind: type[nn.Module]) -> bool:
         or "forward" in module.__dict__
         or not is_from(kind.forward, kind)
     )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(_read_hooks(module.__dict__))
 
 
 def has_global_hooks() -> bool:
@@ -85,6 +97,10 @@ def unhooked_child(state: dict[str, dict[str, nn.Module]], name: str) -> nn.Modu
     return child
 
 
+def _are_numbers(value: object) -> bool:
+    return type(value) is list and all(isinstance(item, (int, float)) for item in value)
+
+
 class Snapshot:
     """Tells quickly whether a module without hooks, and all inside it, is still as it was.
 
@@ -98,6 +114,9 @@ class Snapshot:
         states = [*map(vars, (module, *self._inner))]
         self._hooks = [*chain.from_iterable(map(_read_hooks, states))]
         self._dicts = [*states, *chain.from_iterable(map(_read_members, states))]
+        # PyG's `MLP` keeps its rates of dropout in a list, which can change without its owner.
+        self._lists = [value for state in states for value in state.values() if _are_numbers(value)]
+        self._listed = [*map(list, self._lists)]
         self._versions = [*map(_dict_version, self._dicts)]
 
     def holds(self, module: nn.Module) -> bool:
@@ -105,6 +124,7 @@ class Snapshot:
             module.__dict__ is self._dicts[0]
             and [*map(_dict_version, self._dicts)] == self._versions
             and not any(self._hooks)
+            and self._lists == self._listed
             and _read_class(module) == self._class
             and [*map(_read_class, self._inner)] == self._inner_classes
         )

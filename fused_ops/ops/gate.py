@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_ops._torch import dispatcher
+
 # The arguments that spell one in a schema, and the last dimensions of those that are tensors.
 GATE_DIMS = {"gate_x": 2, "gate_attr": 2, "gate_weight": 1, "gate_best": 2}
 GATE_FEATURES = "gate_x", "gate_attr", "gate_best"
@@ -24,6 +26,12 @@ class Gate(NamedTuple):
     by_row: bool = False  # the edges are reversed: a row is the source, and a column the target
 
     def detach(self) -> "Gate":
+        if not (
+            torch.is_grad_enabled()
+            or torch.compiler.is_dynamo_compiling()
+            or dispatcher.is_intercepted()
+        ):
+            return self
         x, attr, weight, relu, best, by_row = self
         return Gate(_detach(x), _detach(attr), _detach(weight), relu, _detach(best), by_row)
 

@@ -17,7 +17,7 @@ def csr_length(num_rows: int, num_edges: int, with_ids: bool) -> int:
 
 
 def degrees(csr: Tensor, num_rows: int) -> Tensor:
-    return csr.narrow(0, 1, num_rows) - csr.narrow(0, 0, num_rows)
+    return csr.narrow(0, 0, num_rows + 1).diff()
 
 
 @register(_ops.sort_edges.default)

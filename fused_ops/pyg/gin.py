@@ -22,9 +22,9 @@ from fused_ops.pyg.aggregation import (
     reduce_messages,
 )
 from fused_ops.pyg.decisions import Decisions, describe
-from fused_ops.pyg.mlp import first_linear, run_with_our_norms
+from fused_ops.pyg.mlp import first_linear
+from fused_ops.pyg.network import fusable_mlp, run_network
 from fused_ops.pyg.report import record
-from fused_ops.pyg.whole_layer import fusable_mlp
 
 _reductions = Decisions[str]()
 
@@ -162,7 +162,7 @@ def _run(
     if isinstance(mlp, Refusal):
         record(layer, "fused aggregation", f"nn runs after it: {mlp.reason}", reduction, message)
         sums = reduce_messages(layer, nodes, edges, message, reduction, dtype)
-        return run_with_our_norms(network, sums)
+        return run_network(network, sums)
     record(layer, "fused layer", "", reduction, message)
     return one_pass(nodes, graph_of(layer, edges, nodes.size, False), reduction, dtype, mlp)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fused_ops import _torch
-from fused_ops._torch import nn_modules, tracers
+from fused_ops._torch import nn_modules
 from fused_ops.ops.batch_norm import BatchNorm, batch_norm
 from fused_ops.ops.batch_norm_backward import check_batch
 from fused_ops.ops.gin_layer import Linear, Mlp
@@ -44,12 +44,12 @@ def first_linear(module: Part) -> nn.Linear | None:
     return cast("nn.Linear", module) if kind in _LINEARS else None
 
 
-def read_mlp(module: Part, x: Tensor) -> tuple[Mlp, Norms] | None:
-    """Two Linears and the batch norm after each, if `module` is that, its ReLUs and no more."""
+def read_mlp(stages: Sequence[Stage], x: Tensor) -> tuple[Mlp, Norms] | None:
+    """Returns two Linears and the batch norm after each, if there is only that and ReLUs."""
     linears: list[Linear] = []
     norms: Norms = []
     rectified = False
-    for kind, part in _stages(module):
+    for kind, part in stages:
         if kind in _LINEARS and (rectified or not linears):
             linear = cast("nn.Module", part)
             linears.append(
@@ -92,29 +92,35 @@ def _with_norm(linear: Linear, norm: nn.BatchNorm1d | None) -> Linear:
     return Linear(linear.weight, linear.bias, scale, shift)
 
 
-def run_with_our_norms(module: Part, x: Tensor) -> Tensor:
-    """`module(x)`, where a batch norm and a ReLU after it are one call, if that is faster."""
-    least = _LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU
-    # Few networks widen their input by more than this, and looking costs time too.
-    is_theirs = torch.compiler.is_compiling() or tracers.is_observed()  # to fuse
-    if is_theirs or x.numel() < least // 16 or tracers.has_function_modes():
-        return module(x)
-    stages = _stages(module)[::-1]
-    while stages:
-        kind, part = stages.pop()
-        if kind is nn.BatchNorm1d and _fits(norm := cast("nn.BatchNorm1d", part), x, least):
-            relu = bool(stages) and stages[-1][0] is nn.ReLU and bool(stages.pop())
-            x = _normalise(norm, x, relu)
+def repays_reading(x: Tensor) -> bool:
+    """Tells whether `x` may be large enough for our batch norm, once a network has widened it."""
+    return x.numel() >= (_LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU) // 16
+
+
+def run_stages(stages: Sequence[Stage], x: Tensor) -> Tensor:
+    """Applies the stages. A batch norm and a ReLU after it are one call, if that is faster."""
+    is_rectified = False
+    for place, (kind, part) in enumerate(stages):
+        module = cast("nn.BatchNorm1d", part)
+        if is_rectified:
+            is_rectified = False
+        elif kind in _LINEARS:
+            x = functional.linear(x, *nn_modules.weight_and_bias(module))
+        elif kind is nn.BatchNorm1d and _fits(module, x):
+            is_rectified = place + 1 < len(stages) and stages[place + 1][0] is nn.ReLU
+            x = _normalise(module, x, is_rectified)
         else:
-            x = part(x)
+            x = part(x) if kind is None else module.forward(x)
     return x
 
 
-def _fits(norm: nn.BatchNorm1d, x: Tensor, least: int) -> bool:
-    if not _torch.is_ordinary(x) or x.dim() != 2 or x.numel() < least:
+def _fits(norm: nn.BatchNorm1d, x: Tensor) -> bool:
+    if not _torch.is_ordinary(x) or x.dim() != 2:
+        return False
+    if x.numel() < (_LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU):
         return False
     vectors = {name: nn_modules.tensor(norm, name) for name in _NORM_PARTS[:-1]}
-    ordinary = all(each is None or _torch.is_ordinary(each) for each in vectors.values())
+    ordinary = all(vector is None or _torch.is_ordinary(vector) for vector in vectors.values())
     return ordinary and check_batch(x, None, **vectors) is None
 
 
@@ -131,8 +137,8 @@ def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
     return call.dispatch()[0]
 
 
-def _stages(module: Part) -> list[Stage]:
-    """What `module` applies, in order, less what does nothing."""
+def read_stages(module: Part) -> list[Stage]:
+    """Returns what `module` applies, in order, less what does nothing."""
     if nn_modules.has_global_hooks():
         return [(None, module)]
     stages, waiting = [], [module]

@@ -1,11 +1,13 @@
-"""Whether a `GINConv`'s `nn` can run in the same kernel as its aggregation.
+"""Running a GIN layer's `nn`: in the same kernel as the aggregation, or else stage by stage.
 
-Reading `nn` takes longer than that kernel, so the last reading is kept while `nn` stays as it is.
+Reading `nn` takes longer than a small call's kernels, so the reading is kept while `nn` stays as it
+is. Its stages then run with less Python than `nn` itself would spend.
 """
 
 import weakref
 from collections.abc import Hashable
 from operator import attrgetter
+from types import FunctionType, MethodType
 
 import torch
 from torch import Tensor, nn
@@ -23,21 +25,65 @@ from fused_ops.ops.gin_layer import (
     why_not_one_pass,
 )
 from fused_ops.ops.terms import Nodes, autocast_dtype
-from fused_ops.pyg.mlp import Norms, first_linear, read_mlp, with_norms
+from fused_ops.pyg.mlp import (
+    Norms,
+    first_linear,
+    read_mlp,
+    read_stages,
+    repays_reading,
+    run_stages,
+    with_norms,
+)
 
 _IN_TRAINING, _TORCH_IS_FASTER = Refusal(IN_TRAINING), Refusal(TORCH_IS_FASTER)
 _read_parameter = attrgetter("__class__", "dtype", "device", "shape", "requires_grad")
 
 
 class _Reading:
-    """A network that was fused whole, and the kinds of tensors with which it last was."""
+    """A network's stages, and the kinds of tensors with which it was last fused whole."""
 
-    def __init__(self, network: nn.Module, mlp: Mlp, norms: Norms, kinds: Hashable) -> None:
-        self.snapshot = nn_modules.Snapshot(network)
-        self.mlp, self.norms, self.kinds = mlp, norms, kinds
+    def __init__(self, network: nn.Module) -> None:
+        self.snapshot, self.stages = nn_modules.Snapshot(network), read_stages(network)
+        self.whole: tuple[Mlp, Norms, Hashable] | None = None
 
 
-_readings: weakref.WeakKeyDictionary[nn.Module, _Reading] = weakref.WeakKeyDictionary()
+# None is for a network with parts of the user's own. They may refer to it, and keep it alive here.
+_readings: weakref.WeakKeyDictionary[nn.Module, _Reading | None] = weakref.WeakKeyDictionary()
+
+
+def _recall(network: nn.Module) -> _Reading | None:
+    """Returns the network's reading, unless it has to be read afresh at each call."""
+    if is_dynamo_compiling() or dispatcher.is_intercepted() or nn_modules.has_global_hooks():
+        return None
+    if not isinstance(network, nn.Module):
+        return None
+    reading = _readings.get(network)
+    if reading.snapshot.holds(network) if reading else network in _readings:
+        return reading
+    _readings.pop(network, None)
+    modules = list(network.modules())
+    if not all(map(_is_from_a_library, modules)):
+        _readings[network] = None
+    elif not any(map(nn_modules.has_hooks, modules)):
+        _readings[network] = _Reading(network)
+    return _readings.get(network)
+
+
+def _is_from_a_library(module: nn.Module) -> bool:
+    is_ours_to_read = not nn_modules.is_compiled(module) and not any(
+        isinstance(value, (FunctionType, MethodType)) for value in vars(module).values()
+    )
+    return is_ours_to_read and type(module).__module__.startswith(("torch.", "torch_geometric."))
+
+
+def run_network(network: nn.Module, x: Tensor) -> Tensor:
+    """Returns `network(x)`, by the cheapest way that is sure to do the same."""
+    if (reading := _recall(network)) is not None:
+        return run_stages(reading.stages, x)
+    is_theirs = torch.compiler.is_compiling() or tracers.is_observed()  # to fuse
+    if is_theirs or not repays_reading(x) or tracers.has_function_modes():
+        return network(x)
+    return run_stages(read_stages(network), x)
 
 
 def fusable_mlp(network: nn.Module, nodes: Nodes, dtype: torch.dtype) -> Mlp | Refusal:
@@ -45,23 +91,22 @@ def fusable_mlp(network: nn.Module, nodes: Nodes, dtype: torch.dtype) -> Mlp | R
     x, _, x_dst, eps = nodes
     if torch.is_grad_enabled() and _is_trained(network, x, None if x_dst is None else eps):
         return _IN_TRAINING
-    is_plain = not (is_dynamo_compiling() or dispatcher.is_intercepted())
-    if not (is_plain or torch.compiler.is_compiling()) and tracers.has_function_modes():
-        return Refusal("a function mode is active")
     if x.is_cuda and x.shape[-1] > WIDEST_ON_A_GPU:  # before the slower look
         return _TORCH_IS_FASTER
-
-    last = _readings.get(network) if is_plain and isinstance(network, nn.Module) else None
-    if last is not None and _holds(last, network, nodes, dtype):
-        mlp, norms = last.mlp, last.norms
-    elif (found := read_mlp(network, x)) is None:
+    reading = _recall(network)
+    whole = reading and reading.whole
+    if whole and whole[2] == _kinds(nodes, whole[0], dtype):
+        mlp, norms, _ = whole
+    elif not torch.compiler.is_compiling() and tracers.has_function_modes():
+        return Refusal("a function mode is active")
+    elif (found := read_mlp(reading.stages if reading else read_stages(network), x)) is None:
         return Refusal("it is more than Linear, ReLU, Linear in inference")
     else:
         mlp, norms = found
         if refusal := _check_dtypes(x, mlp, dtype) or _check_operands(nodes, mlp, dtype):
             return refusal
-        if is_plain and not _has_dropout_list(network):
-            _readings[network] = _Reading(network, mlp, norms, _kinds(nodes, mlp, dtype))
+        if reading:
+            reading.whole = mlp, norms, _kinds(nodes, mlp, dtype)
     if loses_on_the_cpu(nodes, mlp, dtype):
         return _TORCH_IS_FASTER
     if norms[0] is None and norms[1] is None:
@@ -78,14 +123,6 @@ def _is_trained(network: nn.Module, x: Tensor, eps: Tensor | float | None) -> bo
     return linear is not None and nn_modules.tensor(linear, "weight").requires_grad
 
 
-def _holds(last: _Reading, network: nn.Module, nodes: Nodes, dtype: torch.dtype) -> bool:
-    return (
-        last.snapshot.holds(network)
-        and not nn_modules.has_global_hooks()
-        and _kinds(nodes, last.mlp, dtype) == last.kinds
-    )
-
-
 def _kinds(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> Hashable:
     """Returns all that the checks read of the tensors."""
     x, x_dst, first, second = nodes.x, nodes.x_dst, mlp.first, mlp.second
@@ -96,11 +133,6 @@ def _kinds(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> Hashable:
         torch.is_grad_enabled(),
         *[None if parameter is None else _read_parameter(parameter) for parameter in parameters],
     )
-
-
-def _has_dropout_list(network: nn.Module) -> bool:
-    """Tells whether PyG's `MLP` would apply its list of rates, whose edits no snapshot sees."""
-    return any(module.training and hasattr(module, "lins") for module in network.modules())
 
 
 def _check_dtypes(x: Tensor, mlp: Mlp, dtype: torch.dtype) -> Refusal | None:
