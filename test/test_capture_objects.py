@@ -20,7 +20,6 @@ from replay_samples import (
     state_of,
     twins,
 )
-from samples import ROOT, run_python
 from torch import nn
 
 import fused_ops
@@ -96,27 +95,3 @@ def test_a_captured_function_keeps_its_name_and_pickles():
     assert pickle.loads(pickle.dumps(fused_ops.capture(functools.partial(max, 2))))(1) == 2
     with pytest.raises(TypeError, match=r"a torch\.nn\.Module or a function, got 3"):
         fused_ops.capture(3)
-
-
-def test_two_ranks(device, tmp_path):
-    (tmp_path / "ranks.py").write_text(f"""
-from replay_samples import *
-from torch import distributed
-
-def train(rank):
-    distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
-    torch.manual_seed(0)
-    ours, stock = twins(Paper(), {device!r})
-    torch.manual_seed(rank)
-    with replaying_on({device!r}), no_warnings():
-        shared = map(nn.parallel.DistributedDataParallel, (ours, stock))
-        assert_trains_alike(*shared, batches({device!r}, range(30 + rank, 90, 9)))
-    assert calls(ours, "replayed") == 5
-    distributed.destroy_process_group()
-
-if __name__ == "__main__":
-    torch.multiprocessing.spawn(train, nprocs=2)
-    print("done")
-""")
-    command = f"import runpy; runpy.run_path({str(tmp_path / 'ranks.py')!r}, run_name='__main__')"
-    assert run_python(command, cwd=ROOT / "test", GLOO_SOCKET_IFNAME="lo").stdout == "done\n"

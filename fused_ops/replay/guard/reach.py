@@ -99,7 +99,7 @@ class Reach:
         self.snapshot.restore(lambda name: self.is_reflective or name in self._stored)
 
     def add_roots(self, roots: Iterable[object]) -> None:
-        self._pending += ((getattr(root, "__name__", type(root).__name__), root) for root in roots)
+        self._pending += ((type(root).__name__, root) for root in roots)
         self._drain()
 
     def add_code(self, code: types.CodeType) -> None:
@@ -184,7 +184,7 @@ class Reach:
                 self._open_function(value)
             else:
                 self._functions[id(value.__code__)].append(value)
-        elif isinstance(value, types.BuiltinFunctionType) or trusted.is_pure_builtin(value):
+        elif isinstance(value, types.BuiltinFunctionType) or _is_native_and_pure(value):
             owner = getattr(value, "__self__", None)
             if not trusted.is_pure_builtin(value):
                 if owner is None or isinstance(owner, types.ModuleType) or value.__module__:
@@ -246,7 +246,8 @@ class Reach:
         if isinstance(value, _CONTAINERS):
             snapshot.add_contents(label, value)
         if isinstance(value, dict):
-            self._pending.append((label, getattr(value, "default_factory", None)))
+            if isinstance(value, collections.defaultdict):
+                self._pending.append((label, value.default_factory))
             for key, item in dict.items(value):
                 self._pending += (label, key), (key if type(key) is str else label, item)
         elif isinstance(value, (*_CONTAINERS, *_IMMUTABLE)):
@@ -326,6 +327,12 @@ def _opaque(label: str, kind: str) -> GraphBreak:
 
 def _is_special(name: object) -> bool:
     return isinstance(name, str) and name.startswith("__") and name.endswith("__")
+
+
+def _is_native_and_pure(value: object) -> bool:
+    """An object of the user's is not asked for its name, since its `__getattr__` may do anything."""
+    is_python = isinstance(value, type) and not trusted.is_native(value)
+    return trusted.is_native(type(value)) and not is_python and trusted.is_pure_builtin(value)
 
 
 def _is_custom_function(value: object) -> bool:

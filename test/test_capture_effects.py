@@ -1,0 +1,260 @@
+"""A captured call leaves behind all that the eager call does."""
+
+import collections
+import contextlib
+import io
+import itertools
+import logging
+import random
+import time
+import warnings
+
+import numpy as np
+import torch
+from capture_programs import replays
+from torch import nn
+
+
+@replays("parts")
+def test_a_counter_in_a_closure(script):
+    graphs = 0
+
+    def step(batch):
+        nonlocal graphs
+        graphs += batch.num_graphs
+        return script.update(script.loss(batch))
+
+    return script.run(step), graphs
+
+
+@replays("parts")
+def test_a_meter_with_slots(script):
+    class Meter:
+        __slots__ = "count", "total"
+
+        def add(self, value):
+            self.count, self.total = self.count + 1, self.total + value
+
+    meter = Meter()
+    meter.count = meter.total = 0
+    script.run(lambda batch: meter.add(script.update(script.loss(batch))))
+    return meter.count, meter.total
+
+
+@replays("parts")
+def test_a_counter_on_a_class_and_on_a_function(script):
+    class Stats:
+        steps = 0
+
+    def tick(seen=[]):  # noqa: B006
+        seen.append(None)
+        tick.calls = len(seen)
+
+    def step(batch):
+        Stats.steps += 1
+        tick()
+        return script.update(script.loss(batch))
+
+    return script.run(step), Stats.steps, tick.calls
+
+
+@replays("parts")
+def test_a_window_that_is_already_full_of_the_same_value(script):
+    """Its length stays the same, and at first so do its items."""
+    window = collections.deque([0, 0, 0], maxlen=3)
+    script.run(lambda batch: (window.append(batch.num_nodes // 100), script.loss(batch))[1])
+    return [*window]
+
+
+@replays("parts")
+def test_a_set_and_a_counter_of_sizes(script):
+    seen, counts = set(), collections.Counter()
+
+    def step(batch):
+        seen.add(batch.num_nodes > 100)
+        counts[batch.num_graphs] += 1
+        return script.update(script.loss(batch))
+
+    return script.run(step), len(seen), dict(counts)
+
+
+@replays("parts")
+def test_iterators_and_generators(script):
+    weights, halves = itertools.cycle([1.0, 1.0, 1.0, 1.0, 3.0]), (0.5**at for at in range(99))
+    return script.run(
+        lambda batch: script.update(script.loss(batch) * next(weights)) * next(halves)
+    )
+
+
+@replays("parts")
+def test_prints_logs_and_warnings(script):
+    text, logger = io.StringIO(), logging.Logger("test")
+    logger.addHandler(logging.StreamHandler(text))
+
+    def run(speak):
+        script.run(lambda batch: (speak("."), script.update(script.loss(batch))))
+
+    with contextlib.redirect_stdout(text), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run(print), run(logger.error), run(lambda text: warnings.warn(text, stacklevel=1))
+    return text.getvalue().count("."), sum(str(each.message) == "." for each in caught)
+
+
+@replays("parts")
+def test_generators_of_random_numbers_on_the_host(script):
+    for draw in (random.random, np.random.rand, np.random.default_rng(0).random):
+        script.run(lambda batch, draw=draw: script.update(script.loss(batch) * (draw() < 2)))
+        last = draw()
+    return last, random.random(), np.random.rand()
+
+
+@replays("parts")
+def test_a_seed_that_is_set_inside(script):
+    def step(batch):
+        torch.manual_seed(3)
+        return script.loss(batch) + torch.rand((), device=script.device)
+
+    return script.run(step)
+
+
+@replays("parts")
+def test_a_clock(script):
+    started = time.monotonic()
+    step = lambda batch: (script.loss(batch), time.monotonic() - started)  # noqa: E731
+    times = [elapsed for _, elapsed in script.run(step)]
+    return len({*times})
+
+
+@replays("parts")
+def test_a_write_to_a_numpy_array(script):
+    totals = np.zeros(2)
+
+    def step(batch):
+        totals[1] += 1
+        return script.update(script.loss(batch))
+
+    return script.run(step), totals
+
+
+@replays("parts")
+def test_a_counter_in_a_tensor_on_the_host(script):
+    """On the CPU's stand-in the host is the device, so the list keeps it from being whole."""
+    steps, log = torch.zeros((), device="cpu"), []
+    script.run(lambda batch: (steps.add_(1), log.append(0), script.update(script.loss(batch))))
+    return steps
+
+
+@replays("whole")
+def test_totals_in_tensors_on_the_device(script):
+    total, means = script.place(torch.zeros(())), script.place(torch.zeros(8))
+
+    def step(batch):
+        total.add_(script.update(script.loss(batch)) * batch.num_graphs)
+        means.lerp_(batch.x.mean(0), 0.25)
+
+    return script.run(step), total, means
+
+
+@replays("whole")
+def test_a_mode_that_is_set_and_put_back(script):
+    norm = script.place(nn.BatchNorm1d(8))
+
+    def step(batch):
+        norm.eval()
+        frozen = norm(batch.x).sum()
+        norm.train()
+        return frozen + norm(batch.x).square().sum()
+
+    return script.run(step, lambda at: norm.train(at != 7)), norm.state_dict(), norm.training
+
+
+@replays("whole")
+def test_an_attribute_that_is_set_to_the_same_each_time(script):
+    def step(batch):
+        script.phase = 1
+        return script.update(script.loss(batch))
+
+    phases = []
+
+    def between(at):
+        phases.append(vars(script).get("phase"))
+        script.phase = 2 if at == 8 else 1
+
+    return script.run(step, between), phases
+
+
+@replays("parts")
+def test_a_setting_of_the_optimizer_for_one_step(script):
+    def step(batch):
+        (group,) = script.optimizer.param_groups
+        group["momentum"] = 0.25
+        loss = script.update(script.loss(batch))
+        group["momentum"] = 0.5
+        return loss
+
+    return script.run(step)
+
+
+@replays("whole")
+def test_what_a_call_writes_into_its_batch(script):
+    def step(batch):
+        batch.x = batch.x.relu()
+        batch.scores = script.model(batch).detach()
+        del batch.bonds
+
+    script.run(step)
+    return [(batch.x, batch.scores, "bonds" in batch) for batch in script.data]
+
+
+@replays("parts")
+def test_a_model_that_keeps_its_last_activation(script):
+    class Keeping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = script.model
+
+        def forward(self, batch):
+            self.last = self.inner(batch)
+            return self.last * 2
+
+    model, kept = script.capture(Keeping()), []
+    for batch in script.data:
+        script.update(model(batch).sum() + model.last.square().sum())
+        kept.append(model.last.detach())
+    return kept
+
+
+@replays("parts")
+def test_an_exception_that_is_raised_now_and_then(script):
+    failures = []
+
+    def step(batch):
+        try:
+            loss = script.loss(batch)
+            if batch.num_nodes > 100:
+                raise OverflowError
+        except OverflowError:
+            failures.append(batch.num_nodes)
+        else:
+            script.update(loss)
+        failures.append(0)
+
+    return script.run(step), failures
+
+
+@replays("parts")
+def test_a_write_that_torchscript_makes(script):
+    halve = torch.jit.CompilationUnit("def halve(x: Tensor):\n  x.div_(2)\n").halve
+    scale = script.place(torch.ones(()))
+    return script.run(lambda batch: (halve(scale), script.loss(batch).detach() * scale)[1]), scale
+
+
+@replays("parts")
+def test_a_finalizer_of_an_object_that_the_call_makes(script):
+    ended = []
+
+    class Timer:
+        def __del__(self):
+            ended.append(0)
+
+    return script.run(lambda batch: (Timer(), script.update(script.loss(batch)))[1]), ended
