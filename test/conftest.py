@@ -78,7 +78,7 @@ if not hasattr(torch.jit, "script"):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A patched layer that runs the stock code fails its test, unless the test expects that."""
-    if "torch_geometric.nn" not in sys.modules or item.path.name.startswith("test_capture"):
+    if "torch_geometric.nn" not in sys.modules:
         return (yield)
     with fallbacks.forbidden():
         return (yield)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import io
 import itertools
 import logging
@@ -10,8 +11,9 @@ import time
 import warnings
 
 import numpy as np
+import pytest
 import torch
-from capture_programs import replays
+from capture_programs import compare, replays
 from torch import nn
 
 
@@ -206,7 +208,7 @@ def test_what_a_call_writes_into_its_batch(script):
     return [(batch.x, batch.scores, "bonds" in batch) for batch in script.data]
 
 
-@replays("parts")
+@replays("whole")
 def test_a_model_that_keeps_its_last_activation(script):
     class Keeping(nn.Module):
         def __init__(self):
@@ -222,6 +224,59 @@ def test_a_model_that_keeps_its_last_activation(script):
         script.update(model(batch).sum() + model.last.square().sum())
         kept.append(model.last.detach())
     return kept
+
+
+class Caching(nn.Module):
+    """Each method stores a tensor, and all but the first also depend on the one that was there."""
+
+    def __init__(self):
+        super().__init__()
+        self.kept, self.rows, self.is_cached = None, 0, False
+
+    def fresh(self, x):
+        if not self.is_cached or self.kept is None:
+            self.rows, self.kept = x.size(0), (x.mean(0), None)
+        return x - self.kept[0]
+
+    def previous(self, x):
+        old = self.kept
+        self.kept = x.mean(0)
+        return x if old is None else x - old
+
+    def in_one_line(self, x):
+        self.kept = x.mean(0) + (0 if self.kept is None else self.kept)
+        return x - self.kept
+
+    def through_a_copy(self, x):
+        twin = copy.copy(self)
+        self.kept = x.mean(0)
+        return twin.centre(x)
+
+    def by_identity(self, x):
+        is_new = self.kept is not x
+        self.kept = x
+        return x * is_new
+
+    def centre(self, x):
+        return x if self.kept is None else x - self.kept
+
+
+@pytest.mark.usefixtures("replaying")
+@pytest.mark.parametrize(
+    "method", ["fresh", "previous", "in_one_line", "through_a_copy", "by_identity"]
+)
+def test_a_store_is_replayed_only_if_the_old_value_is_not_read(method, device):
+    def program(script):
+        module, states, function = Caching(), [], vars(Caching)[method]
+        script.data.insert(6, script.data[5])
+
+        def between(at):
+            states.append((module.kept, module.rows))
+            module.is_cached = at >= 9
+
+        return script.run(lambda batch: function(module, batch.x), between), states
+
+    assert (compare(program, device).replayed() == "whole") == (method == "fresh")
 
 
 @replays("parts")

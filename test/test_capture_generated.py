@@ -40,9 +40,10 @@ TENSOR_LINES = [
     "h = model.extra(h, batch.edge_index)",
     "h = h * (h.sum().item() > 0)",
     "h = h.flip(0)",
-    "mean.lerp_(h.detach().mean(0), 0.5) if not torch.is_grad_enabled() else None",
     "total.add_(h.detach().sum())",
     "batch.kept = h.detach()",
+    "model.kept = h.detach().sum(0)",
+    "h = h + model.kept / 50",
 ]
 NUMBERS = ["{place}", "{place}", "{size} / 40", "(1 + {size} % 2)", "min(1, 64 / {size})"]
 EFFECTS = [
@@ -71,7 +72,7 @@ CHANGES = [
 ENDINGS = [
     "optimizer.zero_grad(); loss.backward(); optimizer.step(); return loss.detach()",
     "loss.backward(); optimizer.step(); optimizer.zero_grad(); return loss.item()",
-    "loss.backward(); return {{'size': batch.num_nodes}}",
+    "loss.backward(); return dict(size=batch.num_nodes)",
     "return loss.detach(), h.detach()",
 ]
 PROGRAM = """
@@ -92,6 +93,7 @@ class Model(nn.Module):
         super().__init__()
         self.layer, self.extra, self.head = SAGEConv(8, 8), GCNConv(8, 8), nn.Linear(8, 2)
         self.norm, self.gain, self.layer.gain = nn.BatchNorm1d(8), 1.0, 1.0
+        self.kept = script.place(torch.zeros(8))
 
     def forward(self, batch):
         global weight
@@ -114,7 +116,7 @@ def step(batch):
 results = []
 for at, batch in enumerate(script.data):
 {changes}
-    results.append((copies(step(batch)), batch.get("kept")))
+    results.append((copies(step(batch)), batch.get("kept"), model.kept))
 outcome = results, [{places}], log, [*queue], next(weights), random.random(), mean, total
 """
 
@@ -148,7 +150,7 @@ def programs(draw):
                 ["SGD(model.parameters(), 2**-5)", "Adam(model.parameters(), 2**-7, eps=1e-2)"]
             )
         ),
-        ending=draw(st.sampled_from(ENDINGS)).format(),
+        ending=draw(st.sampled_from(ENDINGS)),
         captures="\n".join(f"{x} = script.capture({x})" for x in draw(st.sampled_from(captures))),
         places=", ".join(PLACES),
     )
@@ -172,5 +174,5 @@ def test_any_program(device):
             went.append(compare(program, device).replayed())
 
     check()
-    assert went.count("whole") > len(went) / 5 < len(went) - went.count("nothing") - len(went) / 3
-    assert "parts" in went
+    assert went.count("whole") > len(went) / 5
+    assert went.count("parts") > len(went) / 10

@@ -1,13 +1,18 @@
 """Pins the behaviour of torch's private interfaces, as fused_ops._torch relies on it."""
 
+import gc
+import warnings
+from traceback import walk_stack
+
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fused_ops import _torch
-from fused_ops._torch import capturing, dispatcher, nn_modules, tracers
+from fused_ops._torch import capturing, dispatcher, nn_modules, optimizers, tracers
 
 
 def observed(probe):
@@ -157,3 +162,117 @@ def test_what_capture_asks_of_functions_and_tensors():
     for register in (x.register_hook, x.register_post_accumulate_grad_hook):
         with register(print):
             assert capturing.any_has_hooks([x])
+
+
+def test_a_dicts_version_changes_with_every_write():
+    """The loop is long enough for Python to specialise the stores, which must count too."""
+
+    class Holder:
+        pass
+
+    holder, plain, scope = Holder(), {}, {}
+    exec("def store(value):\n    global name\n    name = value", scope)
+
+    def set_attribute(value):
+        holder.name = value
+
+    writes = {
+        "attribute": (vars(holder), set_attribute),
+        "class": (gc.get_referents(vars(Holder))[0], lambda value: setattr(Holder, "name", value)),
+        "global": (scope, scope["store"]),
+        "item": (plain, lambda value: plain.update(name=value)),
+        "removal": (plain, lambda _: plain.pop("name") if plain else plain.setdefault("name")),
+    }
+    for kind, (mapping, write) in writes.items():
+        versions = set()
+        for value in range(3000):
+            write(value)
+            versions.update(capturing.dict_version(mapping) for _ in range(2))
+        assert len(versions) == 3000, kind
+
+
+def test_layouts_notice_all_but_the_values_and_their_address():
+    changes = {
+        "values": lambda x: setattr(x, "data", torch.zeros(3, 3)),
+        "shape": lambda x: setattr(x, "data", x.data[:2]),
+        "strides": lambda x: setattr(x, "data", x.data.t()),
+        "dtype": lambda x: setattr(x, "data", x.data.double()),
+        "requires_grad": lambda x: x.requires_grad_(False),
+    }
+    for kind, change in changes.items():
+        layouts = capturing.Layouts(tensors := [torch.ones(1), nn.Parameter(torch.ones(3, 3))])
+        change(tensors[1])
+        assert layouts.match(tensors) == (kind == "values"), kind
+    assert not layouts.match(tensors[:1])
+
+
+def test_reinterpreting_memory():
+    flat = torch.arange(6.0)
+    part = capturing.reinterpret(flat, (2, 2), (1, 2), 1)
+    assert (part.tolist(), capturing.is_alias(part, flat)) == ([[1, 3], [2, 4]], True)
+
+
+def test_the_way_into_a_module():
+    module, frames = nn.Identity(), []
+    module.register_forward_hook(lambda *_: frames.extend(f.f_code for f, _ in walk_stack(None)))
+    assert getattr(module, capturing.UNWRAPPED_MODULE_CALL)(1) == module(1) == 1
+    assert frames.count(capturing.MODULE_CALL_CODE) == 1
+    vars(module)[capturing.MODULE_CALL] = lambda x: -x
+    assert module(1) == -1
+    read = capturing.module_attributes(nn.Linear(1, 1), is_users=False)
+    assert {"_parameters", "_forward_hooks", "training", "in_features"} <= {*read}
+
+
+def test_what_a_backward_pass_knows_of_itself():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(
+        lambda _: seen.append((capturing.retains_graph(), capturing.reaches_all_leaves()))
+    )
+    torch.autograd.grad(y + 1, x, retain_graph=True), (y + 1).backward()
+    assert seen == [(True, False), (False, True)]
+
+
+def test_what_capture_asks_of_its_surroundings(fresh_compiler):
+    cpu, frames = torch.device("cpu"), []
+    assert capturing.watching_context() is None
+    with torch.autograd.graph.save_on_cpu():
+        assert "saved tensors" in capturing.watching_context()
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: frames.append(capturing.watching_context()) or x, x, use_reentrant=True)
+    assert "checkpoint" in frames.pop()
+
+    plain = capturing.settings(cpu)
+    torch.set_float32_matmul_precision("high")
+    lowered = capturing.settings(cpu)
+    torch.set_float32_matmul_precision("highest")
+    assert lowered != capturing.settings(cpu)
+    with torch.autocast("cpu"):
+        assert capturing.settings(cpu)[:2] == (True, torch.bfloat16) != plain[:2]
+
+    def backend(graph, _):
+        frames.extend(frame for frame, _ in walk_stack(None))
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(x)
+    assert any(map(capturing.enters_compiled_code, frames))
+
+
+def test_the_hooks_and_the_step_of_an_optimizer():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_post_hook,
+    ):
+        assert not optimizers.has_step_hooks(optimizer)
+        with register(lambda *_: None):
+            assert optimizers.has_step_hooks(optimizer)
+    assert optimizers.has_stock_step(optimizer)
+    optimizers.mark_stepped(optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scheduler.step()
+    optimizer.step = lambda: None
+    assert not optimizers.has_stock_step(optimizer)

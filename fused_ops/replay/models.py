@@ -19,7 +19,6 @@ from fused_ops.replay.guard import trusted
 from fused_ops.replay.replayer import Replayer
 
 _REPLAYER = "_fused_ops_replayer"
-_TRAINERS = "lightning", "pytorch_lightning"  # whose own methods look at their caller's frame
 
 
 class Captured:
@@ -135,7 +134,8 @@ def _entry_points(kind: type) -> list[str]:
         method = inspect.getattr_static(kind, name)
         if isinstance(method, types.FunctionType) and not inspect.isgeneratorfunction(method):
             home = str(method.__module__)
-            is_users = trusted.is_users(home) and home.partition(".")[0] not in _TRAINERS
+            # Lightning's own methods look at their caller's frame.
+            is_users = trusted.is_users(home) and not trusted.is_trainers(home)
             if is_users or home.startswith(
                 ("torch_geometric.nn.models", "torch_geometric.graphgym")
             ):

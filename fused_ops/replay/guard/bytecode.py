@@ -26,6 +26,9 @@ class Names:
     globals: set[str] = dataclasses.field(default_factory=set)
     # String constants count too, since `getattr` may be given them.
     attributes: set[str] = dataclasses.field(default_factory=set)
+    # The attributes whose values it may use: as `self.name`, and in any other way.
+    loaded_from_self: set[str] = dataclasses.field(default_factory=set)
+    loaded: set[str] = dataclasses.field(default_factory=set)
     imports: set[str] = dataclasses.field(default_factory=set)
     cells: set[str] = dataclasses.field(default_factory=set)
     stored: set[str] = dataclasses.field(default_factory=set)  # of all those kinds
@@ -46,18 +49,35 @@ def names_by_line(code: types.CodeType, file: str) -> dict[int | None, Names]:
             names.cells.add(value)
         elif instruction.opcode in dis.hasconst:
             constants = value if isinstance(value, (tuple, frozenset)) else [value]
-            names.attributes.update(each for each in constants if isinstance(each, str))
+            strings = {each for each in constants if isinstance(each, str)}
+            names.attributes |= strings
+            names.loaded |= strings
         elif instruction.opname == "IMPORT_NAME":
             names.imports.add(value)
         elif instruction.opcode in dis.hasname:
             (names.globals if instruction.opname in _GLOBAL else names.attributes).add(value)
+            following = instructions[at + 1 : at + 17]
+            if instruction.opname not in (*_GLOBAL, *_STORES) and not _tests_for_none(following):
+                is_of_self = _loads_self(instructions[at - 1], instruction)
+                (names.loaded_from_self if is_of_self else names.loaded).add(value)
             if value in ("setattr", "delattr"):
-                strings = (each.argval for each in instructions[at + 1 : at + 17])
-                names.stored.update(each for each in strings if isinstance(each, str))
+                names.stored.update(each.argval for each in following if type(each.argval) is str)
             names.is_reflective |= value in _EVERY_ATTRIBUTE or (
-                value in _BY_NAME and not _takes_a_literal_name(instructions[at + 1 : at + 17])
+                value in _BY_NAME and not _takes_a_literal_name(following)
             )
     return dict(found)
+
+
+def _loads_self(previous: dis.Instruction, instruction: dis.Instruction) -> bool:
+    *_, last = (None, *previous.argval) if type(previous.argval) is tuple else [previous.argval]
+    is_a_variable = "LOAD_FAST" in previous.opname or previous.opname == "LOAD_DEREF"
+    return is_a_variable and last == "self" and not instruction.is_jump_target
+
+
+def _tests_for_none(following: list[dis.Instruction]) -> bool:
+    first, *rest = following
+    is_none = first.opname == "LOAD_CONST" and first.argval is None
+    return first.opname.endswith("_NONE") or (is_none and rest[0].opname == "IS_OP")
 
 
 def _takes_a_literal_name(following: list[dis.Instruction]) -> bool:

@@ -24,7 +24,8 @@ from fused_ops._torch import capturing
 from fused_ops.graph import Graph
 from fused_ops.replay.guard import trusted
 from fused_ops.replay.guard.bytecode import Names
-from fused_ops.replay.guard.snapshot import Namespace, Snapshot
+from fused_ops.replay.guard.snapshot import Entry, Namespace, Snapshot
+from fused_ops.replay.guard.stores import Stores
 from fused_ops.replay.guard.trusted import Trust
 from fused_ops.replay.trace import OUTSIDE, GraphBreak
 
@@ -85,7 +86,8 @@ class Reach:
         self._by_any_code, self._by_untrusted_code = _Attributes(), _Attributes()
         self._of_libraries = _Attributes()  # of torch and the like, whose attributes are legion
         self._strings: set[str] = set()
-        self._stored: set[str] = set()
+        self._stored, self._stores = set[str](), Stores()
+        self._instances: set[int] = set()  # the ids of their dicts
         self._entries: set[tuple[int, str]] = set()
         self._functions = collections.defaultdict[int, list[types.FunctionType]](list)  # by code
         self._codes: dict[int, types.CodeType] = {}  # that have run
@@ -97,6 +99,15 @@ class Reach:
     def restore(self) -> None:
         """Undoes what the code that has run can have done to the objects that it reached."""
         self.snapshot.restore(lambda name: self.is_reflective or name in self._stored)
+
+    def overwritten(self) -> list[Entry]:
+        """Returns the attributes that the code has set without reading, with their old values."""
+
+        def may_be(mapping: Namespace, name: str, old: object) -> bool:
+            is_attribute = id(mapping) in self._instances and not self.is_reflective
+            return is_attribute and self._stores.is_overwritten(name, old)
+
+        return self.snapshot.overwritten(may_be)
 
     def add_roots(self, roots: Iterable[object]) -> None:
         self._pending += ((type(root).__name__, root) for root in roots)
@@ -114,6 +125,7 @@ class Reach:
         """Follows the names of a line that is about to run."""
         self._by_any_code.use(names.attributes)
         self._stored |= names.stored
+        self._stores.add_line(names, frame, trust is not Trust.NONE)
         if trust is Trust.NONE:
             self._by_untrusted_code.use(names.attributes)
             self._of_libraries.use(names.attributes)
@@ -283,6 +295,8 @@ class Reach:
             self._open_optimizer(value)
         else:
             self._open_namespace(label, attributes, self._by_any_code)
+            if kind is not types.SimpleNamespace:
+                self._instances.add(id(attributes))
 
     def _open_optimizer(self, optimizer: Optimizer) -> None:
         """A replay reads the rates afresh, so they are guarded only if the user's code may too."""
@@ -330,7 +344,7 @@ def _is_special(name: object) -> bool:
 
 
 def _is_native_and_pure(value: object) -> bool:
-    """An object of the user's is not asked for its name, since its `__getattr__` may do anything."""
+    """Asks no object of the user's for its name, since its `__getattr__` may do anything."""
     is_python = isinstance(value, type) and not trusted.is_native(value)
     return trusted.is_native(type(value)) and not is_python and trusted.is_pure_builtin(value)
 

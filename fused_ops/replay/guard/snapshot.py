@@ -11,7 +11,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Collection, Iterable
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -26,6 +26,12 @@ Reader = Callable[..., object]  # `read(holder, key, default)`, as `getattr` and
 IsStored = Callable[[str], bool]  # whether the code that has run assigns to that name
 
 
+class Entry(NamedTuple):
+    mapping: Namespace
+    key: str
+    value: object
+
+
 @dataclasses.dataclass
 class _Place:
     """A variable, an attribute or an entry of a dict."""
@@ -35,9 +41,15 @@ class _Place:
     holder: object
     key: str
     value: object
+    is_overwritten: bool = False  # by the call, which so depends on its type at most
+
+    def now(self) -> object:
+        return self.read(self.holder, self.key, _ABSENT)
 
     def change(self) -> str | None:
-        new = self.read(self.holder, self.key, _ABSENT)
+        new = self.now()
+        if self.is_overwritten:
+            return None if type(new) is type(self.value) else self.label
         if is_same(new, self.value) or (_is_vacant(new) and _is_vacant(self.value)):
             return None
         return self.label
@@ -135,6 +147,21 @@ class Snapshot:
             dicts = self._by_dict.values()
             self._check = _Check(dicts, self._attributes, self._empty, self._sequences)
         return self._check.change() or _first_change(self._rest)
+
+    def overwritten(self, may_be: Callable[[Namespace, str, object], bool]) -> list[Entry]:
+        """Returns the entries that have changed and `may_be`, and from now on guards their types.
+
+        `may_be` is given the dict, the key and the old value.
+        """
+        found = []
+        for mapping, guards in self._by_dict.values():
+            for place in (guard for guard in guards if isinstance(guard, _Place)):
+                is_there = place.value is not _ABSENT and place.now() is not _ABSENT
+                if is_there and place.change() and may_be(mapping, place.key, place.value):
+                    place.is_overwritten = True
+                if place.is_overwritten:
+                    found.append(Entry(mapping, place.key, place.value))
+        return found
 
     def restore(self, is_stored: IsStored) -> None:
         """Puts back what containers held, and the variables and attributes that `is_stored`.

@@ -109,6 +109,11 @@ def is_users(module: str) -> bool:
     return not (package in libraries or package in sys.stdlib_module_names or is_generated)
 
 
+def is_trainers(module: str) -> bool:
+    """Tells whether it belongs to a framework that calls the user's code."""
+    return module.partition(".")[0] in ("lightning", "pytorch_lightning", "torchmetrics")
+
+
 def is_scalar(value: object) -> bool:
     """Tells whether an equal value of the same type could take its place."""
     return type(value) in _SCALARS or issubclass(type(value), np.number | np.bool_)

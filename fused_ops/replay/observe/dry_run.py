@@ -88,7 +88,8 @@ class DryRun(LineTracer):
         for value, before in zip(self.trace.inputs, attributes, strict=True):
             if [*map(id, vars(tracer.copy_of(value)).values())] != [*map(id, before.values())]:
                 stop("it sets an attribute of a tensor that it is given", OUTSIDE)
-        return Outputs(result, observation.mirror, tracer, self.reach.objects)
+        stored = [each._replace(value=each.mapping[each.key]) for each in self.reach.overwritten()]
+        return Outputs(result, observation.mirror, stored, tracer, self.reach.objects)
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
@@ -98,6 +99,9 @@ class DryRun(LineTracer):
         draws = {each: each.get_state() for each in generators}
         modules = [each for each in self.reach.objects.values() if isinstance(each, nn.Module)]
         is_grad_enabled, drew_on_the_host = torch.is_grad_enabled(), False
+        kept = [
+            each._replace(value=each.mapping[each.key]) for each in self._observation.overwritten
+        ]
         try:
             bypassed.set(True)
             with pyg.patched_meanwhile(modules):
@@ -109,6 +113,8 @@ class DryRun(LineTracer):
                 if not torch.equal(generator.get_state().cpu(), state.cpu()):
                     drew_on_the_host |= generator.device.type != device.type
                     generator.set_state(state)
+            for mapping, key, value in (*self.reach.overwritten(), *kept):
+                mapping[key] = value
             if (changed := snapshot.change()) is not None:
                 self.reach.restore()
         if changed is not None:

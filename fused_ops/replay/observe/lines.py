@@ -23,7 +23,9 @@ def users_line(frame: types.FrameType | None = None) -> Line:
     """Returns the innermost line of the user's own code on the stack."""
     frame = frame or inspect.currentframe()
     assert frame is not None
-    while frame.f_back is not None and not trusted.is_users(module_of(frame)):
+    while frame.f_back is not None and (
+        not trusted.is_users(module := module_of(frame)) or trusted.is_trainers(module)
+    ):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno)
 

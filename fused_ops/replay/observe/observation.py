@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fused_ops._torch import capturing
+from fused_ops.replay.guard import snapshot
 from fused_ops.replay.guard.arguments import Arguments, Mirror
 from fused_ops.replay.guard.bytecode import Names
 from fused_ops.replay.guard.reach import Reach
@@ -52,6 +53,7 @@ class Observation(LineTracer):
         self.graph_break: GraphBreak | None = None
         self.path: list[tuple[int, int]] = []  # the user's lines, as they ran
         self.reads_types = False
+        self.overwritten: list[snapshot.Entry] = []
         self.parts: dict[tuple[int, str], Entry] = {}  # the outermost
         self.stepped: dict[int, Optimizer | LRScheduler] = {}
         self._mode, self._on_loop = Repeatable(), on_loop
@@ -85,6 +87,7 @@ class Observation(LineTracer):
                     self.on_break(GraphBreak("it sets a trace function", OUTSIDE))
         finally:
             self.stop()
+        self.overwritten = self.reach.overwritten() if self.graph_break is None else []
         if self.graph_break is None and (changed := self.reach.snapshot.change()) is not None:
             self.on_break(
                 GraphBreak(f"it changes `{changed}`", OUTSIDE, line_of(changed, self.lines))
@@ -108,7 +111,7 @@ class Observation(LineTracer):
         self.reads_types |= "type" in names.globals
         self._stored |= names.stored
         used = (names.globals | names.attributes | names.cells) - self._stored | names.stored
-        self.last_line = Line(frame.f_code.co_filename, frame.f_lineno)
+        self.last_line = users_line(frame)
         self.lines.update(dict.fromkeys(used, self.last_line))
 
     def on_call(self, frame: types.FrameType, trust: Trust) -> Trust:

@@ -1,4 +1,4 @@
-"""What a call hands back: its result, and what it writes into its batches.
+"""What a call hands back: its result, and what it stores in its batches and in other objects.
 
 A replay computes fresh tensors. Whatever eager code would hand back as the very same object, or as
 a view of another, is that object or such a view here too.
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fused_ops import _torch
 from fused_ops.replay.guard.arguments import DELETED, Arguments, Mirror
+from fused_ops.replay.guard.snapshot import Entry
 from fused_ops.replay.observe.tracer import Tracer
 from fused_ops.replay.trace import (
     DERIVED,
@@ -37,7 +38,12 @@ class _Container(NamedTuple):
 
 class Outputs:
     def __init__(
-        self, result: object, mirror: Mirror, tracer: Tracer, guarded: Mapping[int, object]
+        self,
+        result: object,
+        mirror: Mirror,
+        stored: Sequence[Entry],
+        tracer: Tracer,
+        guarded: Mapping[int, object],
     ) -> None:
         """Sets the trace's `result`."""
         self._trace, updates = tracer.trace, dict(mirror.updates())
@@ -54,8 +60,9 @@ class Outputs:
                 return leaf
             return tracer.describe(leaf)
 
-        self._fields = [*updates]
-        handed_back = (result, *updates.values()) if updates else result
+        self._fields, self._attributes = [*updates], [(each.mapping, each.key) for each in stored]
+        written = *updates.values(), *(each.value for each in stored)
+        handed_back = (result, *written) if written else result
         leaves, self._form = _torch.pytree.tree_flatten(handed_back, is_leaf=is_same_object)
         self._leaves = [*map(describe, leaves)]
         self._views: list[Call] = []
@@ -93,11 +100,12 @@ class Outputs:
             for each in self._leaves
         ]
         built = _torch.pytree.tree_unflatten(leaves, self._form)
-        if not self._fields:
+        if not (self._fields or self._attributes):
             return built
         result, *written = built
-        for (number, key), value in zip(self._fields, written, strict=True):
-            holder = cast("dict[object, object]", arguments.holders[number])
+        fields = ((arguments.holders[number], key) for number, key in self._fields)
+        for (mapping, key), value in zip((*fields, *self._attributes), written, strict=True):
+            holder = cast("dict[object, object]", mapping)
             if value is DELETED:
                 del holder[key]
             else:
