@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import torch
+from fallbacks import any_fallback
 from replay_samples import WIDTH, assert_alike, batches, copies, state_of
 from torch import nn
 from torch.nn import functional
@@ -74,11 +75,14 @@ class Script:
 
 
 def compare(program, device, tolerance=1e-6):
-    """Asserts that the program gives the same either way. Returns the captured run's script."""
+    """Asserts that the program gives the same either way. Returns the captured run's script.
+
+    The caller asserts what was replayed.
+    """
     found = []
     for captures in (True, False):
         script = Script(device, captures)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), any_fallback():
             warnings.filterwarnings("ignore", "fused_ops")
             found.append((script, program(script), state_of(script.model)))
     (ours, *actual), (_, *expected) = found

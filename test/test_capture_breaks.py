@@ -12,6 +12,7 @@ import warnings
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from fallbacks import expect_fallback
 from replay_samples import (
     WIDTH,
     Around,
@@ -147,6 +148,7 @@ def run_calls(function, device, wrap=fused_ops.capture):
 
 @pytest.mark.usefixtures("replaying")
 @pytest.mark.parametrize("remedy", REMEDIES)
+@expect_fallback()
 def test_a_call_that_gains_nothing_is_right_and_gives_one_warning(remedy, device):
     function = REMEDIES[remedy][0]
     with warnings.catch_warnings(record=True) as caught:
@@ -174,6 +176,7 @@ def test_the_remedy_works(remedy, device):
 
 
 @pytest.mark.usefixtures("replaying")
+@expect_fallback()
 def test_the_text_of_the_warning(device):
     @fused_ops.capture
     def labelled(batch):
@@ -236,7 +239,7 @@ def step_with(change, wrap, device):
     ],
 )
 def test_a_step_that_breaks_at_its_update_still_replays_its_model(remedy, device):
-    with no_warnings():
+    with no_warnings(), expect_fallback(remedy is not None):
         step, actual = step_with(remedy, fused_ops.capture, device)
     assert_alike(actual, step_with(remedy, lambda plain: plain, device)[1], 1e-6)
     if remedy is None:
@@ -290,6 +293,7 @@ with replaying_on({device!r}):
 
 
 @pytest.mark.cuda
+@expect_fallback()
 def test_a_failed_recording_changes_nothing():
     def train(wrap):
         torch.manual_seed(0)
@@ -320,6 +324,7 @@ def test_a_failed_recording_changes_nothing():
 
 
 @pytest.mark.cuda
+@expect_fallback()
 def test_a_batch_on_the_host():
     model = Paper().to("cuda", torch.float64)
     step = fused_ops.capture(lambda batch: model(batch.to("cuda")))

@@ -9,6 +9,7 @@ import operator
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from fallbacks import expect_fallback
 from replay_samples import (
     WIDTH,
     Around,
@@ -69,6 +70,7 @@ def test_a_changed_model_is_recorded_again(name, device):
 
 
 @pytest.mark.usefixtures("replaying")
+@expect_fallback()
 def test_a_hook_is_called_every_time_until_it_is_removed(device):
     ours, stock = twins(Paper(), device)
     assert_trains_alike(ours, stock, batches(device)[:3])
@@ -254,4 +256,5 @@ def test_python_that_matters_is_not_skipped(step, device):
         return seen, state_of(model)
 
     data = batches(device, range(30, 44))
-    assert_alike(train(fused_ops.capture), train(lambda it: it), 1e-7)
+    with expect_fallback(step not in (sets_the_rate, reads_a_data_object)):
+        assert_alike(train(fused_ops.capture), train(lambda plain: plain), 1e-7)

@@ -8,12 +8,14 @@ import threading
 import pytest
 import torch
 from capture_programs import Script
+from fallbacks import any_fallback, expect_fallback
 from replay_samples import assert_alike, calls, copies, no_warnings, state_of
 from torch_geometric.nn import SAGEConv
 
 import fused_ops
 from fused_ops._torch import tracers
 from fused_ops.replay.observe.modes import sorted_form
+from fused_ops.replay.record.cuda_graphs import _recording_stream
 
 pytestmark = pytest.mark.usefixtures("replaying")
 
@@ -47,6 +49,7 @@ class Interrupter:
 
 
 @pytest.mark.parametrize("logs", [False, True])
+@any_fallback()
 def test_ctrl_c_at_any_moment_leaves_nothing_changed(logs, device):
     for count in itertools.count():
         script, log = Script(device, True), []
@@ -120,6 +123,7 @@ def test_threads_that_share_a_captured_model_from_its_first_call(device):
     assert calls(model, "replayed") > 0
 
 
+@expect_fallback()
 def test_a_debugger_sees_every_line_and_keeps_its_trace_function(device):
     script, entered = Script(device, True), []
 
@@ -161,6 +165,7 @@ def test_an_error_in_the_users_code_is_raised_once_as_it_is(device):
 
 
 @pytest.mark.filterwarnings("ignore:fused_ops")
+@expect_fallback()
 def test_a_compiled_model_inside_a_captured_step(device, fresh_compiler):
     ours, stock = Script(device, True), Script(device, False)
     compiled = torch.compile(ours.model, backend="aot_eager", dynamic=True)
@@ -183,8 +188,6 @@ def test_the_sorted_forms_that_keep_observed_calls_repeatable(name, device):
 
 
 @pytest.mark.cuda
-def test_the_stream_that_records_is_none_of_torchs(device):
-    from fused_ops.replay.record.cuda_graphs import _recording_stream
-
+def test_the_stream_that_records_is_none_of_torchs():
     pooled = {torch.cuda.Stream(priority=-at % 2).cuda_stream for at in range(256)}
     assert _recording_stream(torch.device("cuda", 0)).cuda_stream not in pooled
