@@ -7,7 +7,7 @@ CPP := $(wildcard csrc/*.cpp csrc/*.h csrc/cpu/*)
 LIBRARY := fused_ops/_C.abi3.so
 INSTALLED := .venv/installed
 
-.PHONY: demo test bench lint sanitize sanitize-gpu check-dist check-platforms
+.PHONY: demo test test-newest bench lint sanitize sanitize-gpu check-dist check-platforms
 
 # GRAPH, DATASET and GRAPHS reach the shell as variables, so that any file name is safe.
 demo: export GRAPH_FILE = $(value GRAPH)
@@ -17,6 +17,9 @@ demo: $(LIBRARY)
 
 test: $(LIBRARY)
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-newest: $(LIBRARY)
+	test/scripts/newest.sh
 
 bench: export GRAPH_FOLDER = $(value GRAPHS)
 bench: $(LIBRARY)

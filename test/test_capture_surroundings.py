@@ -12,7 +12,6 @@ from fallbacks import any_fallback, expect_fallback
 from replay_samples import assert_alike, calls, copies, no_warnings, state_of
 from torch_geometric.nn import SAGEConv
 
-import fused_ops
 from fused_ops._torch import tracers
 from fused_ops.replay.observe.modes import sorted_form
 from fused_ops.replay.record.cuda_graphs import _recording_stream
@@ -164,15 +163,26 @@ def test_an_error_in_the_users_code_is_raised_once_as_it_is(device):
     assert calls(step, "replayed") == 7
 
 
+@any_fallback()
 @pytest.mark.filterwarnings("ignore:fused_ops")
-@expect_fallback()
-def test_a_compiled_model_inside_a_captured_step(device, fresh_compiler):
+@pytest.mark.parametrize(
+    ("compiles", "logs", "replayed"),
+    [("module", False, "whole"), ("module", True, "parts"), ("function", False, "nothing")],
+)
+def test_compiled_code_inside_a_captured_step(compiles, logs, replayed, device, fresh_compiler):
     ours, stock = Script(device, True), Script(device, False)
-    compiled = torch.compile(ours.model, backend="aot_eager", dynamic=True)
-    step = fused_ops.capture(lambda batch: ours.update(compiled(batch).square().sum()))
-    for batch in ours.data[:6]:
+    target = ours.model if compiles == "module" else ours.model.forward
+    compiled = torch.compile(target, backend="aot_eager", dynamic=True)
+    before = dict(vars(compiled))
+
+    @ours.capture
+    def step(batch):
+        loss = ours.update(compiled(batch).square().sum())
+        return torch.tensor(loss.item(), dtype=loss.dtype, device=device) if logs else loss
+
+    for batch in ours.data[:7]:
         assert_alike(step(batch), stock.update(stock.model(batch).square().sum()), 1e-6)
-    assert "it calls compiled code" in str(fused_ops.explain(step))
+    assert (ours.replayed(), vars(compiled)) == (replayed, before)
 
 
 @pytest.mark.parametrize("name", ["index_select", "index_add_", "scatter_add_"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
@@ -92,6 +93,21 @@ def enters_compiled_code(frame: types.FrameType) -> bool:
     """Tells whether the frame is that of a function which `torch.compile` has returned."""
     is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
     return is_dynamos and frame.f_code.co_name == "compile_wrapper"
+
+
+def compiled_module(frame: types.FrameType) -> nn.Module | None:
+    """Returns the module from `torch.compile` whose hooks and `forward` the frame is to call."""
+    if frame.f_code is not nn.Module._call_impl.__code__:
+        return None
+    module, dynamo = frame.f_locals["self"], sys.modules.get("torch._dynamo.eval_frame")
+    return module if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+
+
+def call_uncompiled(
+    module: nn.Module, _: object, args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
+    """Calls the module that was compiled, in place of the compiled `forward`."""
+    return module._modules["_orig_mod"](*args, **kwargs)  # type: ignore[misc]
 
 
 def written_arguments(

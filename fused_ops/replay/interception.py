@@ -55,7 +55,7 @@ class Interceptor:
     def install(self) -> None:
         attributes = vars(self.__self__)
         if type(found := attributes.get(self._key)) is not Interceptor or found is self:
-            self._hidden = None if found is self else found
+            self._hidden = self._hidden if found is self else found
             self._thread, attributes[self._key] = threading.get_ident(), self
 
     def uninstall(self) -> None:

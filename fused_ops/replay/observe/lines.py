@@ -1,6 +1,7 @@
 """Follows the Python of a call line by line, and has `Reach` follow each line's names."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import sys
@@ -8,10 +9,14 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 
+from torch import nn
+
+from fused_ops._torch import capturing
 from fused_ops.replay.guard import trusted
 from fused_ops.replay.guard.bytecode import Names, names_by_line
 from fused_ops.replay.guard.reach import Reach
 from fused_ops.replay.guard.trusted import Trust
+from fused_ops.replay.interception import Interceptor
 from fused_ops.replay.observe.modes import Mode
 from fused_ops.replay.trace import OUTSIDE, GraphBreak, Line
 
@@ -36,6 +41,7 @@ class LineTracer:
     def __init__(self, reach: Reach) -> None:
         self.reach, self.is_following = reach, True
         self._skipped: types.FrameType | None = None  # with all that it calls
+        self.uncompiled: dict[nn.Module, Interceptor] = {}
         self._thread, self._is_collecting = threading.get_ident(), False
 
     def on_call(self, frame: types.FrameType, trust: Trust) -> Trust:
@@ -68,6 +74,8 @@ class LineTracer:
         self.is_following = False
         if sys.gettrace() == self._on_call:  # or else the code has started a debugger
             sys.settrace(None)
+        for interceptor in self.uncompiled.values():
+            interceptor.uninstall()
         for callback in (self._before_collection, self._after_collection):
             if callback in gc.callbacks:
                 gc.callbacks.remove(callback)
@@ -86,6 +94,8 @@ class LineTracer:
     def _on_call(self, frame: types.FrameType, event: str, _: object) -> TraceFunction | None:
         if self._skipped is not None or self._is_collecting:
             return None
+        if (compiled := capturing.compiled_module(frame)) is not None:
+            self._run_uncompiled(compiled)
         code = frame.f_code
         trust = trusted.trust_in_code(code, module_of(frame))
         is_foreign = code is _MODE or (trust is Trust.NONE and _handles_a_signal(frame))
@@ -98,6 +108,11 @@ class LineTracer:
             return self._on_event
         frame.f_trace_lines = False
         return self._on_event if trust is Trust.BLIND or self.wants_return(frame) else None
+
+    def _run_uncompiled(self, module: nn.Module) -> None:
+        """Has this thread call what is inside a compiled module, where its lines can be seen."""
+        handler = functools.partial(capturing.call_uncompiled, module)
+        self.uncompiled.setdefault(module, Interceptor(module, "forward", handler)).install()
 
     def _on_event(self, frame: types.FrameType, event: str, _: object) -> TraceFunction:
         if event == "line" and self.is_following:

@@ -156,6 +156,8 @@ class Observation(LineTracer):
             return None
         if not isinstance(owner := frame.f_locals.get("self"), nn.Module):
             return None
+        if any(owner in [*each.modules()][1:] for each in self.uncompiled):
+            return None  # the compiler must not meet an interceptor
         name, own_name = CALL if is_call else code.co_name, getattr(self.function, "__name__", CALL)
         if owner is getattr(self.function, "__self__", None):
             is_own_call = "call" in own_name and own_name.startswith("_")
