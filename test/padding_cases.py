@@ -93,7 +93,7 @@ def _spread(index):
     return index.view(-1, 1).expand(-1, WIDTH)
 
 
-def _assigned(target, key, value):
+def assigned(target, key, value):
     target = target.clone()
     target[key] = value
     return target
@@ -150,11 +150,12 @@ UNARY = """
     neg abs sign relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh softplus softsign
     hardtanh hardswish hardsigmoid sin cos tan acos asin atan sinh cosh erf square floor ceil round
     trunc exp expm1 log log1p log2 log10 sqrt rsqrt reciprocal logit isnan isinf isfinite nan_to_num
-    logical_not float half bfloat16 bool clone detach zeros_like ones_like
+    logical_not float half bfloat16 bool clone detach zeros_like ones_like hardshrink softshrink
+    tanhshrink exp2 erfc lgamma digamma asinh acosh atanh sinc frac isposinf isneginf rrelu
 """
 BINARY = """
     add sub rsub mul div true_divide pow eq ne lt le gt ge maximum minimum atan2 xlogy remainder
-    fmod clamp_min clamp_max
+    fmod clamp_min clamp_max logaddexp hypot fmax fmin isclose
 """
 CASES = {name: _unary(name) for name in UNARY.split()}
 CASES |= {name: _binary(name) for name in BINARY.split()}
@@ -348,10 +349,10 @@ CASES |= {
         lambda t: (t.m[t.group, t.group], t.x[t.edges[0], t.group[t.edges[1]]]),
     ],
     "setitem": [
-        lambda t: (_assigned(t.x, t.y > 0, math.inf) * t.w, _assigned(t.x, t.keep, 0)),
-        lambda t: (_assigned(t.x, t.edges[0], 1.0), _assigned(t.m, t.group, 1.0)),
-        lambda t: _assigned(t.x, (slice(None), slice(2)), t.y[:, 2:]),
-        lambda t: _assigned(t.x, t.y[:, 0].argsort(stable=True), t.y),
+        lambda t: (assigned(t.x, t.y > 0, math.inf) * t.w, assigned(t.x, t.keep, 0)),
+        lambda t: (assigned(t.x, t.edges[0], 1.0), assigned(t.m, t.group, 1.0)),
+        lambda t: assigned(t.x, (slice(None), slice(2)), t.y[:, 2:]),
+        lambda t: assigned(t.x, t.y[:, 0].argsort(stable=True), t.y),
     ],
     # Ours
     "lookup_columns": [lambda t: F.embedding(t.group, t.m)],

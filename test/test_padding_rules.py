@@ -3,18 +3,22 @@
 import math
 from unittest import mock
 
+import padding_cases
+import padding_cases_of_rows
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from padding_cases import CASES, STEPS, Operands, operands, programs_run
+from padding_cases import STEPS, Operands, operands, programs_run
 from replay_samples import calls, no_warnings, replaying_on
 from torch.utils import _pytree as pytree
 
 import fused_ops
 from fused_ops.replay.pad.rules import RULES
-from fused_ops.replay.trace import Dim
+from fused_ops.replay.trace import Dim, evaluate
 
+TABLES = padding_cases.CASES, padding_cases_of_rows.CASES
+CASES = {name: [case for table in TABLES for case in table.get(name, ())] for name in RULES}
 SIZES = (9, 20), (13, 17), (11, 26), (7, 15)  # of nodes and edges
 # Which float operand, where in it (most often the first row), and what goes there.
 SPECIALS = st.lists(
@@ -60,6 +64,9 @@ def run_with_junk(program, sources, seeds):
         counts |= {size: count for size, count in sizes if isinstance(size, Dim)}
         shape = [count + 5 if isinstance(size, Dim) else count for size, count in sizes]
         given[value] = with_junk(source, shape)
+    inputs = dict(zip(program.trace.inputs, sources, strict=True))
+    for dim, recipe in program.trace.measured.items():
+        counts[dim] = evaluate(recipe, (counts | inputs).get)
     for dim, value in program.counts.items():
         given[value] = torch.tensor(counts[dim], device=value.device)
     padded = program.run(given, {dim: counts[dim] + 5 for dim in program.dims})
@@ -126,4 +133,4 @@ def test_rule(name, number, device):
 
 
 def test_every_rule_has_a_case():
-    assert sorted({*CASES, "argwhere", "masked_select", "nonzero"}) == sorted(RULES)
+    assert {name for table in TABLES for name in table} == RULES.keys()

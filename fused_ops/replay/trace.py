@@ -52,7 +52,7 @@ class Selected(Dim):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Joined(Dim):
-    """The length of a concatenation of `parts`, at least one of which varies."""
+    """The sum of `parts`, such as the length of a concatenation. At least one of them varies."""
 
     parts: tuple[int | Dim, ...]
 
@@ -168,6 +168,7 @@ class Trace:
     calls: list[Call] = dataclasses.field(default_factory=list)
     size_guards: dict[str, Guard] = dataclasses.field(default_factory=dict)
     data_guards: dict[str, Guard] = dataclasses.field(default_factory=dict)  # wait for the device
+    measured: dict[Dim, Formula] = dataclasses.field(default_factory=dict)  # before each replay
     result: list[Value] = dataclasses.field(default_factory=list)  # what a replay must compute
 
     def is_step(self) -> bool:

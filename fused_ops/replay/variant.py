@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -81,8 +82,6 @@ class Variant:
         if (changed := self._change(function, arguments)) is not None:
             return GraphBreak(f"{changed} keeps changing", "keep that the same from call to call")
         self._require_no_watchers(arguments)
-        if any(counts[dim] < least for dim, least in self.program.dims.items()):
-            raise GraphBreak("a batch has too few rows or edges", "")
 
         def look_up(term: Dim | Value) -> object:
             if isinstance(term, Dim):
@@ -90,6 +89,13 @@ class Variant:
             state = self.program.trace.state
             return state[term] if term in state else arguments.tensors[term.index]
 
+        try:
+            for dim, recipe in self.program.trace.measured.items():
+                counts[dim] = cast("int", evaluate(recipe, look_up))
+        except (ArithmeticError, IndexError, RuntimeError):  # the call itself may raise it
+            raise GraphBreak("a size cannot be worked out for this batch", "") from None
+        if any(counts[dim] < least for dim, least in self.program.dims.items()):
+            raise GraphBreak("a batch has too few rows or edges", "")
         for formula, outcome, line in self._guards:
             try:
                 holds = is_same(evaluate(formula, look_up), outcome)

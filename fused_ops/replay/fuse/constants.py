@@ -1,4 +1,8 @@
-"""Makes once the tensors that the host makes from plain numbers: a graph can hold no host work."""
+"""Takes the host's work out of a trace, since a graph can hold none.
+
+What the host makes from plain numbers is made once, here. What it makes from a size that varies, as
+in `torch.zeros(x.size(0)).to(device)`, is made on the device instead.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,37 +11,70 @@ from torch import Tensor
 
 from fused_ops.replay.trace import Call, Trace, Value, dims_in, substitute, tensors_in
 
+_CONVERSIONS = "to", "cpu", "type", "type_as"
+
 
 def fold(calls: Iterable[Call], trace: Trace, constants: dict[Value, Tensor]) -> Iterator[Call]:
     """Yields the calls that are left for the device, and fills `constants`."""
-    device = trace.device
+    device, moved = trace.device, set[Value]()
     for call in calls:
         if call.name == "new_tensor":
             like = {"dtype": call.results[0].dtype, "device": call.results[0].device}
             call = call._replace(function=torch.tensor, args=(call.get(1, "data"),), kwargs=like)
         if call.name in ("getitem", "setitem") and call.tensor().device == device:
             call = call.put(1, "", _with_tensors_for_lists(call.args[1], trace, constants))
-        operands, stays = call.operands(), all(x.device == device for x in call.results)
+        operands = call.operands()
+        stays = all(x.device == device for x in (*call.results, *call.writes))
         if any(x.device != device and x not in constants for x in operands):
             cause = f"takes a tensor that is not on {device}"
             raise call.graph_break(cause, "move it there before the call")
-        if any(x.device == device for x in operands):
-            if not stays:
+        on_the_device = {x for x in operands if x.device == device}
+        is_from_data = not operands and call.name.endswith("tensor")
+        is_constant = not (on_the_device or any(dims_in(call.given())))
+        if is_constant and (operands or is_from_data or not stays):
+            yield from _made_now(call, trace, constants)
+            continue
+        if is_from_data:
+            raise call.graph_break("makes a tensor of sizes that vary", "use `torch.full`")
+        if not stays:
+            if on_the_device - moved or any(x.device != device for x in call.writes):
                 raise call.graph_break("waits for a result", "move the tensor outside the call")
-            yield call
-        elif stays and not operands and not call.name.endswith("tensor"):
-            yield call
-        elif any(dims_in(call.given())):
-            cause = "makes a tensor on the host from a size that varies"
-            raise call.graph_break(cause, "pass `device=`, or use the size as it is")
-        else:
-            call = substitute(call, constants)
-            made = tensors_in(call.function(*call.args, **call.kwargs))
-            if stays and made:  # each replay takes a copy, which it may write
-                constants[kept := trace.new_value(call.results[0])] = made[0]
-                yield call.becomes(Tensor.clone, kept)
-            else:
-                constants.update(zip(call.results, made, strict=True))
+            call = _moved(call, device)
+            moved.update(call.results)
+        yield _with_copies_of_constants(call, trace, constants)
+
+
+def _made_now(call: Call, trace: Trace, constants: dict[Value, Tensor]) -> Iterator[Call]:
+    """Makes a call of constants. Each replay copies a result on the device, as it may write it."""
+    call = substitute(call, constants)
+    made = tensors_in(call.function(*call.args, **call.kwargs))
+    if made and all(x.device == trace.device for x in call.results):
+        constants[kept := trace.new_value(call.results[0])] = made[0]
+        yield call.becomes(Tensor.clone, kept)
+    else:
+        constants.update(zip(call.results, made, strict=True))
+
+
+def _moved(call: Call, device: torch.device) -> Call:
+    """Has a call make on the device what it made on the host."""
+    for result in call.results:
+        result.device = device
+    if call.name in _CONVERSIONS:
+        return call.becomes(Tensor.to, call.tensor(), call.results[0].dtype)
+    if "device" in call.kwargs or not call.operands():
+        return call._replace(kwargs={**call.kwargs, "device": device})
+    return call
+
+
+def _with_copies_of_constants(call: Call, trace: Trace, constants: dict[Value, Tensor]) -> Call:
+    """Gives a call the host's constants as they are now. One with no dimensions is a number."""
+    copies = {}
+    for value in (x for x in call.operands() if x.device != trace.device):
+        copies[value] = copy = trace.new_value(value)
+        copy.device = trace.device if value.shape else value.device
+        with torch.inference_mode(False):
+            constants[copy] = constants[value].to(copy.device, copy=True)
+    return substitute(call, copies)
 
 
 def _with_tensors_for_lists(key: object, trace: Trace, constants: dict[Value, Tensor]) -> object:

@@ -87,7 +87,7 @@ def trust_in(module: str) -> Trust:
 
 
 def trust_in_code(code: types.CodeType, module: str) -> Trust:
-    if code in CONSTANT_FUNCTIONS:
+    if code in CONSTANT_FUNCTIONS or code is torch.utils.swap_tensors.__code__:
         return Trust.BLIND
     if module.startswith("namedtuple_"):
         return Trust.INTERNAL

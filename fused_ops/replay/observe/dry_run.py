@@ -21,6 +21,7 @@ from fused_ops.replay.guard.bytecode import Names
 from fused_ops.replay.guard.history import Pattern
 from fused_ops.replay.guard.trusted import Trust
 from fused_ops.replay.interception import Handler, Interceptor, bypassed, installed
+from fused_ops.replay.observe import omitted_sizes
 from fused_ops.replay.observe.lines import LineTracer, users_line
 from fused_ops.replay.observe.observation import Observation, stepped_by
 from fused_ops.replay.observe.outputs import Outputs
@@ -161,7 +162,11 @@ class DryRun(LineTracer):
     def on_call(self, frame: types.FrameType, trust: Trust) -> Trust:
         if stepped_by(frame) is not None:
             stop("it steps by a method that it has kept", "call `optimizer.step()`")
+        omitted_sizes.fill_in(self._tracer, frame)
         return trust
+
+    def on_return(self, frame: types.FrameType, result: object) -> None:
+        omitted_sizes.note_result(self._tracer, frame, result)
 
     def on_users_line(self, frame: types.FrameType, names: Names) -> None:
         if next(self._path, None) != (id(frame.f_code), frame.f_lineno):

@@ -48,7 +48,7 @@ class LineTracer:
         """Returns how closely to follow the frame."""
         return trust
 
-    def on_return(self, frame: types.FrameType) -> None:
+    def on_return(self, frame: types.FrameType, result: object) -> None:
         """Is called for each frame whose lines are followed, or that `wants_return`."""
 
     def wants_return(self, frame: types.FrameType) -> bool:
@@ -114,14 +114,14 @@ class LineTracer:
         handler = functools.partial(capturing.call_uncompiled, module)
         self.uncompiled.setdefault(module, Interceptor(module, "forward", handler)).install()
 
-    def _on_event(self, frame: types.FrameType, event: str, _: object) -> TraceFunction:
+    def _on_event(self, frame: types.FrameType, event: str, result: object) -> TraceFunction:
         if event == "line" and self.is_following:
             trust = trusted.trust_in_code(frame.f_code, module_of(frame))
             self._follow(frame, trust, frame.f_lineno)
         elif event == "return":
             if frame is self._skipped:
                 self._skipped = None
-            self.on_return(frame)
+            self.on_return(frame, result)
         return self._on_event
 
     def _follow(self, frame: types.FrameType, trust: Trust, number: int | None) -> None:

@@ -23,8 +23,12 @@ CONVERSIONS = words("to cuda type_as float double long int half bfloat16 as_tens
 KEEP_THE_SHAPE = CONVERSIONS | words("cpu type grad data detach clone contiguous set_requires_grad")
 CONCATENATIONS = words("cat concat concatenate")
 # These take any formula in sizes as a number.
-ARITHMETIC = words("add sub rsub mul div true_divide rdiv eq ne lt le gt ge")
-# A number that is read through these alone is worked out again before each replay.
+ARITHMETIC = words("""
+    add sub rsub mul div true_divide rdiv pow rpow floordiv floor_divide remainder fmod
+    eq ne lt le gt ge where clamp clip clamp_min clamp_max
+""")
+RESHAPES = words("view reshape flatten unflatten")
+# A recipe may use these on floats too.
 CHEAP = words("getitem max min amax amin sum any all add sub long int eq ne lt le gt ge")
 # These pick the true entries of their last operand.
 _SELECTIONS = words("nonzero argwhere masked_select")
@@ -43,7 +47,7 @@ def name_of(function: Function) -> str:
         return f"{home}.{name}"
     if function is torch.autograd.grad:
         return "autograd.grad"
-    return _RENAMED.get(name) or name.strip("_").removeprefix("linalg_")
+    return _RENAMED.get(name) or name.strip("_").removeprefix("linalg_").removeprefix("special_")
 
 
 def written(
@@ -85,8 +89,6 @@ def why_it_waits(call: Call) -> tuple[str, str] | None:
     """Returns a cause and a remedy, if the size of the result has no bound that the host knows."""
     if call.name == "one_hot" and call.get(1, "num_classes", -1) == -1:
         return "waits for the largest class", "pass num_classes"
-    if call.name == "bincount":
-        return "waits for the largest entry", "count with `index_add`"
     if call.name == "repeat_interleave" and call.kwargs.get("output_size") is None:
         is_counted = isinstance(call.get(1, "repeats", call.get(0, "input")), Value)
         return ("waits for the sum of its repeats", "pass `output_size`") if is_counted else None
@@ -97,3 +99,12 @@ def why_it_waits(call: Call) -> tuple[str, str] | None:
         if len(masks) > 1 or any(not mask.shape for mask in masks):
             return "takes several masks, or one with no dimensions", "use `torch.where`"
     return None
+
+
+def axis_stepped_along(call: Call) -> object:
+    """Returns the axis of the first operand for each of whose entries the call takes a step."""
+    if call.name in ("gru", "lstm", "rnn_tanh", "rnn_relu"):
+        return int(call.args[-1] is True and isinstance(call.args[3], bool))  # `batch_first`
+    if call.name == "split" and type(call.get(1, "split_size")) is int:
+        return call.get(2, "dim", 0)
+    return call.get(1, "dim", 0) if call.name == "unbind" else None

@@ -132,7 +132,7 @@ class Observation(LineTracer):
     def wants_return(self, frame: types.FrameType) -> bool:
         return self._part is not None and frame is self._part[0]
 
-    def on_return(self, frame: types.FrameType) -> None:
+    def on_return(self, frame: types.FrameType, result: object) -> None:
         if self._part is not None and frame is self._part[0]:
             (_, entry, work), self._part = self._part, None
             if self.work - work >= LEAST_WORK or not isinstance(entry.owner, nn.Module):

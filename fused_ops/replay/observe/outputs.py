@@ -16,12 +16,10 @@ from fused_ops.replay.guard.arguments import DELETED, Arguments, Mirror
 from fused_ops.replay.guard.snapshot import Entry
 from fused_ops.replay.observe.tracer import Tracer
 from fused_ops.replay.trace import (
-    DERIVED,
     Call,
     Dim,
     GraphBreak,
     Joined,
-    Selected,
     Value,
     dims_in,
     evaluate,
@@ -70,7 +68,7 @@ class Outputs:
         self._trace.result = self._bases_of(values, tracer.views)
         sizes = [each for each in self._leaves if not isinstance(each, tuple)]
         sizes += [size for value in values for size in value.shape]
-        if not all(map(_is_known_to_the_host, dims_in(sizes))):
+        if not all(map(tracer.sizes.bring_to_the_host, dims_in(sizes))):
             cause = "it returns something whose size only the device knows"
             raise GraphBreak(cause, "pick those entries outside the call")
 
@@ -137,9 +135,3 @@ def host_size(dim: int | Dim, dims: Mapping[Dim, int]) -> int:
     if isinstance(dim, Joined):
         return sum(host_size(part, dims) for part in dim.parts)
     return dims[dim] if isinstance(dim, Dim) else dim
-
-
-def _is_known_to_the_host(dim: Dim) -> bool:
-    if isinstance(dim, Joined):
-        return all(map(_is_known_to_the_host, dims_in(dim.parts)))
-    return dim != DERIVED and not isinstance(dim, Selected)

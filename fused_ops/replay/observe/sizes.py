@@ -32,6 +32,15 @@ class Sizes:
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.actual = trace, dict[Dim, int]()
+        self.countable: dict[Dim, Formula] = {}  # selections that the host could count by itself
+
+    def bring_to_the_host(self, dim: Dim) -> bool:
+        """Has the host know `dim` before each replay, and returns whether it can."""
+        if isinstance(dim, Joined):
+            return all(map(self.bring_to_the_host, dims_in(dim.parts)))
+        if dim in self.countable:
+            self.trace.measured[dim] = self.countable[dim]
+        return dim in self.countable or not (dim == DERIVED or isinstance(dim, Selected))
 
     def symbolic(self, term: object, value: int) -> "int | Symbolic":
         return _Int(self, term, value) if isinstance(term, (Dim, Formula)) else value
@@ -43,13 +52,18 @@ class Sizes:
             stop("it uses a size that varies, and is not that of any argument", _PLAIN_SIZES)
         if not any(isinstance(dim, Selected) for dim in dims):
             candidates = [Guard(_on_host(formula), outcome, users_line())]
+        elif not all(map(_is_never_negative, formula.operands)):
+            candidates = []
         else:
             candidates = [Guard(each, True, users_line()) for each in _implying(formula, outcome)]
         for guard in candidates:
             if value_of(guard.formula, self.actual) == guard.outcome:
                 self.trace.size_guards.setdefault(repr(guard.formula), guard)
                 return
-        stop("it branches on how many entries a mask picks", "decide with `torch.where`")
+        if not all(map(self.bring_to_the_host, dims)):
+            stop("it branches on how many entries a mask picks", "decide with `torch.where`")
+        guard = Guard(_on_host(formula), outcome, users_line())
+        self.trace.size_guards.setdefault(repr(guard.formula), guard)
 
 
 class Symbolic:
@@ -150,9 +164,6 @@ def _bound(term: object, is_upper: bool) -> object:
         return _bound(Formula(_product, term.mask.shape), is_upper) if is_upper else 0
     if not isinstance(term, Formula) or not any(type(dim) is Selected for dim in dims_in(term)):
         return term
-    is_rising = term.function in (operator.add, operator.mul, _total, _product)
-    if not is_rising or not all(map(_is_never_negative, term.operands)):
-        stop("it computes with how many entries a mask picks", "use `mask.sum()`")
     return Formula(term.function, tuple(_bound(each, is_upper) for each in term.operands))
 
 
@@ -161,7 +172,7 @@ def _product(*factors: int) -> int:
 
 
 def _is_never_negative(term: object) -> bool:
-    if isinstance(term, Formula):
+    if isinstance(term := _on_host(term), Formula):
         is_rising = term.function in (operator.add, operator.mul, _total, _product)
         return is_rising and all(map(_is_never_negative, term.operands))
     return isinstance(term, Dim) or (isinstance(term, int) and term >= 0)

@@ -4,6 +4,7 @@ import enum
 import inspect
 import math
 import numbers
+import operator
 import weakref
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ from fused_ops.replay.guard.reach import Reach
 from fused_ops.replay.observe import names
 from fused_ops.replay.observe.lines import module_of, users_line
 from fused_ops.replay.observe.modes import Keywords, Mode
+from fused_ops.replay.observe.recipes import Recipes
 from fused_ops.replay.observe.shapes import Shapes
 from fused_ops.replay.observe.sizes import Sizes, is_symbolic, plain, stop, term_of
 from fused_ops.replay.observe.stop import Stop
@@ -50,22 +52,21 @@ class Tracer(Mode):
     def __init__(self, device: torch.device, reach: Reach) -> None:
         super().__init__()
         self.trace, self._reach = Trace(device), reach
-        self.sizes = Sizes(self.trace)
-        self.shapes = Shapes(self.sizes)
+        self.sizes, self.recipes = Sizes(self.trace), Recipes()
+        self.shapes = Shapes(self.sizes, self.recipes)
         self.views: dict[Value, Call] = {}  # each by the call that made it
         self._settings = capturing.settings(device)[2]
         self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._copies: dict[Value, Tensor] = {}  # of inputs and state
         self._memories: dict[int, int] = {}  # of state, by address
-        # How to compute a value again before a replay, for those where that is cheap.
-        self._recipes: dict[Value, object] = {}
 
     def add_input(self, tensor: Tensor, shape: Sequence[int | Dim]) -> Tensor:
         """Returns the copy that stands for an argument."""
         copy = _copy_of(tensor)
         vars(copy).update({name: Unreadable(name, held) for name, held in vars(tensor).items()})
         value = self._add(copy)
-        value.shape, self._copies[value], self._recipes[value] = tuple(shape), copy, value
+        value.shape, self._copies[value] = tuple(shape), copy
+        self.recipes.add_given(value)
         self.trace.inputs.append(value)
         return copy
 
@@ -98,16 +99,7 @@ class Tracer(Mode):
 
     def append(self, call: Call) -> None:
         self.trace.calls.append(call)
-        if call.writes:
-            written = {value.memory for value in call.writes}
-            recipes = self._recipes.items()
-            self._recipes = {value: each for value, each in recipes if value.memory not in written}
-        elif call.name in names.CHEAP and not call.kwargs and len(call.results) == 1:
-            operands = [
-                self._recipes.get(each) if type(each) is Value else each for each in call.args
-            ]
-            if all(type(each) is int or each in self._recipes.values() for each in operands):
-                self._recipes[call.results[0]] = Formula(call.function, tuple(operands))
+        self.recipes.add(call)
 
     def call(
         self, function: Function, kinds: Sequence[type], args: Sequence[object], kwargs: Keywords
@@ -153,9 +145,7 @@ class Tracer(Mode):
         result = self._run(function, args, kwargs)
         made = tensors_in(result)
         if not made and not (tensors and result is None):
-            if tensors:
-                self._note_read(name, operands[0], result)
-            return result
+            return self._read(name, operands[0], result) if tensors else result
 
         writes = values_in(names.written(name, function, *given))
         known = {value.memory for value in writes}
@@ -214,7 +204,7 @@ class Tracer(Mode):
         if not any(
             each.memory == value.memory for call in self.trace.calls for each in call.writes
         ):
-            self._recipes[value] = value
+            self.recipes.add_given(value)
         if tensor.is_leaf and tensor.grad is not None and tensor.grad.layout is not torch.strided:
             stop("a gradient is sparse", "pass `sparse=False`")
         if id(tensor) in self._reach.had_grad:  # the next call is likelier to start as this one did
@@ -249,15 +239,19 @@ class Tracer(Mode):
             return int(shape[0]) if shape and is_symbolic(shape[0]) else len(tensor)
         return shape[axis[0]] if axis and axis[0] is not None else torch.Size(shape)  # type: ignore[call-overload, arg-type]
 
-    def _note_read(self, name: str, value: Value, result: object) -> None:
+    def _read(self, name: str, value: Value, result: object) -> object:
+        """Guards a number that is read from a tensor, and returns what stands for it."""
         if name not in names.READS:
             stop(f"`{name}` takes a tensor out of torch's sight", OUTSIDE)
-        if value not in self._recipes:
+        if (recipe := self.recipes.of(value)) is None:
             stop(f"`{name}` waits for a result", "return the tensor, and read it outside")
-        formula = Formula(
-            getattr(Tensor, "item" if name == "item" else f"__{name}__"), (self._recipes[value],)
-        )
+        if name == "item" and type(result) is int:  # often the last index along a dim
+            size = self.shapes.size_after(recipe, result + 1, may_be_new=False)
+            last = Formula(operator.sub, (size, 1)) if isinstance(size, Dim) else None
+            return self.sizes.symbolic(last, result)
+        formula = Formula(getattr(Tensor, "item" if name == "item" else f"__{name}__"), (recipe,))
         self.trace.data_guards.setdefault(repr(formula), Guard(formula, result, users_line()))
+        return result
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

@@ -13,21 +13,13 @@ from fused_ops.replay.trace import Call, Dim, Formula, Function, Value, dims_in
 
 _DIVISIONS = operator.truediv, operator.floordiv, operator.mod
 # Tensors give these the meaning that numbers do.
-_OPERATORS = operator.add, operator.sub, operator.mul, operator.neg, operator.abs, *_DIVISIONS
+_OPERATORS = operator.add, operator.sub, operator.mul, operator.neg, abs, *_DIVISIONS
 _ROUNDINGS: dict[Function, Callable[[Tensor], Tensor]] = {
-    int: torch.trunc,
     math.trunc: torch.trunc,
     math.floor: torch.floor,
     math.ceil: torch.ceil,
     round: torch.round,
 }
-_REAL: dict[Function, Function] = {
-    float: torch.positive,
-    math.sqrt: torch.sqrt,
-    math.log: torch.log,
-    math.exp: torch.exp,
-}
-_EXTREMES: dict[Function, Function] = {min: torch.minimum, max: torch.maximum}
 
 
 def on_device(padder: Padder, call: Call, term: object) -> Value:
@@ -45,11 +37,7 @@ def on_device(padder: Padder, call: Call, term: object) -> Value:
         padder.check(call, torch.ne, operands[1], 0, "takes a number that was divided by zero")
     if function in _ROUNDINGS and len(operands) == 1:
         return padder.shared(padder.integers(), _rounded, _ROUNDINGS[function], *operands)
-    if function in _REAL and len(operands) == 1:
-        function, is_real = _REAL[function], True
-    elif function in _EXTREMES and len(operands) == 2:
-        function = _EXTREMES[function]
-    elif function in (pow, operator.pow) and isinstance(term.operands[-1], (int, float)):
+    if function is pow and isinstance(term.operands[-1], (int, float)):
         is_real |= term.operands[-1] < 0
     elif function not in _OPERATORS:
         cause = f"takes a number that `{function.__name__}` made from a size that varies"

@@ -1,6 +1,5 @@
 """Builds the padded form of a list of calls. The rules ask it for counts, masks and indices."""
 
-import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from fused_ops import _torch
 from fused_ops.replay.observe.names import words
 from fused_ops.replay.pad import masks
-from fused_ops.replay.pad.sizes import Size, is_host_dim, least_count
+from fused_ops.replay.pad.sizes import Size, is_host_dim, least_count, terms_of
 from fused_ops.replay.trace import (
     Call,
     Dim,
@@ -110,8 +109,9 @@ class Padder:
         if isinstance(size, Selected):
             return self.selected_counts[size]
         if isinstance(size, Joined):
-            parts = collections.Counter(size.parts)
-            terms = [(self.count(part), copies) for part, copies in parts.items()]
+            if (found := terms_of(size)).keys() <= {None}:
+                return found.get(None, 0)
+            terms = [(self.count(dim or 1), copies) for dim, copies in found.items()]
             return self.shared(self.integers(), _total, terms)
         if isinstance(size, Dim) and size not in self.counts:
             self.counts[size] = self.integers()

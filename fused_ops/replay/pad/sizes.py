@@ -1,9 +1,10 @@
 """What follows from the way in which a size came about: its capacity, and who knows its count."""
 
+import collections
 import math
 from collections.abc import Iterator, Mapping
 
-from fused_ops.replay.trace import Dim, Joined, Selected, Value
+from fused_ops.replay.trace import DERIVED, Dim, Joined, Selected, Value
 
 Size = int | Dim
 Sizes = Mapping[Dim, int]
@@ -22,6 +23,7 @@ def capacity(size: Size, capacities: Sizes) -> int:
 
 
 def padded_shape(value: Value, capacities: Sizes) -> tuple[int, ...]:
+    """Returns the shape that `value` has in a recording."""
     return tuple(capacity(size, capacities) for size in value.shape)
 
 
@@ -39,9 +41,28 @@ def least_count(size: Size) -> int:
     if isinstance(size, Selected):
         return 0
     if isinstance(size, Joined):
-        return sum(map(least_count, size.parts))
+        return max(sum(map(least_count, size.parts)), 0)
     return LEAST if isinstance(size, Dim) else size
 
 
 def is_host_dim(size: Size) -> bool:
+    """Tells whether the host sends the count of `size`, and chooses its capacity."""
     return type(size) is Dim
+
+
+def is_known_to_the_host(size: Size) -> bool:
+    """Tells whether `size` follows from the host's dims alone."""
+    return not any(term is DERIVED or isinstance(term, Selected) for term in terms_of(size))
+
+
+def terms_of(*sizes: Size, less: Size = 0) -> dict[Dim | None, int]:
+    """Returns how often each dim is in the sum of `sizes` minus `less`. None holds the constant."""
+    terms = collections.Counter[Dim | None]()
+    for size in sizes:
+        if isinstance(size, Joined):
+            terms.update(terms_of(*size.parts))
+        else:
+            terms.update({size: 1} if isinstance(size, Dim) else {None: size})
+    if less != 0:
+        terms.subtract(terms_of(less))
+    return {term: copies for term, copies in terms.items() if copies}

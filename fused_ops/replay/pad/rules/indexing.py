@@ -6,7 +6,7 @@ from torch import Tensor
 from fused_ops.replay.pad import indices
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.table import axis_of, copy_into, dim_of, mixes_rows, rule
-from fused_ops.replay.pad.sizes import Size
+from fused_ops.replay.pad.sizes import SPARE, Size
 from fused_ops.replay.trace import Call, Dim, Value, dims_in
 
 
@@ -55,26 +55,22 @@ def require_first_rows(padder: Padder, call: Call, size: Dim, item: object) -> N
     raise call.graph_break("counts from the end of rows whose number varies")
 
 
-@rule("repeat_interleave", takes_sizes=True)
-def _repeat_interleave(padder: Padder, call: Call) -> None:
-    x, repeats = call.tensor(), call.get(1, "repeats")
-    axis = axis_of(call, x, 0 if len(x.shape) == 1 else dim_of(call, 2))
-    before, after = x.shape[axis], call.results[0].shape[axis]
-    if not any(dims_in((before, after))):
-        return padder.append(call)
-    if isinstance(repeats, int) and isinstance(before, Dim):  # the live entries still come first
-        return padder.append(call.becomes(Tensor.repeat_interleave, x, repeats, axis))
-    if not isinstance(repeats, Value) or repeats.shape != (before,):
-        raise call.no_rule()
-    ends = padder.call(padder.like(repeats), torch.cumsum, padder.filled(repeats, 0), 0)
-    total = padder.call(padder.integers(), Tensor.select, ends, 0, -1)
-    padder.check(call, torch.eq, total, padder.count(after), "is given the wrong output_size")
-    call = call.becomes(_repeat_rows, x, axis, ends, padder.positions(after))
-    return padder.masking_gradients(call)
+@rule("bincount", takes_sizes=True)
+def _bincount(padder: Padder, call: Call) -> None:
+    """The trace has made sure that `minlength` is the length of the result."""
+    (result,), (codes, weights) = call.results, call.args
+    assert isinstance(codes, Value)
+    if weights is not None:
+        raise call.no_rule("use index_add")
+    (size,) = result.shape
+    codes = padder.call(padder.like(codes, dtype=torch.int64), Tensor.long, codes)
+    index = indices.into(padder, codes, size, extended=True)
+    padder.append(call.becomes(_count_codes, index, size))
 
 
-def _repeat_rows(x: Tensor, axis: int, ends: Tensor, positions: Tensor) -> Tensor:
-    return x.index_select(axis, torch.searchsorted(ends[:-1], positions, right=True))
+def _count_codes(codes: Tensor, length: int) -> Tensor:
+    counts = codes.new_zeros(length + SPARE)
+    return counts.index_add_(0, codes, torch.ones_like(codes))[:length]
 
 
 @rule("scatter scatter_add scatter_reduce index_add index_copy index_fill")

@@ -3,7 +3,10 @@
 Zero times infinity is NaN, so such a sum needs zeros for the padding of both its factors.
 """
 
+import math
 from collections.abc import Sequence
+
+import torch
 
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.table import mixes_rows, rule
@@ -14,8 +17,11 @@ def _append_zeroed(padder: Padder, call: Call) -> None:
     """Appends `call` with zeros for all the padding of its operands, and of its gradients."""
     if call.writes:
         raise call.no_rule("use its result instead")
-    zeroed = map_given(call, lambda x: padder.filled(x, 0) if isinstance(x, Value) else x)
-    padder.masking_gradients(zeroed)
+    padder.masking_gradients(_with_zeros(padder, call))
+
+
+def _with_zeros(padder: Padder, call: Call) -> Call:
+    return map_given(call, lambda x: padder.filled(x, 0) if isinstance(x, Value) else x)
 
 
 def _append_layer(padder: Padder, call: Call, weights: Sequence[Value]) -> None:
@@ -82,11 +88,30 @@ def _attention(padder: Padder, call: Call) -> None:
 
 @rule("multi_head_attention_forward", is_pure=False)
 def _multi_head_attention(padder: Padder, call: Call) -> None:
-    if any(x.padded_axes() != [1] or len(x.shape) != 3 for x in values_in(call.args[:3])):
+    """Padded keys are hidden. Padded queries are rows like any other."""
+    (query, key, _), options = values_in(call.args[:3]), call.kwargs
+    if any(len(x.shape) != 3 or 2 in x.padded_axes() for x in (query, key)):
         raise mixes_rows(call)
-    if any(x.padded_axes() and padder.wants_gradient(x) for x in values_in(call.kwargs)):
+    masks = values_in([options.get("key_padding_mask"), options.get("attn_mask")])
+    if any(mask.padded_axes() and padder.wants_gradient(mask) for mask in masks):
         raise call.no_rule("detach the masks")
-    _append_zeroed(padder, call)
+    call = _with_zeros(padder, call)
+    if isinstance(keys := key.shape[0], Dim):
+        has_more_keys = call.get(7, "bias_k") is not None or call.get(9, "add_zero_attn")
+        if has_more_keys or options.get("is_causal") or options.get("static_k") is not None:
+            raise call.no_rule()
+        padder.require(call, keys, 1, eager_raises=False)
+        if not isinstance(hidden := call.kwargs.get("key_padding_mask"), Value):
+            dtype = masks[0].dtype if masks else torch.bool
+            hidden = padder.like(padder.integers(key.shape[1], keys), dtype=dtype)
+            padder.call(hidden, _zeros, hidden.shape, dtype, key.device)
+        hidden = padder.filled(hidden, True if hidden.dtype is torch.bool else -math.inf, [1])
+        call = call._replace(kwargs={**call.kwargs, "key_padding_mask": hidden})
+    padder.masking_gradients(call)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 @rule("cdist")

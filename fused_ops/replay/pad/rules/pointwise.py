@@ -16,9 +16,11 @@ _INTEGER_DIVISIONS = "div", "floordiv", "floor_divide", "remainder", "fmod"
     hardtanh hardswish hardsigmoid log_sigmoid sin cos tan acos asin atan sinh cosh erf square
     floor ceil round trunc exp expm1 log log1p log2 log10 sqrt rsqrt reciprocal logit isnan isinf
     isfinite nan_to_num logical_not invert to type type_as float double half bfloat16 long int
-    bool clone contiguous detach data zero zeros_like ones_like full_like
+    bool clone contiguous detach data zero zeros_like ones_like full_like hardshrink softshrink
+    tanhshrink threshold exp2 expit erfc lgamma digamma asinh acosh atanh sinc frac isposinf
+    isneginf
 """)
-@rule("dropout alpha_dropout uniform normal rand_like randn_like", is_pure=False)
+@rule("dropout alpha_dropout rrelu uniform normal rand_like randn_like", is_pure=False)
 @rule("set_requires_grad grad set_grad backward", is_pure=False)
 def _unary(padder: Padder, call: Call) -> None:
     if call.name == "normal" and len(call.operands()) > len(call.writes):
@@ -55,8 +57,8 @@ def _fill(padder: Padder, call: Call) -> None:
 
 
 @rule("""
-    clamp clamp_min clamp_max clip maximum minimum lerp addcmul addcdiv atan2 xlogy copy
-    logical_and logical_or logical_xor and or xor
+    maximum minimum lerp addcmul addcdiv atan2 xlogy copy
+    logical_and logical_or logical_xor and or xor logaddexp hypot fmax fmin isclose
 """)
 def _broadcasting(padder: Padder, call: Call) -> None:
     padder.append(with_broadcasts(padder, call))
@@ -87,8 +89,26 @@ def _arithmetic(padder: Padder, call: Call) -> None:
     if call.name in _INTEGER_DIVISIONS and isinstance(divisor, Value):
         is_exact = not dtype.is_floating_point  # the CPU raises if an integer is divided by zero
         call = call.put(1, "other", padder.filled(divisor, 1)) if is_exact else call
+    append_pointwise(padder, call)
+
+
+@rule("clamp clamp_min clamp_max clip", takes_sizes=True)
+def _clamp(padder: Padder, call: Call) -> None:
+    """Its bounds must both be numbers, or both be tensors."""
+
+    def as_tensor(bound: object) -> object:
+        return padder.scalar(bound, dtype) if isinstance(bound, (int, float)) else bound
+
+    if any(dims_in(call.given())):
+        dtype = call.results[0].dtype
+        call = map_given(call, as_tensor)
+    append_pointwise(padder, call)
+
+
+def append_pointwise(padder: Padder, call: Call) -> None:
+    """Appends a call that broadcasts its operands, and may take sizes as numbers."""
     call = with_broadcasts(padder, call)
-    padder.append(_with_counts(padder, call) if any(dims_in(call.args)) else call)
+    padder.append(_with_counts(padder, call) if any(dims_in(call.given())) else call)
 
 
 def _with_counts(padder: Padder, call: Call) -> Call:
@@ -117,6 +137,7 @@ def _in_float32(
     function: Function, dtype: torch.dtype, in_place: bool, *args: Tensor, **kwargs: object
 ) -> Tensor:
     """Torch keeps a number in float32 beside float16 entries, but would round a tensor first."""
-    result = function(*[x.float() for x in args], **kwargs)
+    wide = [x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
+    result = function(*wide, **kwargs)
     assert isinstance(result, Tensor)
     return args[0].copy_(result) if in_place else result.to(dtype)

@@ -18,7 +18,7 @@ from fused_ops.replay.pad.rules.table import (
     padded_among,
     rule,
 )
-from fused_ops.replay.trace import Call, Value
+from fused_ops.replay.trace import Call, Value, dims_in
 
 # The value of padding that each ignores.
 _NEUTRAL = {"sum": 0, "nansum": 0, "any": 0, "count_nonzero": 0, "prod": 1, "all": 1}
@@ -213,6 +213,15 @@ def _along_a_fixed_axis(padder: Padder, call: Call) -> None:
     if padded_among(call, x, dim):
         raise mixes_rows(call)
     padder.append(call)
+
+
+@rule("pairwise_distance")
+def _distance(padder: Padder, call: Call) -> None:
+    x, y = call.tensor(0, "x1"), call.tensor(1, "x2")
+    if any(dims_in((x.shape[-1:], y.shape[-1:]))) or len(x.shape) != len(y.shape):
+        raise mixes_rows(call)
+    call = call.put(0, "x1", padder.broadcast(x, y.shape))
+    padder.append(call.put(1, "x2", padder.broadcast(y, x.shape)))
 
 
 @rule("cross")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_ops.replay.pad.padder import Padder
-from fused_ops.replay.pad.rules.pointwise import with_broadcasts
+from fused_ops.replay.pad.rules.pointwise import append_pointwise
 from fused_ops.replay.pad.rules.table import axis_of, dim_of, mixes_rows, rule
 from fused_ops.replay.pad.sizes import Size
 from fused_ops.replay.trace import Call, Dim, Joined, Selected, Value, values_in
@@ -17,11 +17,28 @@ from fused_ops.replay.trace import Call, Dim, Joined, Selected, Value, values_in
 
 def selected_positions(padder: Padder, call: Call, mask: Value, size: Size) -> Value:
     """Returns where the flattened `mask` is true, and then its last position for the padding."""
-    if not isinstance(size, Selected) or size.mask.shape != mask.shape or 0 in mask.shape:
+    if not isinstance(size, Dim) or 0 in mask.shape:
         raise call.no_rule()
     totals = padder.shared(padder.integers(), _running_totals, padder.filled(mask, False))
-    padder.selected_counts.setdefault(size, padder.shared(padder.integers(), _last, totals))
+    if isinstance(size, Selected):
+        padder.selected_counts.setdefault(size, padder.shared(padder.integers(), _last, totals))
     return padder.shared(padder.integers(size), _true_positions, totals, padder.positions(size))
+
+
+def ranks_in(padder: Padder, call: Call, mask: Value, rows: Size) -> Value:
+    """Returns the rank of each true entry of `mask`, which must have `rows` of them.
+
+    A false entry gets some rank that is less than the capacity of `rows`.
+    """
+    totals = padder.shared(padder.integers(), _running_totals, padder.filled(mask, False))
+    count = padder.shared(padder.integers(), _last, totals)
+    if count is not padder.count(rows):
+        padder.check(call, torch.eq, count, padder.count(rows), "needs a row for each true entry")
+    return padder.shared(padder.integers(*mask.shape), _ranks, totals, mask.shape, rows)
+
+
+def _ranks(totals: Tensor, shape: tuple[int, ...], capacity: int) -> Tensor:
+    return (totals - 1).clamp(0, capacity - 1).view(shape)
 
 
 def _running_totals(mask: Tensor) -> Tensor:
@@ -58,10 +75,10 @@ def _masked_select(padder: Padder, call: Call) -> None:
     append_selection(padder, call, x, mask, 0)
 
 
-@rule("nonzero argwhere where")
+@rule("nonzero argwhere where", takes_sizes=True)
 def _nonzero(padder: Padder, call: Call) -> None:
     if call.name == "where" and len(call.args) + len(call.kwargs) > 1:
-        return padder.append(with_broadcasts(padder, call))
+        return append_pointwise(padder, call)
     mask, first = call.operands()[0], call.results[0]
     positions = selected_positions(padder, call, mask, first.shape[0])
     return padder.append(call.becomes(_unravel, positions, mask.shape, len(first.shape) == 1))

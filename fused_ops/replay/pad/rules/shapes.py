@@ -1,4 +1,4 @@
-"""The rules of functions that make a tensor of a given shape, or rearrange one."""
+"""The rules of functions that make a tensor of a given shape, or move whole axes."""
 
 import torch
 from torch import Tensor
@@ -6,10 +6,8 @@ from torch import Tensor
 from fused_ops.replay.pad.formulas import on_device
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.table import dim_of, mixes_rows, padded_among, rule
-from fused_ops.replay.pad.sizes import Size, least_count
-from fused_ops.replay.trace import Call, Dim, Joined, Value, dims_in
-
-_SPLITS = {"unbind": 1, "chunk": 2, "split": 2, "split_with_sizes": 2}  # where `dim` stands
+from fused_ops.replay.pad.sizes import Size
+from fused_ops.replay.trace import Call, Value, dims_in
 
 
 @rule("t T mT transpose swapaxes permute movedim stack tril triu")
@@ -39,9 +37,13 @@ def _full_of(fill: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor
 @rule("arange", takes_sizes=True)
 def _arange(padder: Padder, call: Call) -> None:
     start = call.get(0, "start", 0) if len(call.args) > 1 or "end" in call.kwargs else 0
-    if any(dims_in((start, call.get(2, "step")))):
+    if not any(dims_in((start, step := call.get(2, "step", 1)))):
+        return padder.append(call)
+    (result,) = call.results
+    if step != 1 or result.dtype is not torch.int64:
         raise call.no_rule("add the start afterwards")
-    padder.append(call)
+    ranks, first = padder.positions(result.shape[0]), on_device(padder, call, start)
+    return padder.append(call.becomes(torch.add, ranks, first))
 
 
 @rule("randint", takes_sizes=True, is_pure=False)
@@ -75,56 +77,12 @@ def _shuffled(padding: Tensor, dtype: torch.dtype) -> Tensor:
     return (keys + padding).argsort().to(dtype)
 
 
-@rule("expand expand_as broadcast_to repeat tile", takes_sizes=True)
-def _expand(padder: Padder, call: Call) -> None:
-    x, (result,) = call.tensor(), call.results
-    own = (1,) * (len(result.shape) - len(x.shape)) + x.shape
-    changed = [pair for pair in zip(own, result.shape, strict=True) if pair[0] != pair[1]]
-    if any(isinstance(new, Dim) and old != 1 for old, new in changed):
-        raise mixes_rows(call)
-    if any(dims_in(changed)):
-        return padder.masking_gradients(call)
-    return padder.append(call)
-
-
-@rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze", takes_sizes=True)
-def _reshape(padder: Padder, call: Call) -> None:
-    x = call.tensor()
-    if _blocks(x) != _blocks(call.results[0]):
-        raise mixes_rows(call)
-    if call.name == "squeeze" and any(
-        least_count(x.shape[axis]) < 2 for axis in padded_among(call, x, dim_of(call))
-    ):
-        raise call.graph_break("would drop the rows if a mask selects one", "pass `dim`")
-    padder.append(call)
-
-
-def _blocks(value: Value) -> list[object]:
-    """Lists the dims with the number of entries between them, which a reshape must keep.
-
-    Rows may take in the axes after them, since the live entries then still come first.
-    """
-    blocks: list[object] = []
-    entries = 1
-    for size in value.shape:
-        if isinstance(size, Dim):
-            is_multiple = isinstance(size, Joined) and len(set(size.parts)) == 1
-            parts = size.parts if isinstance(size, Joined) and is_multiple else (size,)
-            blocks += entries, parts[0]
-            entries = len(parts)
-        else:
-            entries *= size
-    return [*blocks, entries]
-
-
-@rule("unbind chunk split split_with_sizes select narrow flip roll")
+@rule("unbind select flip roll")
 def _along_a_fixed_axis(padder: Padder, call: Call) -> None:
-    if call.name in _SPLITS:
-        dim = dim_of(call, _SPLITS[call.name], 0)
-    elif call.name == "flip":
+    if call.name == "flip":
         dim = call.args[1:] if len(call.args) > 2 else call.get(1, "dims")
     else:
-        dim = call.get(2, "dims") if call.name == "roll" else dim_of(call)
+        dim = call.get(2, "dims") if call.name == "roll" else dim_of(call, 1, 0)
     if padded_among(call, call.tensor(), dim):
         raise mixes_rows(call)
     padder.append(call)
@@ -135,5 +93,15 @@ def _pad(padder: Padder, call: Call) -> None:
     x, widths = call.tensor(), call.get(1, "pad")
     assert isinstance(widths, (tuple, list))
     if any(any(widths[2 * (len(x.shape) - 1 - axis) :][:2]) for axis in x.padded_axes()):
+        raise mixes_rows(call)
+    padder.append(call)
+
+
+@rule("diag diagonal diag_embed")
+def _diagonal(padder: Padder, call: Call) -> None:
+    """The main diagonal of a square keeps its live entries first."""
+    x, (result,) = call.tensor(), call.results
+    offset = call.get(1, "diagonal" if call.name == "diag" else "offset", 0)
+    if offset != 0 or {*dims_in(x.shape)} != {*dims_in(result.shape)}:
         raise mixes_rows(call)
     padder.append(call)

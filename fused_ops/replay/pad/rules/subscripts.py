@@ -9,10 +9,11 @@ from fused_ops.replay.observe.names import is_mask
 from fused_ops.replay.pad import indices
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.indexing import append_with_spare_rows, require_first_rows
-from fused_ops.replay.pad.rules.selection import append_selection, selected_positions
+from fused_ops.replay.pad.rules.reshapes import append_window
+from fused_ops.replay.pad.rules.selection import append_selection, ranks_in
 from fused_ops.replay.pad.rules.table import mixes_rows, rule
-from fused_ops.replay.pad.sizes import Size
-from fused_ops.replay.trace import Call, Dim, Value, dims_in, values_in
+from fused_ops.replay.pad.sizes import Size, terms_of
+from fused_ops.replay.trace import Call, Dim, Joined, Value, dims_in, values_in
 
 
 class _Item(NamedTuple):
@@ -31,6 +32,12 @@ def _subscript(padder: Padder, call: Call) -> None:
     if any(dims_in(call.args[2:])) or any(type(item) not in known for item in key):
         raise call.no_rule()
     items = _items_of(call, x, key)
+    if window := next(filter(_is_window, items), None):
+        if call.name == "setitem":
+            raise call.graph_break("writes to rows whose place varies", "use `torch.cat`")
+        rows = _window(padder, call, window)
+        rest = *key[: window.place], slice(None), *key[window.place + 1 :]
+        return _subscript(padder, call._replace(args=(rows, rest)))
     if any(dims_in([item.key for item in items])):
         raise call.graph_break("takes a size that varies as an index", "use a pool or a gather")
     if any(map(is_mask, key)):
@@ -41,7 +48,8 @@ def _subscript(padder: Padder, call: Call) -> None:
         if isinstance(item.key, int) and item.key < 0 and (call.name, len(key)) == ("getitem", 1):
             padder.require(call, item.size, -item.key)
             return padder.append(call.becomes(_from_the_end, x, padder.count(item.size), item.key))
-        require_first_rows(padder, call, item.size, item.key)
+        if not _is_tail(item.key):
+            require_first_rows(padder, call, item.size, item.key)
     return _at_indices(padder, call, key, items)
 
 
@@ -63,6 +71,45 @@ def _takes_all(item: object, size: Size) -> bool:
     if not isinstance(item, slice):
         return False
     return item.start in (None, 0) and item.stop in (None, size) and item.step in (None, 1)
+
+
+def _is_tail(key: object) -> bool:
+    """Tells whether it is like `1:`, whose padding is that of the whole axis."""
+    if not isinstance(key, slice) or key.stop is not None or key.step not in (None, 1):
+        return False
+    return isinstance(key.start, int) and key.start >= 0
+
+
+def _is_window(item: _Item) -> bool:
+    """Tells whether it is a slice with an end whose place varies, such as `:-1` or `n:`."""
+    if not isinstance(item.key, slice) or not isinstance(item.size, Dim):
+        return False
+    ends = item.key.start or 0, item.key.stop or 0
+    return any(isinstance(end, Dim) or (isinstance(end, int) and end < 0) for end in ends)
+
+
+def _window(padder: Padder, call: Call, item: _Item) -> Value:
+    """Returns the rows that a slice takes, with all the other axes whole."""
+
+    def place(end: object) -> Size:
+        if not isinstance(end, (int, Dim)):
+            raise call.no_rule()
+        if isinstance(end, Dim) or end >= 0:
+            return end
+        padder.require(call, item.size, -end, eager_raises=False)
+        return Joined(-1, (item.size, end))
+
+    x, key = call.tensor(), item.key
+    assert isinstance(key, slice)
+    start, stop = place(key.start or 0), place(item.size if key.stop is None else key.stop)
+    terms = terms_of(stop, less=start)
+    length = next((size for size in call.results[0].shape if terms_of(size) == terms), None)
+    if length is None or key.step not in (None, 1):
+        raise call.no_rule("use a mask or a gather")
+    rows = padder.like(x, (*x.shape[: item.axis], length, *x.shape[item.axis + 1 :]))
+    rows.memory = x.memory
+    append_window(padder, call._replace(results=(rows,)), x, item.axis, start)
+    return rows
 
 
 def _from_the_end(x: Tensor, count: Tensor, offset: int) -> Tensor:
@@ -92,7 +139,7 @@ def _at_indices(padder: Padder, call: Call, key: tuple[object, ...], items: list
         return padder.masking_gradients(call) if reaches_live_rows else padder.append(call)
 
     value, whole = call.args[2], {*x.padded_axes()} - {item.axis for item in items}
-    if isinstance(value, (int, float)) and tensors:  # torch would copy it from the host
+    if isinstance(value, (int, float)):  # torch would copy it from the host
         call = call.put(2, "", padder.scalar(value, x.dtype))
     is_repeated = isinstance(value, Value) and len(value.padded_axes()) < len(whole) + len(padded)
     if is_repeated and padder.wants_gradient(value):
@@ -139,13 +186,10 @@ def _assign_at_mask(padder: Padder, call: Call, mask: Value, axis: int) -> None:
     rows = value.shape[-after - 1] if len(value.shape) > after else 1
     if rows == 1 and len(value.shape) <= after + 1:  # the same value for all
         value = padder.broadcast(value, x.shape)
-    elif len(mask.shape) == 1 and len(value.shape) == len(x.shape):
-        positions = selected_positions(padder, call, mask, rows)
-        ranks = padder.call(
-            padder.integers(*mask.shape), _ranks, positions, padder.positions(x.shape[axis])
-        )
+    elif isinstance(rows, Dim) and len(value.shape) == axis + 1 + after:
+        ranks = ranks_in(padder, call, mask, rows)
         shape = (*value.shape[:axis], *mask.shape, *value.shape[axis + 1 :])
-        value = padder.call(padder.like(value, shape), Tensor.index_select, value, axis, ranks)
+        value = padder.call(padder.like(value, shape), _spread_rows, value, axis, ranks)
         value, mask = padder.broadcast(value, x.shape), padder.filled(mask, False)
     else:
         raise call.no_rule("use torch.where")
@@ -153,9 +197,8 @@ def _assign_at_mask(padder: Padder, call: Call, mask: Value, axis: int) -> None:
     return padder.append(copying._replace(writes=call.writes))
 
 
-def _ranks(selected: Tensor, positions: Tensor) -> Tensor:
-    """Inverts a selection. What the mask leaves out gets some rank too, which is never used."""
-    return torch.searchsorted(selected[:-1], positions)
+def _spread_rows(rows: Tensor, axis: int, ranks: Tensor) -> Tensor:
+    return rows.index_select(axis, ranks.flatten()).unflatten(axis, ranks.shape)
 
 
 def _fill_at_mask(x: Tensor, mask: Tensor, after: int, value: float) -> None:

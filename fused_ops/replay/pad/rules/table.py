@@ -32,8 +32,7 @@ def rule(names: str, takes_sizes: bool = False, is_pure: bool = True) -> Callabl
 def apply(padder: Padder, call: Call) -> None:
     """Appends the padded form of `call`. Raises `GraphBreak` if it has none."""
     sizes = [size for value in (*call.operands(), *call.results) for size in value.shape]
-    takes_a_mask = call.name == "setitem" and any(map(is_mask, values_in(call.args[1])))
-    if not (takes_a_mask or any(dims_in((sizes, call.given())))):  # torch would wait for a mask
+    if not (any(dims_in((sizes, call.given()))) or _needs_the_host(call)):
         return padder.append(call)
     if DERIVED in sizes:
         raise call.graph_break("makes a size that varies, and is not that of any argument")
@@ -44,6 +43,13 @@ def apply(padder: Padder, call: Call) -> None:
     if values_in(call.kwargs.get("out")):
         return _through_a_copy(padder, call)
     return RULES[call.name].pad(padder, call)
+
+
+def _needs_the_host(call: Call) -> bool:
+    """Tells whether torch would wait for the device or copy from the host, even at fixed sizes."""
+    if call.name != "setitem":
+        return call.name == "bincount"
+    return isinstance(call.args[2], (int, float)) or any(map(is_mask, values_in(call.args[1])))
 
 
 def _through_a_copy(padder: Padder, call: Call) -> None:

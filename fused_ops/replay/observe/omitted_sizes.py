@@ -1,0 +1,116 @@
+"""Hands PyG's functions the sizes that their callers leave out.
+
+`scatter(x, index)` takes its size from `int(index.max()) + 1`, and an `int` cannot be symbolic. So
+the dry run fills in the argument as the function is entered, as a debugger would.
+"""
+
+import types
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fused_ops._torch import capturing
+from fused_ops.replay.observe.lines import module_of
+from fused_ops.replay.observe.sizes import stop
+from fused_ops.replay.observe.tracer import Tracer
+from fused_ops.replay.trace import Dim, Formula, Value, tensors_in
+
+Variables = Mapping[str, object]
+# For each function, the tensor of indices, and the argument that defaults to its largest plus 1.
+_SIZED_BY_INDICES = {
+    "utils._scatter.scatter": ("index", "dim_size"),
+    "nn.aggr.base.__call__": ("index", "dim_size"),
+    "utils.num_nodes.maybe_num_nodes": ("edge_index", "num_nodes"),
+    (_DENSE_BATCH := "utils._to_dense_batch.to_dense_batch"): ("batch", "batch_size"),
+    (_DENSE_ADJACENCY := "utils._to_dense_adj.to_dense_adj"): ("batch", "batch_size"),
+}
+_LEAST_RATIO = 1e-3  # whose product with 1 is not rounded to 0, even in float16
+
+
+def fill_in(tracer: Tracer, frame: types.FrameType) -> None:
+    """Sets the omitted sizes of a function that is about to run, if they can be measured."""
+    if (name := _name_in_pyg(frame)) not in _SIZED_BY_INDICES:
+        return
+    (indices, size), given = _SIZED_BY_INDICES[name], dict(frame.f_locals)
+    if type(index := given[indices]) is not Tensor or given.get("ptr") is not None:
+        return
+    with capturing.no_function_modes():
+        if index.dtype not in (torch.int32, torch.int64) or not index.numel():
+            return
+        value, found = tracer.value_of(index), {}
+        if given[size] is None and (largest := tracer.recipes.largest(value)) is not None:
+            actual = int(index.max()) + 1
+            found[size] = tracer.sizes.symbolic(tracer.shapes.size_after(largest, actual), actual)
+        recipe = tracer.recipes.of(value)
+        is_dense = name in (_DENSE_BATCH, _DENSE_ADJACENCY)
+        if is_dense and given["max_num_nodes"] is None and recipe is not None:
+            actual = _largest_graph(index) or stop("`batch` is not in order", "sort the nodes")
+            dim = tracer.shapes.measured(_measure(recipe), actual)
+            found["max_num_nodes"] = tracer.sizes.symbolic(dim, actual)
+    frame.f_locals.update(found)
+
+
+def note_result(tracer: Tracer, frame: types.FrameType, result: object) -> None:
+    """Notes what is known of the result of a function of PyG's, whatever the data."""
+    if (note := _RESULTS.get(_name_in_pyg(frame))) is not None and result is not None:
+        with capturing.no_function_modes():
+            note(tracer, frame.f_locals, [*map(tracer.value_of, tensors_in(result))])
+
+
+def _note_offsets(tracer: Tracer, given: Variables, results: list[Value]) -> None:
+    """PyG's `cumsum` writes its result in two parts, which no recipe follows."""
+    (counts,) = map(tracer.value_of, tensors_in(given["x"]))
+    recipe = tracer.recipes.of(counts)
+    if recipe is not None and len(counts.shape) == 1 and counts.dtype is torch.int64:
+        tracer.recipes.add_given(results[0], Formula(_offsets, (recipe,)))
+
+
+def _note_dense_batch(tracer: Tracer, given: Variables, results: list[Value]) -> None:
+    """The mask picks every node, unless a graph was cut short."""
+    for batch in map(tracer.value_of, tensors_in(given["batch"])):
+        (nodes,), width = batch.shape, results[1].shape[1]
+        measure = tracer.trace.measured.get(width) if isinstance(width, Dim) else None
+        if isinstance(nodes, Dim) and repr(measure) == repr(_measure(tracer.recipes.of(batch))):
+            tracer.shapes.note_count(results[1], nodes)
+
+
+def _note_pooled_batch(tracer: Tracer, given: Variables, results: list[Value]) -> None:
+    """Pooling by a ratio keeps a node of every graph, and so the number of graphs."""
+    if isinstance(pool := given["self"], nn.Module) and _keeps_every_graph(pool):
+        (batch,) = map(tracer.value_of, tensors_in(given["batch"]))
+        tracer.recipes.add_same_largest(results[-3], batch)
+
+
+_RESULTS = {
+    "utils.functions.cumsum": _note_offsets,
+    _DENSE_BATCH: _note_dense_batch,
+    "nn.pool.topk_pool.forward": _note_pooled_batch,
+    "nn.pool.sag_pool.forward": _note_pooled_batch,
+}
+
+
+def _keeps_every_graph(pool: nn.Module) -> bool:
+    select, connect = pool.get_submodule("select"), pool.get_submodule("connect")
+    if (type(select).__name__, type(connect).__name__) != ("SelectTopK", "FilterEdges"):
+        return False
+    return vars(select)["min_score"] is None and vars(select)["ratio"] >= _LEAST_RATIO
+
+
+def _name_in_pyg(frame: types.FrameType) -> str:
+    package, _, module = module_of(frame).partition(".")
+    return f"{module}.{frame.f_code.co_name}" if package == "torch_geometric" else ""
+
+
+def _offsets(counts: Tensor) -> Tensor:
+    return nn.functional.pad(counts.cumsum(0), (1, 0))
+
+
+def _measure(batch: object) -> Formula:
+    return Formula(_largest_graph, (batch,))
+
+
+def _largest_graph(batch: Tensor) -> int:
+    """Returns the most nodes in a graph, or 0, which nothing replays, if they are out of order."""
+    ids, sizes = batch.unique_consecutive(return_counts=True)
+    return int(sizes.max() * (ids[1:] > ids[:-1]).all())
