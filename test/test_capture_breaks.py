@@ -71,8 +71,8 @@ REMEDIES = {
         lambda s, b: -b.x if isinstance(b.x, torch.Tensor) else b.x,
     ),
     "pick those entries outside the call": (
-        lambda s, b: b.x[b.kind == 1],
-        lambda s, b: (b.x, b.kind == 1),
+        lambda s, b: b.x[b.x[:, 0].sin() > 0],
+        lambda s, b: (b.x, b.x[:, 0].sin() > 0),
     ),
     "use `torch.where`": (
         lambda s, b: b.x[b.kind.any()].sum(),

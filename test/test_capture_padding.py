@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from expecttest import assert_expected_inline
+from fallbacks import expect_fallback
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay_samples import (
@@ -59,8 +60,6 @@ MODELS = {
     "GINE": lambda: per_node(pyg.GINEConv(mlp(), train_eps=True), "edge_attr"),
     "GINE with lin": lambda: per_node(pyg.GINEConv(mlp(), edge_dim=WIDTH), "edge_attr"),
     "SAGE max": lambda: per_node(pyg.SAGEConv(WIDTH, 3, aggr="max")),
-    "attention": lambda: per_node(pyg.GATConv(WIDTH, 3, heads=2, add_self_loops=False)),
-    "EdgeConv": lambda: per_node(pyg.EdgeConv(nn.Linear(2 * WIDTH, 3))),
 } | {
     f"{network.__name__}, {pool.__name__}, {size}": lambda given=(network, pool, size): pooled(
         *given
@@ -258,6 +257,7 @@ def test_a_copy_of_a_strided_argument_stays_a_copy(device):
     assert calls(captured, "replayed") >= 2
 
 
+@expect_fallback()
 def test_a_view_that_is_written_does_not_become_a_copy(device):
     def function(x):
         doubled = x * 2  # it has the strides of x

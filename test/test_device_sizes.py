@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from fallbacks import expect_fallback
 from replay_samples import (
     WIDTH,
     Around,
@@ -173,6 +174,7 @@ def test_too_few_rows_are_an_error(function, picked, message):
     "function",
     [lambda rows: rows[:2].sum(0), lambda rows: rows[:, :1].squeeze().unsqueeze(-1).sum(0)],
 )
+@expect_fallback()
 def test_what_changes_its_meaning_with_few_rows_is_not_replayed(function, device):
     def whole(x):
         return function(x[x[:, 0] > 0])

@@ -46,7 +46,7 @@ _READ_SETTINGS = {
     *("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "get_autocast_dtype"),
     *("get_default_dtype", "_get_tracing_state", "_is_tracing", "_get_deterministic_algorithms"),
     *("_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"),
-    "_disabled_torch_function_impl",
+    *("_disabled_torch_function_impl", "_get_deterministic_algorithms_warn_only"),
 }
 _PURE_NAMESPACES = "aten", "fused_ops", "pyg", "torch_scatter", "torch_sparse", "torch_cluster"
 
@@ -165,6 +165,7 @@ def settings(device: torch.device) -> tuple[bool, torch.dtype | None, Hashable]:
             torch.get_default_dtype(),
             torch.utils._device.CURRENT_DEVICE,
             torch._C._get_deterministic_algorithms(),
+            torch._C._get_deterministic_algorithms_warn_only(),
             torch._C._get_fp32_precision_getter("cuda", "matmul"),
             torch._C._get_fp32_precision_getter("cuda", "conv"),
             torch._C._get_fp32_precision_getter("cuda", "rnn"),

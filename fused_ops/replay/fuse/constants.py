@@ -81,7 +81,7 @@ def _with_tensors_for_lists(key: object, trace: Trace, constants: dict[Value, Te
     """Moves a subscript's lists, as in `x[:, [0, 2]]`, to the device."""
     if isinstance(key, tuple):
         return tuple(_with_tensors_for_lists(item, trace, constants) for item in key)
-    if not (isinstance(key, list) and key and all(type(index) is int for index in key)):
+    if not (isinstance(key, (list, range)) and key and all(type(index) is int for index in key)):
         return key
     value = trace.new_value(Value(-1, (len(key),), torch.int64, trace.device, False, -1))
     with torch.inference_mode(False):

@@ -41,7 +41,7 @@ from fused_ops.replay.trace import (
 )
 
 LITERALS = (
-    *(type(None), type(...), str, numbers.Number, enum.Enum),
+    *(type(None), type(...), str, range, numbers.Number, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 
