@@ -313,3 +313,15 @@ def test_a_finalizer_of_an_object_that_the_call_makes(script):
             ended.append(0)
 
     return script.run(lambda batch: (Timer(), script.update(script.loss(batch)))[1]), ended
+
+
+@replays("parts")
+def test_copies_that_are_made_inside_the_call(script):
+    kept = []
+
+    def step(batch):
+        loss = script.update(script.model.forward(batch).sum())
+        kept.extend(duplicate(script.model) for duplicate in (copy.copy, copy.deepcopy))
+        return loss
+
+    return script.run(step), [len(vars(each)) for each in kept]

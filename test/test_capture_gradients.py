@@ -209,3 +209,112 @@ def test_a_module_that_is_made_inside_the_call(script):
 @replays("whole")
 def test_a_loss_that_is_made_inside_the_call(script):
     return script.run(lambda b: script.update(nn.CrossEntropyLoss()(script.model(b), b.y)))
+
+
+class Pair(nn.Module):
+    """Its two results have graphs of their own. The second may be a probe of the first."""
+
+    def __init__(self, probes):
+        super().__init__()
+        self.first, self.second = Network(), nn.Linear(2, 2) if probes else Network()
+
+    def forward(self, batch):
+        out = self.first(batch)
+        return out, self.second(batch if type(self.second) is Network else out.detach())
+
+
+@pytest.mark.usefixtures("replaying")
+@pytest.mark.parametrize("probes", [False, True])
+@pytest.mark.parametrize("retains", [False, True])
+def test_two_results_with_a_backward_pass_and_an_update_each(probes, retains, device):
+    def program(script):
+        script.model = model = script.capture(script.place(Pair(probes)))
+        optimizers = [torch.optim.SGD(part.parameters(), 2**-3) for part in model.children()]
+        for batch in script.data:
+            for out, optimizer in zip(model(batch), optimizers, strict=True):
+                optimizer.zero_grad()
+                functional.cross_entropy(out, batch.y).backward(retain_graph=retains)
+                optimizer.step()
+
+    assert compare(program, device).replayed() == "parts"
+
+
+@replays("whole")
+def test_a_head_that_detaches_its_argument_spares_that_graph(script):
+    head = script.capture(lambda out: out.detach() @ script.model.head.weight)
+    for batch in script.data:
+        head(out := script.model(batch)).sum().backward()
+        script.update(out.square().sum())
+
+
+@replays("whole")
+def test_a_teacher_that_moves_before_a_second_backward_pass(script):
+    teacher = script.place(Network()).requires_grad_(False)
+    difference = script.capture(lambda batch: script.model(batch) - teacher(batch))
+    for batch in script.data:
+        loss = difference(batch).square().sum()
+        torch._foreach_mul_([*teacher.parameters()], 0.5)
+        loss.backward(retain_graph=True)
+        script.update(loss)
+
+
+@replays("whole")
+def test_a_weight_that_each_forward_pass_clamps_through_data(script):
+    clamped = script.capture(
+        lambda batch: (script.model.head.weight.data.clamp_(-0.2, 0.2), script.model(batch))[1]
+    )
+    return [script.update((clamped(batch) * clamped(batch)).sum()) for batch in script.data]
+
+
+@replays("whole")
+def test_a_vectorised_jacobian(script):
+    model = script.capture(script.place(nn.Sequential(nn.Linear(8, 2), nn.Tanh())))
+    jacobian = torch.autograd.functional.jacobian
+    return [jacobian(model, batch.x[:3], vectorize=True) for batch in script.data]
+
+
+@replays("parts")
+def test_gradients_that_lie_in_one_flat_buffer(script):
+    parameters = [*script.model.parameters()]
+    flat = script.place(torch.zeros(sum(sizes := [each.numel() for each in parameters])))
+    for parameter, part in zip(parameters, flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+
+    def step(batch):
+        flat.zero_(), script.loss(batch).backward(), flat.clamp_(-0.01, 0.01)
+        script.optimizer.step()
+
+    return script.run(step)
+
+
+@replays("parts")
+def test_gradients_that_are_returned_and_then_clipped(script):
+    @script.capture
+    def gradients(batch):
+        script.optimizer.zero_grad(), script.loss(batch).backward()
+        return [parameter.grad for parameter in script.model.parameters()]
+
+    for batch in script.data:
+        [grad.clamp_(-0.01, 0.01) for grad in gradients(batch)], script.optimizer.step()
+
+
+@replays("parts")
+def test_results_that_hold_more_than_their_values(script):
+    def with_an_attribute(batch):
+        (out := script.model(batch)).penalty = 2.0
+        return out
+
+    def with_a_leaf(batch):
+        offset = batch.x.new_zeros(2).requires_grad_()
+        return (script.model(batch) + offset).square(), offset
+
+    def with_one_list_twice(batch):
+        return [outs := [script.model(batch)], outs]
+
+    functions = map(script.capture, (with_an_attribute, with_a_leaf, with_one_list_twice))
+    (first, second, third), found = functions, []
+    for batch in script.data:
+        (out, offset), (outs, again) = second(batch), third(batch)
+        out.sum().backward()
+        found.append((first(batch).penalty, offset.grad, outs is again))
+    return found

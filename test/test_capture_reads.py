@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import importlib
 import math
 import os
 import sys
@@ -48,6 +49,8 @@ def read_and_write(kind):
     named, weight = {"a": 1.0}, 1.0
     slotted.weight, module.weight, options.phase = 1.0, 1.0, Phase(1)
 
+    sys.modules["config"] = module
+
     def default(weight=1.0):
         return weight
 
@@ -70,6 +73,12 @@ def read_and_write(kind):
         "a slot": (lambda: slotted.weight, setter(slotted)),
         "a module": (lambda: module.weight, setter(module)),
         "a late attribute": (lambda: getattr(options, "late", 1.0), setter(options, "late")),
+        "a function's late attribute": (
+            lambda: getattr(default, "late", 1),
+            setter(default, "late"),
+        ),
+        "a tensor's late attribute": (lambda: getattr(host, "late", 1), setter(host, "late")),
+        "a module by its name": (lambda: importlib.import_module("config").weight, setter(module)),
         "a computed name": (lambda: getattr(options, "wei" + "ght"[:3]), setter(options)),
         "vars": (lambda: sum(vars(module).get(k, 0) for k in ["weight"]), setter(module)),
         "an enum": (lambda: options.phase.value, setter(options, "phase", Phase.MAIN)),
@@ -100,9 +109,10 @@ KINDS = {
         a closure, a property, a base class, a class that comes to hide its base,
         an instance that comes to hide its class, a new __dict__, another class, nested containers,
         a slot, a module, a late attribute, the environment, an enum, a default, a method,
-        a view of an array, a set, an order, a renamed key, an equal value, sys.argv, a format
+        a view of an array, a set, an order, a renamed key, an equal value, sys.argv, a format,
+        a function's late attribute, a tensor's late attribute
     """,
-    "parts": "bytes, a computed name, vars, a global",
+    "parts": "bytes, a computed name, vars, a global, a module by its name",
 }
 
 
@@ -117,7 +127,9 @@ def test_a_weight_that_changes_in(kind, replayed, device):
         read, write = read_and_write(kind)
         with mock.patch.dict(os.environ), mock.patch.dict(globals()), mock.patch("sys.argv", [""]):
             step = lambda batch: script.update(script.loss(batch) * read())  # noqa: E731
-            return script.run(step, lambda at: at == 6 and write())
+            results = script.run(step, lambda at: at == 6 and write())
+        del sys.modules["config"]
+        return results
 
     found = compare(program, device).replayed()
     assert found == replayed if replayed else found != "nothing"
@@ -231,6 +243,18 @@ def test_a_use_of_a_size_that_first_gives_one_outcome(use, size, device):
         return script.run(lambda b: script.update(script.loss(b) * SIZE_USES[use](size(b))))
 
     assert compare(program, device).replayed() != "nothing"
+
+
+@replays("parts")
+def test_an_error_that_only_small_batches_raise(script):
+    def step(batch):
+        try:
+            largest = batch.x.sum(1).topk(60).values.mean()
+        except RuntimeError:
+            largest = 1
+        return script.update(script.loss(batch) * largest)
+
+    return script.run(step)
 
 
 @replays("whole")

@@ -129,6 +129,12 @@ def module_attributes(module: nn.Module, is_users: bool) -> list[str]:
     return [name for name in names if name.endswith(read) or not (is_users or name[0] == "_")]
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Tells whether it stands for many, as under `vmap` or `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
 def any_has_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(map(any, map(_tensor_hooks, tensors)))
 

@@ -44,7 +44,7 @@ class Interceptor:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A copy of the owner gets its own method."""
+        """A copy of the owner that another thread makes gets its own method."""
         return getattr, (self.__self__, self._name)
 
     def would_hide_something(self) -> bool:
@@ -66,6 +66,17 @@ class Interceptor:
                 del attributes[self._key]
             elif attributes.get(self._key) is self:
                 attributes[self._key] = self._hidden
+
+
+def hidden_from_copies(owner: nn.Module) -> Interceptor:
+    """Returns an interceptor that keeps all others out of the module's copies and pickles."""
+
+    def state(stock: Callable[..., object], *_: object) -> object:
+        if type(found := stock()) is not dict:
+            return found
+        return {name: value for name, value in found.items() if type(value) is not Interceptor}
+
+    return Interceptor(owner, "__getstate__", state)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fused_ops.replay.interception import CALL, Interceptor, bypassed, installed
+from fused_ops.replay.interception import CALL, Interceptor, bypassed, hidden_from_copies, installed
 from fused_ops.replay.observe.observation import Observation
 from fused_ops.replay.record import optimizers
 from fused_ops.replay.tally import Tally
@@ -38,7 +38,7 @@ class ModulePart(Generic[Replayer]):
     owner: object
     method: str
     replayer: Replayer
-    interceptor: Interceptor | None  # None for what the user has captured
+    interceptors: list[Interceptor]  # none for what the user has captured
 
 
 class OptimizerPart:
@@ -99,7 +99,7 @@ class Parts(Generic[Replayer]):
             if isinstance(each, Optimizer) and identity not in self.optimizers:
                 self.optimizers[identity] = OptimizerPart(each, observation.device)
         self._interceptors = [part.interceptor for part in self.optimizers.values()]
-        self._interceptors += filter(None, (part.interceptor for part in self.modules.values()))
+        self._interceptors += (each for part in self.modules.values() for each in part.interceptors)
         self._uses_when_found = self._uses()
 
     def module_calls(self) -> int:
@@ -118,12 +118,14 @@ class Parts(Generic[Replayer]):
     def _add_module(self, key: tuple[int, str], owner: object, method: str) -> None:
         if not isinstance(owner, nn.Module):
             captured = cast("Replayer", owner)
-            self.modules[key] = ModulePart(captured.name, owner, CALL, captured, None)
+            self.modules[key] = ModulePart(captured.name, owner, CALL, captured, [])
             return
         interceptor = Interceptor(owner, method, replayer := self._new_replayer())
         if not interceptor.would_hide_something():
+            # A module leaves the interceptor of its `__call__` out of its state by itself.
+            interceptors = [interceptor, *([] if method == CALL else [hidden_from_copies(owner)])]
             self.modules[key] = ModulePart(
-                type(owner).__name__, owner, method, replayer, interceptor
+                type(owner).__name__, owner, method, replayer, interceptors
             )
 
     def _uses(self) -> dict[object, int]:

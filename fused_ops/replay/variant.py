@@ -52,7 +52,11 @@ class Variant:
         names = {call.name for call in trace.calls}
         self.stages = ["forward", *(stage for name, stage in _STAGES.items() if name in names)]
         self.recordings: dict[buckets.Bucket, dict[Arena, Recording]] = {}
-        self._backwards = Backwards(self.program.results, lock, count_backward)
+        self._backwards = (
+            Backwards(self.program, lock, count_backward)
+            if self.program.is_differentiable
+            else None
+        )
         self._outputs, self._schedulers, self._extras = run.outputs, run.schedulers, run.extras
         self._function, self._reach = observation.function, observation.reach
         self._pattern, self._lines = pattern, observation.lines
@@ -112,7 +116,7 @@ class Variant:
     def is_recorded(self, bucket: buckets.Bucket, arena: Arena) -> bool:
         recording = self.recordings.get(bucket, {}).get(arena)
         if isinstance(recording, DifferentiableRecording):
-            return recording.seeds.keys() == self._backwards.seeds
+            return recording.seeds.keys() == recording.backwards.seeds
         return recording is not None
 
     def record(
@@ -126,7 +130,7 @@ class Variant:
         given = program, self.effects, capacities, arena, self._inputs(arguments), counts
         try:
             with torch.inference_mode(False):
-                if program.is_differentiable:
+                if self._backwards is not None:
                     recording: Recording = DifferentiableRecording(self._backwards, *given)
                 else:
                     recording = WholeRecording(*given)
@@ -175,9 +179,6 @@ class Variant:
         for update in self.effects.updates:
             if (graph_break := optimizers.why_not_fused(update.optimizer)) is not None:
                 raise graph_break
-        if self._backwards.makes_graphs:
-            raise GraphBreak("its backward pass makes a graph", "capture the whole step")
-        if written := self.effects.written_addresses:
-            storages = map(Tensor.untyped_storage, arguments.tensors)
-            if not written.isdisjoint(map(torch.UntypedStorage.data_ptr, storages)):
-                raise GraphBreak("it writes to the memory of an argument", "pass a clone")
+        if self._backwards is not None and self._backwards.graph_break is not None:
+            raise self._backwards.graph_break.at(None)
+        self.effects.require_no_aliases(arguments.tensors)

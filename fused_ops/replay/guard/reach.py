@@ -10,6 +10,7 @@ it goes on holding, another call would do the same.
 
 import collections
 import functools
+import importlib
 import sys
 import types
 import weakref
@@ -190,8 +191,12 @@ class Reach:
                 self._pending.append((type(held).__name__ if name == "__self__" else label, held))
         elif kind is weakref.ref:
             self._pending.append((label, value()))  # type: ignore[operator]
+        elif value is importlib.import_module:
+            raise GraphBreak(
+                "it imports a module by its name", "import that at the top of the file"
+            )
         elif isinstance(value, types.FunctionType):
-            self._open_namespace(label, vars(value), self._by_untrusted_code, is_guarded=False)
+            self._open_namespace(label, vars(value), self._by_untrusted_code)
             if id(value.__code__) in self._codes:
                 self._open_function(value)
             else:
@@ -207,7 +212,7 @@ class Reach:
         elif isinstance(value, types.ModuleType):
             is_users = trusted.is_users(name := vars(value).get("__name__") or label)
             names = self._by_untrusted_code if is_users else self._of_libraries
-            self._open_namespace(name, vars(value), names, is_guarded=is_users)
+            self._open_namespace(name, vars(value), names)
         elif isinstance(value, np.ndarray):
             if value.nbytes > _MOST_ARRAY_BYTES or value.dtype.hasobject or kind is not np.ndarray:
                 raise _opaque(label, "large array")
@@ -276,9 +281,7 @@ class Reach:
             with capturing.no_function_modes():
                 if value.is_leaf and value.grad is not None:
                     self.had_grad.add(id(value))
-            # Guarding against new attributes of every parameter would double a check's cost.
-            names = self._by_untrusted_code
-            self._open_namespace(label, attributes, names, is_guarded=bool(attributes))
+            self._open_namespace(label, attributes, self._by_untrusted_code)
             return
         snapshot.add_attribute(f"the class of {label}", value, "__class__")
         if kind.__dictoffset__ and not isinstance(value, nn.Module):
@@ -314,11 +317,9 @@ class Reach:
         label: str,
         mapping: Namespace,
         names: _Attributes,
-        is_guarded: bool = True,
     ) -> None:
         """Follows each attribute once it is named, and guards against new ones."""
-        if is_guarded:
-            self.snapshot.add_namespace(label, mapping, self._may_be_read)
+        self.snapshot.add_namespace(label, mapping, self._may_be_read)
         for key in [*mapping]:
             if key not in capturing.CACHES:
                 follow = functools.partial(self._follow, f"{label}.{key}", mapping, key)

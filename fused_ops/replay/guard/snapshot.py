@@ -93,7 +93,9 @@ class Snapshot:
         self.size = 0
         self._by_dict: dict[int, tuple[dict, list[_Guard]]] = {}
         self._attributes: list[_Place] = []
-        self._empty: list[_Contents] = []
+        self._empty: list[
+            _Contents | _Keys
+        ] = []  # whose containers are quicker to test than to version
         self._sequences: list[_Contents] = []
         self._rest: list[_Place] = []  # cells and arrays
         self._classes: dict[int, type] = {}  # by the id of their dict
@@ -138,7 +140,8 @@ class Snapshot:
         self, label: str, namespace: Namespace, matters: Callable[[str], bool]
     ) -> None:
         """Guards against a new key that `matters`."""
-        self._guards_of(namespace).append(_Keys(label, namespace, set(namespace), matters))
+        keys = _Keys(label, namespace, set(namespace), matters)
+        (self._guards_of(namespace) if namespace else self._empty).append(keys)
         self.size, self._check = self.size + 1, None
 
     def change(self) -> str | None:
@@ -211,7 +214,7 @@ class _Check:
         self,
         dicts: Collection[tuple[dict, list[_Guard]]],
         attributes: list[_Place],
-        empty: list[_Contents],
+        empty: list[_Contents | _Keys],
         sequences: list[_Contents],
     ) -> None:
         self._dicts, self._guards = [each for each, _ in dicts], [guards for _, guards in dicts]
@@ -219,7 +222,9 @@ class _Check:
         self._attributes, self._empty, self._sequences = attributes, empty, sequences
         self._holders = [place.holder for place in attributes]
         self._names = [place.key for place in attributes]
-        self._empty_views = [contents.views[0] for contents in empty]
+        self._empty_views = [
+            each.namespace if isinstance(each, _Keys) else each.views[0] for each in empty
+        ]
         self._views = [view for contents in sequences for view in contents.views]
         items = [items for contents in sequences for items in contents.items]
         self._lengths = [*map(len, items)]
@@ -233,7 +238,9 @@ class _Check:
                     return label
                 self._versions[at] = versions[at]
         if any(self._empty_views):
-            return _first_change(self._empty)
+            filled = itertools.compress(self._empty, self._empty_views)
+            if (label := _first_change(filled)) is not None:
+                return label
         attributes = map(getattr, self._holders, self._names, itertools.repeat(_ABSENT))
         objects = itertools.chain(attributes, *self._views)
         if [*map(len, self._views)] == self._lengths and all(

@@ -47,21 +47,33 @@ class Outputs:
         self._trace, updates = tracer.trace, dict(mirror.updates())
         containers = {id(each): _Container(at) for at, each in enumerate(mirror.containers)}
 
+        met: dict[int, object] = {}
+
         def is_same_object(value: object) -> bool:
             is_kept = id(value) in guarded and not isinstance(value, Tensor)
             return is_kept or id(value) in containers or value is DELETED
+
+        def is_leaf(value: object) -> bool:
+            if isinstance(value, (list, dict)) and not is_same_object(value):
+                if id(value) in met:
+                    raise GraphBreak("it hands back one list or dict twice", "return a copy")
+                met[id(value)] = value
+            return is_same_object(value)
 
         def describe(leaf: object) -> object:
             if is_same_object(leaf):
                 return containers.get(id(leaf), leaf)
             if type(leaf) is torch.Size and all(type(size) is int for size in leaf):
                 return leaf
-            return tracer.describe(leaf)
+            described, trace = tracer.describe(leaf), self._trace
+            if isinstance(leaf, Tensor) and described not in (*trace.inputs, *trace.state):
+                _require_plain(leaf)
+            return described
 
         self._fields, self._attributes = [*updates], [(each.mapping, each.key) for each in stored]
         written = *updates.values(), *(each.value for each in stored)
         handed_back = (result, *written) if written else result
-        leaves, self._form = _torch.pytree.tree_flatten(handed_back, is_leaf=is_same_object)
+        leaves, self._form = _torch.pytree.tree_flatten(handed_back, is_leaf=is_leaf)
         self._leaves = [*map(describe, leaves)]
         self._views: list[Call] = []
         values = [*dict.fromkeys(each for each in self._leaves if type(each) is Value)]
@@ -129,6 +141,14 @@ class Outputs:
                 raise GraphBreak("it returns tensors that share memory", "return a clone")
         self._views = [*{id(needed[index]): needed[index] for index in sorted(needed)}.values()]
         return [*bases.values()]
+
+
+def _require_plain(result: Tensor) -> None:
+    """A replay hands back values, and nothing else that a tensor may hold."""
+    if vars(result):
+        raise GraphBreak("it sets an attribute of a tensor that it returns", "return both")
+    if result.is_leaf and result.requires_grad:
+        raise GraphBreak("it returns a new leaf that wants a gradient", "make that outside")
 
 
 def host_size(dim: int | Dim, dims: Mapping[Dim, int]) -> int:

@@ -35,6 +35,7 @@ from fused_ops.replay.trace import (
     Modes,
     Trace,
     Value,
+    first_line,
     map_leaves,
     tensors_in,
     values_in,
@@ -142,7 +143,10 @@ class Tracer(Mode):
             stop(f"it reads a tensor's `{name}`", OUTSIDE)
         operands, tensors = call.operands(), [*map(self._concrete, tensors_in((args, kwargs)))]
         versions = [*map(_torch.version, tensors)]  # type: ignore[arg-type]
-        result = self._run(function, args, kwargs)
+        try:
+            result = self._run(function, args, kwargs)
+        except Exception as error:  # which the user's code catches, or the real call had ended
+            stop(f"`{name}` raises an error ({first_line(error)})", "test for that with `if`")
         made = tensors_in(result)
         if not made and not (tensors and result is None):
             return self._read(name, operands[0], result) if tensors else result

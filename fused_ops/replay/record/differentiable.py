@@ -5,23 +5,28 @@ recorded backward pass starts from a fixed set of results, and uses up the activ
 is worked out by running the program again, eagerly, on the inputs that the arena still holds.
 """
 
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fused_ops._torch import capturing, dispatcher
 from fused_ops.replay.pad.program import Program
 from fused_ops.replay.pad.sizes import Sizes
 from fused_ops.replay.record import cuda_graphs
+from fused_ops.replay.record.dependencies import Dependencies
 from fused_ops.replay.record.effects import Effects
 from fused_ops.replay.record.recording import Bundle, Recording, copy_into_padded, live_part
-from fused_ops.replay.trace import Value
+from fused_ops.replay.trace import GraphBreak, Value
 
 Grads = Sequence[Tensor | None]
-_SMALL = 1 << 16  # elements; a buffer up to this size is copied at each forward pass
+_SMALL, _MOST_COPIED = 1 << 20, 1 << 24  # elements
+_ONE_BY_ONE = "compute each in a call of its own"
 _MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
     "operation: a parameter or an argument of a captured model, since its forward pass"
@@ -32,20 +37,27 @@ class Backwards:
     """How the backward passes of one program go. All its recordings share it."""
 
     def __init__(
-        self,
-        results: Sequence[Value],
-        lock: AbstractContextManager[object],
-        count: Callable[[str], None],
+        self, program: Program, lock: AbstractContextManager[object], count: Callable[[str], None]
     ) -> None:
         """`count` is told why each pass was not replayed, or is given the empty string."""
-        self.lock, self.count = lock, count
+        self.lock, self.count, self.dependencies = lock, count, Dependencies(program)
         # Only the results that the loss depends on: a zero gradient times infinity would be NaN.
-        self.seeds = frozenset(at for at, value in enumerate(results) if value.requires_grad)
-        self.makes_graphs = False
+        self.seeds = frozenset(at for at, each in enumerate(program.results) if each.requires_grad)
+        self.graph_break: GraphBreak | None = None  # once a pass has shown that replays do not pay
+        # The state that each forward pass copies, in case it is written before a pass is repeated.
+        self.copied = [
+            value
+            for value, tensor in program.state.items()
+            if value in program.written or not (value.requires_grad or tensor.numel() > _SMALL)
+        ]
+        if self.dependencies.are_separable():  # an optimizer may step between their passes
+            self.copied += (each for each in program.state if each.requires_grad)
+            if sum(program.state[each].numel() for each in self.copied) > _MOST_COPIED:
+                raise GraphBreak("it is large, and its results are independent", _ONE_BY_ONE)
 
 
 class DifferentiableRecording(Recording):
-    """Its sources are the program's inputs, and then the parameters that want a gradient."""
+    """Its sources are the inputs and then the parameters that a gradient can reach."""
 
     def __init__(
         self,
@@ -62,15 +74,11 @@ class DifferentiableRecording(Recording):
 
     def _record(self) -> None:
         program, state = self.program, self.program.state
-        trained = {value: tensor for value, tensor in state.items() if value.requires_grad}
-        self.sources, self._parameters = [*program.inputs, *trained], [*trained.values()]
+        self.sources, self._copied = self.backwards.dependencies.sources, self.backwards.copied
+        self._parameters = [state[value] for value in self.sources if value in state]
+        self._is_source = [value in self.sources for value in program.inputs]
+        self._input_sources = self.sources[: sum(self._is_source)]
         self.seeds = {at: self.buffer_for(program.results[at]) for at in self.backwards.seeds}
-        self._copied = [
-            value
-            for value, tensor in state.items()
-            if not (value.requires_grad or isinstance(tensor, nn.Parameter))
-            and (tensor.numel() <= _SMALL or value in program.written)
-        ]
         given: dict[Value, Tensor] = {}
         results: list[Tensor] = []
         saved: set[int] = set()
@@ -87,11 +95,10 @@ class DifferentiableRecording(Recording):
             return [each.detach() for each in results], before
 
         def backward() -> Bundle:
-            wanted = [at for at, value in enumerate(self.sources) if value.requires_grad]
-            ends = [results[at] for at in self.seeds], [given[self.sources[at]] for at in wanted]
+            ends = [results[at] for at in self.seeds], [given[value] for value in self.sources]
             with torch.autocast(self.arena.device.type, enabled=False):
                 grads = torch.autograd.grad(*ends, [*self.seeds.values()], allow_unused=True)
-            return Bundle(dict(zip(wanted, grads, strict=True)))
+            return Bundle(dict(enumerate(grads)))
 
         self._graph = self.arena.record(forward, self.effects.held)
         self._backward_graph = self.arena.record(backward, ())
@@ -99,11 +106,12 @@ class DifferentiableRecording(Recording):
         self.is_saved = [
             each.untyped_storage().data_ptr() in saved for each in self.watched.values()
         ]
-        self._upstream = _upstream_results(self)
+        self._upstream = self.backwards.dependencies.chained()
 
     def __call__(self, tensors: list[Tensor], counts: Sizes) -> Sequence[Tensor]:
         forward = ForwardPass(self, tensors, counts)
-        results = [*_Replay.apply(forward, *tensors, *self._parameters)]
+        inputs = itertools.compress(tensors, self._is_source)
+        results = [*_Replay.apply(forward, *inputs, *self._parameters)]
         for at, upstream in self._upstream.items():
             earlier = {each: results[each] for each in upstream}
             results[at] = _Result.apply(forward, at, earlier, results[at], *earlier.values())
@@ -121,10 +129,14 @@ class DifferentiableRecording(Recording):
         copy_into_padded([*self.seeds.values()], [grads[at] for at in self.seeds], [], [])
         self._backward_graph.replay()
         found = self._backward_graph.made.copies()
-        for at, value in enumerate(self.program.inputs):
-            if at in found:
-                found[at] = live_part(found[at], value, counts)
-        return [*map(found.get, range(len(self.sources)))]
+        return self.unpadded([*map(found.get, range(len(self.sources)))], counts)
+
+    def unpadded(self, grads: list[Tensor | None], counts: Sizes) -> Grads:
+        """Cuts the padding off the gradients of the sources."""
+        for at, value in enumerate(self._input_sources):
+            if (grad := grads[at]) is not None:
+                grads[at] = live_part(grad, value, counts)
+        return grads
 
     def as_before(self) -> dict[Value, Tensor]:
         """Returns new leaves for all that the last forward pass was given."""
@@ -132,10 +144,16 @@ class DifferentiableRecording(Recording):
         before, given = self._graph.made[1].copies(), self._stand_ins()
         for value in (*self.program.inputs, *self.program.counts.values(), *self.program.written):
             given[value] = given[value].detach().clone().requires_grad_(value.requires_grad)
-        return given | {value: before[value.index].clone() for value in self._copied}
+        for value in self._copied:
+            given[value] = before[value.index].clone().requires_grad_(value.requires_grad)
+        return given
 
-    def can_repeat_despite(self, changed: Value) -> bool:
-        return changed in self._copied
+
+class _Changed(NamedTuple):
+    """The state that has been written since a forward pass."""
+
+    values: list[Value]
+    saved: bool  # whether the recorded backward pass would read any of them
 
 
 class ForwardPass:
@@ -148,6 +166,8 @@ class ForwardPass:
         self._generator = cuda_graphs.backend.generator(recording.arena.device)
         self._draws, self._has_activations = self._generator.get_state(), True
         self._versions: list[int] = []
+        self._first_seeds: set[int] | None = None
+        self._spent: set[int] = set()  # the results whose graph a backward pass has freed
         self._input_versions = [each.requires_grad and capturing.version(each) for each in tensors]
         # What has been sent to each result on behalf of those that were computed from it.
         self.relayed: dict[int, Tensor] = {}
@@ -164,7 +184,17 @@ class ForwardPass:
         with backwards.lock:
             changed = self._changed_state()
             if torch.is_grad_enabled():
-                reason, backwards.makes_graphs = "it makes a graph", True
+                reason = "it makes a graph"
+                backwards.graph_break = GraphBreak(
+                    "its backward pass makes a graph", "capture the whole step"
+                )
+            elif self._first_seeds not in (None, grads.keys()):
+                reason = "it starts from other results"
+                backwards.graph_break = GraphBreak(
+                    "its results have their own backward passes", _ONE_BY_ONE
+                )
+            elif changed.saved or any(map(capturing.is_batched, grads.values())):
+                reason = "a parameter has changed, or its gradient is batched"
             elif not self._has_activations:
                 reason = "it is a second pass through one graph"
             elif grads.keys() != recording.seeds.keys():
@@ -172,16 +202,16 @@ class ForwardPass:
             else:
                 reason, self._has_activations = "", False
             backwards.count(reason)
+            self._first_seeds = self._first_seeds or {*grads}
             if reason:
                 sources, results = self._repeat(changed)
-                found = _gradients(results, grads, sources, self)
-                for at, value in enumerate(recording.program.inputs):
-                    if (grad := found[at]) is not None:
-                        found[at] = live_part(grad, value, self.counts)
+                found = recording.unpadded(_gradients(results, grads, sources, self), self.counts)
             else:
-                found = [*recording.replay_backward(grads, self.counts)]
+                found = recording.replay_backward(grads, self.counts)
             if not capturing.retains_graph():
-                recording.arena.holder, self.tensors = cuda_graphs.no_holder, []
+                self._spent.update(grads)
+                if not backwards.dependencies.leave_a_graph(self._spent):
+                    recording.arena.holder, self.tensors = cuda_graphs.no_holder, []
         return found
 
     def between_results(self, at: int, grad: Tensor, earlier: Sequence[int]) -> Grads:
@@ -195,7 +225,7 @@ class ForwardPass:
             each if each is None else live_part(each, value, self.counts) for each, value in pairs
         ]
 
-    def _changed_state(self) -> list[Value]:
+    def _changed_state(self) -> _Changed:
         """Returns the state that has been written since, and raises what autograd would."""
         recording = self.recording
         if recording.arena.holder() is not self:
@@ -205,18 +235,20 @@ class ForwardPass:
             )
         now = [*map(capturing.version, recording.watched.values())]
         if now == self._versions:
-            return []
-        states = [*zip(recording.watched, recording.is_saved, now, self._versions, strict=True)]
-        if any(is_saved and new != old for _, is_saved, new, old in states):
+            return _Changed([], False)
+        are_changed = [*map(operator.ne, now, self._versions)]
+        saved = any(itertools.compress(recording.is_saved, are_changed))
+        if saved and not recording.backwards.dependencies.are_separable():
             raise RuntimeError(_MODIFIED)
-        return [value for value, _, new, old in states if new != old]
+        return _Changed([*itertools.compress(recording.watched, are_changed)], saved)
 
-    def _repeat(self, changed: Sequence[Value]) -> tuple[list[Tensor], list[Tensor]]:
+    def _repeat(self, changed: _Changed) -> tuple[list[Tensor], list[Tensor]]:
         """Runs the program again with the same random numbers. Returns its sources and results."""
         recording, program = self.recording, self.recording.program
-        if not all(map(recording.can_repeat_despite, changed)):
-            raise RuntimeError(_MODIFIED)
         makes_a_graph, now = torch.is_grad_enabled(), self._generator.get_state()
+        for value in changed.values:
+            if value not in recording.backwards.copied or (makes_a_graph and value.requires_grad):
+                raise RuntimeError(_MODIFIED)
         given = recording.as_before()
         with torch.enable_grad():
             if makes_a_graph:
@@ -262,22 +294,6 @@ def _gradients(
         torch.autograd.grad(outputs, wanted, seeds, None, makes_a_graph, allow_unused=True)
     )
     return [next(found) if each.requires_grad else None for each in sources]
-
-
-def _upstream_results(recording: Recording) -> dict[int, list[int]]:
-    """For the results that were computed from one another, returns each one's upstream results."""
-    program = recording.program
-    places = {value.memory: at for at, value in enumerate(program.results) if value.requires_grad}
-    upstream: dict[int, set[int]] = {}  # by memory
-    for call in program.trace.calls:
-        memories = [value.memory for value in call.operands() if value.requires_grad]
-        found = {at for each in memories for at in upstream.get(each, ())}
-        found.update(places[each] for each in memories if each in places)
-        for value in (*call.results, *call.writes):
-            upstream.setdefault(value.memory, set()).update(found)
-    edges = {at: upstream.get(memory, set()) - {at} for memory, at in places.items()}
-    involved = [at for at in edges if edges[at] or any(at in others for others in edges.values())]
-    return {at: sorted(edges[at]) for at in sorted(involved, key=lambda at: len(edges[at]))}
 
 
 class _Context(dispatcher.Context):

@@ -1,8 +1,8 @@
 """What a traced call does to tensors that outlive it, and whether a replay can do the same."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from fused_ops.replay.record.optimizers import RecordedUpdate
 from fused_ops.replay.trace import Call, GraphBreak, Trace, Value, values_in
@@ -33,18 +33,53 @@ class Effects:
         for update in self.updates:
             self.held += update.prepare(trace.device)
         memories = {value.memory for call in calls for value in call.writes}
-        self.written_addresses = {
-            tensor.untyped_storage().data_ptr()
-            for value, tensor in state.items()
-            if value.memory in memories
+        self._written_addresses = _addresses(
+            state[each] for each in state if each.memory in memories
+        )
+        self._addresses, self._adding = (
+            _addresses(state.values()),
+            [state[each] for each in self.adds_to],
+        )
+        # Autograd is not told of batch norm's writes, or of those through `.data`.
+        untracked = _through_data(calls)
+        told = {
+            each.memory
+            for call in calls
+            if "_norm" not in call.name
+            for each in call.writes
+            if each not in untracked
         }
-        # Torch's own batch norm does not tell autograd of its writes either.
-        told = {each.memory for call in calls if "_norm" not in call.name for each in call.writes}
         self.written: list[Tensor] = [
             tensor
             for value, tensor in state.items()
             if value.memory in told and not tensor.is_inference()
         ]
+
+    def require_no_aliases(self, arguments: Sequence[Tensor]) -> None:
+        """Raises `GraphBreak` if a write would miss a tensor, since the replay works on a copy."""
+        if not (self._written_addresses or self._adding):
+            return
+        given = _addresses(arguments)
+        if not given.isdisjoint(self._written_addresses):
+            raise GraphBreak("it writes to the memory of an argument", "pass a clone")
+        grads = _addresses(each.grad for each in self._adding if each.grad is not None)
+        if not (grads.isdisjoint(given) and grads.isdisjoint(self._addresses)):
+            raise GraphBreak("it uses a gradient's memory under another name", "read `.grad`")
+
+
+def _addresses(tensors: Iterable[Tensor]) -> set[int]:
+    return {*map(UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors))} - {0}
+
+
+def _through_data(calls: Sequence[Call]) -> set[Value]:
+    """Returns the results of `.data`, and their views."""
+    found: set[Value] = set()
+    for call in calls:
+        memories = {value.memory for value in call.operands() if value in found}
+        found.update(
+            each for each in call.results if call.name == "data" or each.memory in memories
+        )
+    return found
 
 
 def _reads_grad_of(parameter: Value, calls: Sequence[Call], used: set[Value]) -> bool:
@@ -62,7 +97,14 @@ def _reads_grad_of(parameter: Value, calls: Sequence[Call], used: set[Value]) ->
 
 def _check(trace: Trace) -> None:
     inputs = {value.memory for value in trace.inputs}
+    outliving = {value.memory for value in (*trace.inputs, *trace.state, *trace.result)}
     for call in trace.calls:
+        if call.name in ("grad", "set_grad") and call.args[0] in trace.state:
+            grads = (*call.results, *call.operands()[1:])
+            if any(value.memory in outliving for value in grads):
+                raise GraphBreak(
+                    "a parameter's gradient is also kept elsewhere", "use a clone", call.line
+                )
         if call.name in _GRADIENT_ACCESS and call.args[0] in trace.inputs:
             cause = "it reads or sets an argument's `grad` or `requires_grad`"
             raise GraphBreak(cause, "do that outside the captured call", call.line)
