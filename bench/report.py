@@ -29,6 +29,7 @@ HEADLINES = [
     Headline("TorchBench's GIN, patched", "GIN inference", "torchbench"),
     Headline("TorchBench's GIN, captured", "GIN inference", "torchbench", "ours, captured"),
     Headline("Training GraphSAGE and GCN on a large graph", "Other layers in training"),
+    Headline("Training attention layers on a large graph", "Attention in training", "mid|GitHub"),
     Headline("`gin_aggregate`, sort included", "Aggregation from a raw edge_index"),
     Headline("`gin_aggregate` with a `Graph`", "Aggregation with a Graph"),
     Headline("`gine_aggregate`, forward and backward", "GINE"),

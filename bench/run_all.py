@@ -16,6 +16,7 @@ SUBJECTS = [
     "model",
     "patched",
     "layers",
+    "attention",
     "loader",
     "aggregate",
     "gine",

@@ -3,6 +3,7 @@
 #include "cpu_capability.h"
 #include "gate.h"
 #include "gpu/plans.h"
+#include "hubs.h"
 #include "parallel.h"
 
 namespace fused_ops {
@@ -14,59 +15,6 @@ double self_scale(const Aggregation& job) {
   if (job.eps) kernels().read_row(job.eps, 1, &learned);
   if (job.accumulator == Dtype::Float64) return 1.0 + job.self_eps + learned;
   return 1.0f + float(job.self_eps) + float(learned);
-}
-
-// A row of more than kPiece edges holds an edge whose number is a multiple of kPiece.
-std::vector<int32_t> find_hubs(const Csr& csr) {
-  std::vector<int32_t> hubs;
-  for (int64_t edge = 0; edge < csr.num_edges; edge += Aggregation::kPiece) {
-    const int32_t row = csr.marks[edge / Csr::kMarkSpacing];
-    if (!in_range(row, csr.num_rows) || !in_range(csr.rowptr[row], edge + 1) ||
-        csr.rowptr[row + 1] <= edge || csr.rowptr[row + 1] > csr.num_edges) {
-      throw_damaged_csr();
-    }
-    if (csr.degree(row) > Aggregation::kPiece && (hubs.empty() || hubs.back() < row)) {
-      hubs.push_back(row);
-    }
-  }
-  return hubs;
-}
-
-struct Piece {
-  int64_t row, begin, end;
-};
-
-// Also notes where the pieces of each hub start, and where the last end.
-std::vector<Piece> cut_hubs(const Csr& csr, const std::vector<int32_t>& hubs,
-                            std::vector<int32_t>& first_pieces) {
-  std::vector<Piece> pieces;
-  for (const int32_t row : hubs) {
-    if (first_pieces.empty()) first_pieces.push_back(0);
-    const int64_t end = csr.rowptr[row + 1];
-    for (int64_t begin = csr.rowptr[row]; begin < end; begin += Aggregation::kPiece) {
-      pieces.push_back({row, begin, std::min(begin + Aggregation::kPiece, end)});
-    }
-    first_pieces.push_back(pieces.size());
-  }
-  return pieces;
-}
-
-// The first row before which `share` of `shares` of the work lies. Hubs are reduced already.
-int64_t split_row(const Aggregation& job, int64_t row_cost, int64_t share, int64_t shares) {
-  const Csr& csr = job.csr;
-  if (share == 0 || share == shares) return share == 0 ? 0 : csr.num_rows;
-  const auto cost_before = [&](int64_t row) {
-    int64_t cost = csr.rowptr[row] + row * row_cost;
-    for (int64_t h = 0; h < job.num_hubs && job.hubs[h] < row; ++h) cost -= csr.degree(job.hubs[h]);
-    return cost;
-  };
-  const int64_t goal = cost_before(csr.num_rows) / shares * share;
-  int64_t low = 0, high = csr.num_rows;
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    cost_before(middle) < goal ? low = middle + 1 : high = middle;
-  }
-  return low;
 }
 
 // weight[e] * relu(x[j] + attr[e]), and what stands between it and the reduction.
@@ -199,6 +147,10 @@ Csr view_csr(const Call& call, const SortedEdges& edges, int64_t num_cols) {
   return csr;
 }
 
+Tensor as_gathered(const Call& call, const Tensor& x, ScalarType accumulator) {
+  return accumulator == ScalarType::Double && !call.gpu() ? call.cast(x, accumulator) : x;
+}
+
 Aggregation plan_aggregation(Operands& operands, const Tensor& x, const SortedEdges& edges,
                              const SelfTerm& self_term, ScalarType accumulator) {
   Call& call = operands.call();
@@ -208,9 +160,7 @@ Aggregation plan_aggregation(Operands& operands, const Tensor& x, const SortedEd
   job.csr = view_csr(call, edges, num_cols);
   job.width = x.size(x.dim() - 1);
   job.accumulator = *to_dtype(accumulator);
-  // The CPU's loops take the accumulator's type from x.
-  const bool widens = accumulator == ScalarType::Double && !call.gpu();
-  job.x = operands.view(widens ? call.cast(x, accumulator) : x, "x", num_cols, job.width,
+  job.x = operands.view(as_gathered(call, x, accumulator), "x", num_cols, job.width,
                         Operands::kContiguous);
   if (!self_eps) {
     require(!eps && !x_dst, "eps and x_dst need self_eps");
@@ -229,17 +179,16 @@ Aggregation plan_aggregation(Operands& operands, const Tensor& x, const SortedEd
 }
 
 void run_aggregation(Aggregation job, int64_t batches, int64_t row_cost, const RowTask& task) {
-  const std::vector<int32_t> hubs = find_hubs(job.csr);
-  std::vector<int32_t> first_pieces;
-  const std::vector<Piece> pieces = cut_hubs(job.csr, hubs, first_pieces);
+  const Hubs hubs(job.csr);
+  const std::vector<Run>& pieces = hubs.pieces;
   std::vector<double> partials(product({batches, int64_t(pieces.size()), job.partial_width()}));
-  job.hubs = hubs.data();
-  job.first_pieces = first_pieces.data();
-  job.num_hubs = hubs.size();
+  job.hubs = hubs.rows.data();
+  job.first_pieces = hubs.first_pieces.data();
+  job.num_hubs = hubs.rows.size();
   job.num_pieces = pieces.size();
   job.partials = partials.data();
   for_each_task(batches * job.num_pieces, [&](int64_t at) {
-    const Piece& piece = pieces[at % job.num_pieces];
+    const Run& piece = pieces[at % job.num_pieces];
     kernels().sum_edges(job.batch(at / job.num_pieces), piece.row, piece.begin, piece.end,
                         &partials[at * job.partial_width()]);
   });
@@ -252,10 +201,19 @@ void run_aggregation(Aggregation job, int64_t batches, int64_t row_cost, const R
                  [&](int64_t first, int64_t last) {
                    for (int64_t part = first; part < last; ++part) {
                      const int64_t batch = part / shares, share = part % shares;
-                     task(job.batch(batch), batch, split_row(job, row_cost, share, shares),
-                          split_row(job, row_cost, share + 1, shares));
+                     task(job.batch(batch), batch, hubs.split_row(row_cost, share, shares),
+                          hubs.split_row(row_cost, share + 1, shares));
                    }
                  });
+}
+
+void aggregate_into(Call& call, const Aggregation& job, int64_t batches, const Matrix& out) {
+  if (call.gpu()) return gpu::aggregate(call, job, batches, out);
+  constexpr int64_t kRowCost = 3;  // the self term and the store, in edges
+  run_aggregation(job, batches, kRowCost,
+                  [&](const Aggregation& part, int64_t batch, int64_t begin, int64_t end) {
+                    kernels().aggregate(part, begin, end, out.batch(batch));
+                  });
 }
 
 Tensor aggregate_into_new(const Aggregation& job, Operands& operands, const Tensor& x,
@@ -264,15 +222,7 @@ Tensor aggregate_into_new(const Aggregation& job, Operands& operands, const Tens
   Tensor out = call.allocate(leading_shape(x, 2, {job.csr.num_rows, job.width}), type);
   if (out.numel() == 0) return out;
   const Matrix rows = operands.view(out, "out", job.csr.num_rows, job.width);
-  if (call.gpu()) {
-    gpu::aggregate(call, job, operands.batches(), rows);
-    return out;
-  }
-  constexpr int64_t kRowCost = 3;  // the self term and the store, in edges
-  run_aggregation(job, operands.batches(), kRowCost,
-                  [&](const Aggregation& part, int64_t batch, int64_t begin, int64_t end) {
-                    kernels().aggregate(part, begin, end, rows.batch(batch));
-                  });
+  aggregate_into(call, job, operands.batches(), rows);
   return out;
 }
 

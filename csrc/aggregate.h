@@ -27,9 +27,15 @@ Tensor sort_edges(const Tensor& edge_index, int64_t num_rows, int64_t num_cols, 
 // Checks the length and layout of sorted edges. Loops and kernels check the entries that they read.
 Csr view_csr(const Call& call, const SortedEdges& edges, int64_t num_cols);
 
+// `x` in a type that the device can gather: the CPU's loops take the accumulator's type from it.
+Tensor as_gathered(const Call& call, const Tensor& x, ScalarType accumulator);
+
 // Checks the graph and the node features, and describes their plain sum.
 Aggregation plan_aggregation(Operands& operands, const Tensor& x, const SortedEdges& edges,
                              const SelfTerm& self_term, ScalarType accumulator);
+
+// Runs the job on either device. `out` is not empty.
+void aggregate_into(Call& call, const Aggregation& job, int64_t batches, const Matrix& out);
 
 // Runs the job into a new [..., rows, width] tensor, whose leading dimensions are those of x.
 Tensor aggregate_into_new(const Aggregation& job, Operands& operands, const Tensor& x,

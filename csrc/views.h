@@ -66,6 +66,19 @@ struct Indices {
   }
 };
 
+constexpr bool in_range(int64_t index, int64_t size) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_damaged_csr() {
+  throw std::invalid_argument("csr is damaged, or was sorted for a graph of another size");
+}
+
+// Sorted edges [begin, end), all of one row.
+struct Run {
+  int64_t row, begin, end;
+};
+
 // Edges grouped by the row that receives them, in their original order within a row.
 // The four arrays lie back to back in one int32 tensor; triton_ops/csr.py has the same layout.
 struct Csr {
@@ -88,15 +101,21 @@ struct Csr {
   }
 
   int64_t degree(int64_t row) const { return int64_t{rowptr[row + 1]} - rowptr[row]; }
+
+  // Entries that are checked as they are read.
+  Run run(int64_t row) const {
+    const int64_t end = checked(rowptr + row + 1, num_edges + 1);
+    return {row, checked(rowptr + row, end + 1), end};
+  }
+  int64_t column(int64_t at) const { return checked(col + at, num_cols); }
+  int64_t id(int64_t at) const { return checked(ids + at, num_edges); }
+
+  static int64_t checked(const volatile int32_t* entry, int64_t size) {
+    const int64_t value = *entry;
+    if (!in_range(value, size)) throw_damaged_csr();
+    return value;
+  }
 };
-
-constexpr bool in_range(int64_t index, int64_t size) {
-  return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
-}
-
-[[noreturn, gnu::cold, gnu::noinline]] inline void throw_damaged_csr() {
-  throw std::invalid_argument("csr is damaged, or was sorted for a graph of another size");
-}
 
 [[noreturn, gnu::cold, gnu::noinline]] inline void throw_bad_row_index() {
   throw std::out_of_range("an edge names a node that is not a row of the features");

@@ -8,8 +8,13 @@ from fused_ops import reference
 from fused_ops.explaining import explain
 from fused_ops.graph import Graph
 from fused_ops.ops import (
+    aggregate_heads,
     batch_norm,
     col_sum,
+    dot_scores,
+    edge_softmax,
+    gat_scores,
+    gatv2_scores,
     gin_aggregate,
     gin_layer,
     gine_aggregate,
@@ -24,11 +29,16 @@ from fused_ops.unpatching import unpatch
 __all__ = [
     "DataLoader",
     "Graph",
+    "aggregate_heads",
     "batch_norm",
     "capture",
     "col_sum",
     "cpu_capability",
+    "dot_scores",
+    "edge_softmax",
     "explain",
+    "gat_scores",
+    "gatv2_scores",
     "gin_aggregate",
     "gin_layer",
     "gine_aggregate",

@@ -73,12 +73,12 @@ def check_operand(
 
 def check_shape(name: str, given: Sequence[int], x: Tensor, shape: Sequence[int]) -> Refusal | None:
     expected = tuple(shape) if len(given) <= len(shape) else (*x.shape[:-2], *shape)
-    if len(given) != len(expected) or _differ(given, expected):
+    if len(given) != len(expected) or differ(given, expected):
         return Refusal(f"{name} must have shape {list(shape)}, got {list(given)}")
     return None
 
 
-def _differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
+def differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
     if not torch.compiler.is_compiling():
         return shape != expected
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import

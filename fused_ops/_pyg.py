@@ -14,6 +14,7 @@ PROPAGATE_HOOKS = tuple(
     for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
     for when in ("pre_hooks", "hooks")
 )
+EDGE_UPDATE_HOOKS = "_edge_update_forward_pre_hooks", "_edge_update_forward_hooks"
 
 # The attributes by which a `Data` and its stores hold each other, and a cache.
 LINKS = frozenset(("_mapping", "_parent", "_key", "_cached_attr"))
@@ -41,10 +42,11 @@ def key_of(store: object) -> object:
     return vars(store).get("_key")
 
 
-def is_stock_propagate(method: object) -> bool:
-    """Tells whether this is PyG's generic `propagate`, or one that PyG generated."""
+def is_stock_method(method: object) -> bool:
+    """Tells whether this is PyG's generic `propagate` or `edge_updater`, or one that PyG generated."""
     home = getattr(method, "__globals__", {}).get("__name__", "")
-    return home == "torch_geometric.nn.conv.message_passing" or home.endswith("_propagate")
+    is_generated = home.endswith(("_propagate", "_edge_updater"))
+    return is_generated or home == "torch_geometric.nn.conv.message_passing"
 
 
 def gathered_arguments(layer: "MessagePassing") -> list[str]:
@@ -63,6 +65,11 @@ def stated_size(
     """Returns the size that `propagate` starts from. An `EdgeIndex` states it, since PyG 2.6."""
     rows, cols = layer._check_input(edge_index, size)
     return rows, cols
+
+
+def keep_weights(layer: "MessagePassing", weights: "Tensor") -> None:
+    """Leaves attention weights where `TransformerConv.forward` looks for them."""
+    layer._alpha = weights
 
 
 class GeneratesForStockClass:

@@ -50,6 +50,15 @@ def programs_run():
         yield programs
 
 
+def _heads(x):
+    return x.view(-1, 2, WIDTH // 2)
+
+
+def _to_m(t):
+    """Edges from the nodes to the rows of `m`, whose number is fixed."""
+    return torch.stack([t.edges[0], t.edges[1] % WIDTH])
+
+
 def _unary(name):
     function = getattr(Tensor, name, None) or getattr(F, name, None) or getattr(torch, name)
     return [lambda t: function(t.x * t.w)]
@@ -363,6 +372,23 @@ CASES |= {
     "fused_ops::pool": [
         lambda t, how=how: fused_ops.pool(t.x * t.w, t.group, GROUPS, how)
         for how in ("sum", "mean", "max")
+    ],
+    "fused_ops::leaky_scores": [
+        lambda t: fused_ops.gat_scores((t.x, t.y * t.w), t.edges, t.e),
+        lambda t: fused_ops.gatv2_scores(_heads(t.x), t.edges, t.w.view(2, 2), _heads(t.e)),
+        lambda t: fused_ops.gatv2_scores((_heads(t.x), _heads(t.m)), _to_m(t), t.w.view(2, 2)),
+    ],
+    "fused_ops::head_dots": [
+        lambda t: fused_ops.dot_scores(_heads(t.x * t.w), _heads(t.y), t.edges, _heads(t.e)),
+        lambda t: fused_ops.dot_scores(_heads(t.x), _heads(t.m), _to_m(t).flip(0)),
+    ],
+    "fused_ops::row_softmax": [
+        lambda t: fused_ops.edge_softmax(t.e * t.w, t.edges, t.x.size(0)),
+        lambda t: fused_ops.edge_softmax(t.e, _to_m(t), WIDTH),
+    ],
+    "fused_ops::head_sums": [
+        lambda t: fused_ops.aggregate_heads(_heads(t.x * t.w), t.edges, t.e[:, :2], _heads(t.e)),
+        lambda t: fused_ops.aggregate_heads(_heads(t.x), _to_m(t), t.e[:, :2], None, WIDTH),
     ],
 }
 CASES["mul"] += [lambda t: t.x * (t.x.size(0) - 1) / t.e.size(0), lambda t: t.x.clone().mul_(t.w)]

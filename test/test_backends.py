@@ -11,6 +11,7 @@ KERNEL_TESTS = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m"
 # The test files that run in Triton's interpreter, which is slow, and their hypothesis budgets.
 INTERPRETED_EXAMPLES = {
     "aggregate": 2,
+    "attention": 1,
     "batch_norm": 2,
     "col_sum": 2,
     "gin_layer": 4,

@@ -267,6 +267,6 @@ def test_what_patch_asks_of_pygs_layers():
     assert getattr(layer, _pyg.GATHER)(torch.eye(2), torch.tensor([1])).tolist() == [[0, 1]]
     hooks = {name for name in vars(layer) if name.endswith("hooks")} - vars(nn.Module()).keys()
     assert {name for name in hooks if "edge_update" not in name} == {*_pyg.PROPAGATE_HOOKS}
-    assert all(map(_pyg.is_stock_propagate, (pyg.MessagePassing.propagate, Layer.propagate)))
-    assert not _pyg.is_stock_propagate(Layer.message)
+    assert all(map(_pyg.is_stock_method, (pyg.MessagePassing.propagate, Layer.propagate)))
+    assert not _pyg.is_stock_method(Layer.message)
     assert _pyg.stated_size(layer, random_edges(3, 4, 5), (3, 4)) == (3, 4)

@@ -62,7 +62,14 @@ def batches():
     ops.gather_batch(batch, [], *map(torch.tensor, ([[0], [2]], [1, 0, 0, 0], [0])), None)
 
 
-WORKLOADS = aggregations, layers, columns, batches
+def attention():
+    graph = fused_ops.Graph(random_edges(9, 9, 90), 9)
+    x, att = (torch.ones(rows, 4, 32, requires_grad=True) for rows in (9, 1))
+    scores = fused_ops.gatv2_scores(x.bfloat16(), graph, att) + fused_ops.dot_scores(x, x, graph)
+    fused_ops.edge_softmax(scores, graph).backward(scores.detach())
+
+
+WORKLOADS = aggregations, attention, layers, columns, batches
 
 
 def test_the_workloads_launch_every_kernel():

@@ -93,6 +93,10 @@ def check_sharding():
     check(lambda m, x: m.gin_aggregate(x, edges, 0.5), Shard(1), x)
     check(lambda m, x: m.gin_aggregate(x, Graph(edges, 9), reduce="mean"), Shard(1), x)
     check(lambda m, x, attr: m.gine_aggregate(x, edges, attr), Shard(1), x, attr)
+    heads, weights = dyadic(9, 2, 3), dyadic(30, 2)
+    check(lambda m, x, att: m.gatv2_scores(x, edges, att), Shard(1), heads, heads[:1])
+    check(lambda m, x: m.edge_softmax(m.dot_scores(x, x, edges), edges, 9), Shard(1), heads)
+    check(lambda m, x, w: m.aggregate_heads(x, edges, w), Shard(1), heads, weights)
 
     shards, replicated = distribute_tensor(x, mesh, [Shard(1)]), distribute_tensor(edges, mesh)
     expected = gin_aggregate(x, edges)

@@ -36,6 +36,17 @@ CASES = {
     "mean pool": (lambda m, g, x: pooled(m, g, x, "mean"), [(12, 3)]),
     "max pool": (lambda m, g, x: pooled(m, g, x, "max"), [(2, 12, 3)]),
     "layer": (lambda m, g, x, a, b: m.gin_layer(x, g, a, None, b, None), [(5, 3), (4, 3), (2, 4)]),
+    "gat": (lambda m, g, x, y, e: m.gat_scores((x, y), g, e), [(5, 2), (5, 2), (12, 2)]),
+    "gatv2": (
+        lambda m, g, x, att, e: m.gatv2_scores((x, x.cos()), g, att, e),
+        [(5, 2, 2), (2, 2), (12, 2, 2)],
+    ),
+    "dot": (lambda m, g, q, k, e: m.dot_scores(q, k, g, e), [(5, 2, 1), (5, 2, 1), (12, 2, 1)]),
+    "softmax": (lambda m, g, scores: m.edge_softmax(scores, g, 5), [(12, 2)]),
+    "heads": (
+        lambda m, g, x, w, e: m.aggregate_heads(x, g, w, e),
+        [(5, 2, 1), (12, 2), (12, 2, 1)],
+    ),
 }
 
 

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from triton_ops.csr import MARK_SPACING, audit, clamp, edges_of, unpack
+from triton_ops.csr import MARK_SPACING, audit, edges_of, unpack
 from triton_ops.reductions import finish, form_message, neutral, pass_gate, take
-from triton_ops.runs import gather, read_ahead, run_from, self_scale
+from triton_ops.runs import find_run, gather, read_ahead, self_scale
 from triton_ops.tiles import (
     addresses,
     in_range,
@@ -85,7 +85,7 @@ def sum_runs(
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
-    rowptr, marks, col, ids = unpack(csr, num_rows, num_edges)
+    _, _, col, ids = unpack(csr, num_rows, num_edges)
     num_pieces = tl.cdiv(num_edges, piece_edges)
     piece_groups = tl.cdiv(num_pieces, SLOTS)
     groups = piece_groups + tl.cdiv(num_rows, SLOTS)
@@ -105,13 +105,9 @@ def sum_runs(
 
     has_pieces = group < piece_groups
     slot = tl.where(has_pieces, group, group - piece_groups) * SLOTS + thread // LANES
-    live = slot < tl.where(has_pieces, num_pieces, num_rows)
-    mark = tl.load(marks + slot * (piece_edges // MARK_SPACING), live & has_pieces, other=0)
-    row = clamp(tl.where(has_pieces, mark, slot), num_rows - 1)
-    start, degree = edges_of(rowptr, row, live, num_edges)
-    mine = live & ((degree > piece_edges) == has_pieces)
-    cut = tl.where(has_pieces, slot * piece_edges - start, 0)
-    first, length = run_from(cut, start, degree, mine, piece_edges)
+    row, degree, mine, first, length = find_run(
+        csr, num_rows, num_edges, piece_edges, has_pieces, slot
+    )
 
     if x_dst is not None:
         whole = mine & ~has_pieces

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.csr import clamp
+from triton_ops.csr import MARK_SPACING, clamp, edges_of, unpack
 from triton_ops.tiles import addresses
 
 
@@ -18,6 +18,30 @@ def run_from(
     skipped = tl.where(cut >= piece_edges, cut, 0)
     length = tl.where(mine, tl.minimum(cut + piece_edges, degree) - skipped, 0).to(tl.int32)
     return start + skipped, length
+
+
+@triton.jit
+def find_run(
+    csr: tl.tensor,
+    num_rows: tl.tensor,
+    num_edges: tl.tensor,
+    piece_edges: tl.tensor,
+    has_pieces: tl.tensor,
+    slot: tl.tensor,
+) -> tl.tuple:
+    """Finds the piece of that number, or without `has_pieces` the row.
+
+    Returns its row, the row's degree, whether it is to be run that way, its first edge and length.
+    """
+    rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)
+    live = slot < tl.where(has_pieces, tl.cdiv(num_edges, piece_edges), num_rows)
+    mark = tl.load(marks + slot * (piece_edges // MARK_SPACING), live & has_pieces, other=0)
+    row = clamp(tl.where(has_pieces, mark, slot), num_rows - 1)
+    start, degree = edges_of(rowptr, row, live, num_edges)
+    mine = live & ((degree > piece_edges) == has_pieces)
+    cut = tl.where(has_pieces, slot * piece_edges - start, 0)
+    first, length = run_from(cut, start, degree, mine, piece_edges)
+    return row, degree, mine, first, length
 
 
 @triton.jit

@@ -10,6 +10,7 @@
 #include "gin_layer.h"
 #include "lookup.h"
 #include "row_dot.h"
+#include "scores.h"
 
 // In the order of `Kernels`, one to a line.
 // clang-format off
@@ -20,6 +21,8 @@
     aggregate, \
     edge_gate, \
     row_dot, \
+    scores, \
+    leaky_grads, \
     sum_moments, \
     sum_gradients, \
     normalize, \

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "../aggregation.h"
+#include "../attention.h"
 #include "../views.h"
 
 namespace fused_ops::cpu {
@@ -83,6 +84,11 @@ struct Kernels {
   void (*aggregate)(const Aggregation&, int64_t row_begin, int64_t row_end, Matrix out);
   void (*edge_gate)(const EdgeGate&, int64_t begin, int64_t end);
   void (*row_dot)(const RowDot&, int64_t begin, int64_t end);
+  // Of the sorted edges [begin, end).
+  void (*scores)(const Scores&, int64_t begin, int64_t end);
+  // Each run is a whole row, which is stored. Or else one run is a piece, and `partials` gets its
+  // share of grad_own and then of att_terms.
+  void (*leaky_grads)(const LeakyGrads&, const Run* runs, int64_t count, double* partials);
   // Two rows of sums: of d and d * d, where d = x - x[0]; and of g and g * (x - mean).
   void (*sum_moments)(const BatchNorm&, Tile, Matrix out);
   void (*sum_gradients)(const BatchNorm&, Tile, Matrix out);

@@ -40,12 +40,34 @@ Plan choose_plan(const Gpu& gpu, const Aggregation& job, int64_t vec) {
   return {lanes, spans, unroll, warps, unroll < 8 && spans == 1 ? 64 : 72};
 }
 
+// The two kernels begin with the same arguments.
+Launch launch_on_runs(Call& call, const char* kernel, const Aggregation& job, int64_t vec,
+                      const Matrix& partials, const Matrix& out, int64_t lanes, int64_t warps) {
+  const Csr& csr = job.csr;
+  Launch launch(*call.gpu(), kernel);
+  launch.in_vectors_of(vec)
+      .matrices({job.x_dst, out, partials, job.best, job.ties})
+      .pointers({as_array(csr)})
+      .unaligned({job.eps})
+      .integers({csr.num_rows, csr.num_cols, csr.num_edges, job.width / vec})
+      .integers({choose_piece_edges(csr.num_edges)})
+      .real(job.self_eps)
+      .flag("DOUBLE", job.accumulator == Dtype::Float64)
+      .word("REDUCE", name_of(job.reduction))
+      .flag("WITH_IDS", job.uses_ids())
+      .set("LANES", lanes)
+      .set("SLOTS", kWarp * warps / lanes)
+      .overlapping()
+      .warps(warps);
+  return launch;
+}
+
+}  // namespace
+
 // Longer pieces mean fewer partial sums, and a longer wait for the last of them.
 int64_t choose_piece_edges(int64_t num_edges) {
   return num_edges >> 16 ? between(128, next_power_of_2(num_edges >> 14), 2048) : 64;
 }
-
-}  // namespace
 
 void aggregate(Call& call, const Aggregation& job, int64_t batches, const Matrix& out) {
   Gpu& gpu = *call.gpu();
@@ -53,32 +75,12 @@ void aggregate(Call& call, const Aggregation& job, int64_t batches, const Matrix
   const Gate& gate = job.gate;
   const int64_t vec = widest_vec(
       job.width, {job.x, job.x_dst, out, job.best, job.attr, gate.x, gate.attr, gate.best});
-  const int64_t piece_edges = choose_piece_edges(csr.num_edges);
-  const int64_t pieces = ceil_div(csr.num_edges, piece_edges), partial_rows = job.best ? 2 : 1;
-  const Matrix partials = call.scratch(job.accumulator, pieces * partial_rows, job.width, batches);
-
-  // The two kernels begin with the same arguments.
-  const auto launch = [&](const char* kernel, int64_t lanes, int64_t warps) {
-    Launch launch(gpu, kernel);
-    launch.in_vectors_of(vec)
-        .matrices({job.x_dst, out, partials, job.best, job.ties})
-        .pointers({as_array(csr)})
-        .unaligned({job.eps})
-        .integers({csr.num_rows, csr.num_cols, csr.num_edges, job.width / vec, piece_edges})
-        .real(job.self_eps)
-        .flag("DOUBLE", job.accumulator == Dtype::Float64)
-        .word("REDUCE", name_of(job.reduction))
-        .flag("WITH_IDS", job.uses_ids())
-        .set("LANES", lanes)
-        .set("SLOTS", kWarp * warps / lanes)
-        .overlapping()
-        .warps(warps);
-    return launch;
-  };
-
+  const int64_t pieces = ceil_div(csr.num_edges, choose_piece_edges(csr.num_edges));
+  const Matrix partials =
+      call.scratch(job.accumulator, pieces * (job.best ? 2 : 1), job.width, batches);
   const Plan plan = choose_plan(gpu, job, vec);
   const int64_t slots = kWarp * plan.warps / plan.lanes;
-  launch("aggregate.sum_runs", plan.lanes, plan.warps)
+  launch_on_runs(call, "aggregate.sum_runs", job, vec, partials, out, plan.lanes, plan.warps)
       .matrices({job.x, job.attr, gate.x, gate.attr, gate.best})
       .matrix(job.weight, 1)
       .matrix(gate.weight, 1)
@@ -90,14 +92,19 @@ void aggregate(Call& call, const Aggregation& job, int64_t batches, const Matrix
       .registers(plan.registers)
       .run(batches * ceil_div(job.width, plan.lanes * plan.spans * vec) *
            (ceil_div(pieces, slots) + ceil_div(csr.num_rows, slots)));
+  merge_pieces(call, job, batches, vec, partials, out);
+}
 
+void merge_pieces(Call& call, const Aggregation& job, int64_t batches, int64_t vec,
+                  const Matrix& partials, const Matrix& out) {
   constexpr int64_t kWarps = 2, kPartialsAtOnce = 12;
+  const int64_t pieces = ceil_div(job.csr.num_edges, choose_piece_edges(job.csr.num_edges));
   const int64_t sum_vec = std::min(vec, kAccessBytes / size_of(job.accumulator));
   // Fewer than 8 lanes would be too few threads to audit the csr.
   const int64_t lanes = between(8, next_power_of_2(job.width / sum_vec), kWarp);
-  launch("aggregate.sum_pieces", lanes, kWarps)
+  launch_on_runs(call, "aggregate.sum_pieces", job, vec, partials, out, lanes, kWarps)
       .set("SUM_VEC", sum_vec)
-      .set("UNROLL", kPartialsAtOnce / partial_rows)
+      .set("UNROLL", kPartialsAtOnce / (job.best ? 2 : 1))
       .registers(96)
       .run(batches * ceil_div(job.width, lanes * sum_vec) *
            std::max<int64_t>(ceil_div(pieces, kWarp * kWarps / lanes), 1));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../aggregation.h"
+#include "../attention.h"
 #include "../batch_norm.h"
 #include "../call.h"
 #include "../col_sum.h"
@@ -26,8 +27,17 @@ void refresh_edges(Call&, const Tensor& edge_index, const SortedGraph& graph,
                    const SortedGraph* original);
 
 void aggregate(Call&, const Aggregation&, int64_t batches, const Matrix& out);
+// Long rows are cut at multiples of this many edges; see triton_ops/aggregate.py.
+int64_t choose_piece_edges(int64_t num_edges);
+// Finishes the long rows of `out` from the `partials` of their pieces, and audits the csr.
+void merge_pieces(Call&, const Aggregation&, int64_t batches, int64_t vec, const Matrix& partials,
+                  const Matrix& out);
 void edge_gate(Call&, const EdgeGate&, int64_t batches, int64_t num_edges);
 void row_dot(Call&, const RowDot&, int64_t batches, int64_t num_pairs);
+
+void scores(Call&, const Scores&);
+void leaky_grads(Call&, const LeakyGrads&);
+void row_softmax(Call&, const RowSoftmax&);
 
 // Wider weights would crowd the gather out of shared memory, and cuBLAS then wins.
 constexpr int64_t kWidestLayer = 64;

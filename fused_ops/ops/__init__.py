@@ -1,6 +1,13 @@
 """The mechanism that registers operators, and one module for each of them."""
 
 from fused_ops.ops import edge_grads, gather_segments, row_dot  # noqa: F401 (registers them)
+from fused_ops.ops.attention import (
+    aggregate_heads,
+    dot_scores,
+    edge_softmax,
+    gat_scores,
+    gatv2_scores,
+)
 from fused_ops.ops.batch_norm import batch_norm
 from fused_ops.ops.col_sum import col_sum
 from fused_ops.ops.gin_aggregate import gin_aggregate, gine_aggregate
@@ -9,8 +16,13 @@ from fused_ops.ops.lookup import lookup
 from fused_ops.ops.pool import pool
 
 __all__ = [
+    "aggregate_heads",
     "batch_norm",
     "col_sum",
+    "dot_scores",
+    "edge_softmax",
+    "gat_scores",
+    "gatv2_scores",
     "gin_aggregate",
     "gin_layer",
     "gine_aggregate",

@@ -3,6 +3,8 @@
 Each check returns its value or a `Refusal`, on which the stock code runs.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
@@ -15,6 +17,7 @@ from fused_ops._torch import dispatcher, nn_modules, tracers
 from fused_ops.graph import Graph, flipped
 from fused_ops.graph.sharing import shared_graph
 from fused_ops.ops.aggregate import reduce_neighbours
+from fused_ops.ops.attention import weighted
 from fused_ops.ops.message import Message
 from fused_ops.ops.terms import (
     EXTREMES,
@@ -61,7 +64,7 @@ def read_reduction(layer: MessagePassing) -> str | Refusal:
     inherited = own.__dict__.get("propagate", inherited)
     # An Explainer leaves PyG's own bound on the instance.
     on_instance = state["propagate"] if "propagate" in state else inherited  # noqa: SIM401
-    if not (_pyg.is_stock_propagate(inherited) and _pyg.is_stock_propagate(on_instance)):
+    if not (_pyg.is_stock_method(inherited) and _pyg.is_stock_method(on_instance)):
         return Refusal("its propagate is overridden")
     return _REDUCTIONS[kind]
 
@@ -76,10 +79,19 @@ def check_inputs(
 def check_x(layer: MessagePassing, x: Tensor) -> Refusal | None:
     if refusal := check_features("x", x):
         return refusal
-    if not _torch.is_ordinary(x):
-        return Refusal(f"x is a {type(x).__name__}")
     if layer.node_dim != -2 and layer.node_dim != x.dim() - 2:
         return Refusal(f"x has {x.dim()} dimensions, and node_dim is {layer.node_dim}")
+    return check_for_kernels(x)
+
+
+def has_heads(layer: MessagePassing, x: object) -> bool:
+    """Tells whether the layer takes `x` for [N, H, C], as attention does."""
+    return isinstance(x, Tensor) and x.dim() == 3 and layer.node_dim in (0, -3)
+
+
+def check_for_kernels(x: Tensor) -> Refusal | None:
+    if not _torch.is_ordinary(x):
+        return Refusal(f"x is a {type(x).__name__}")
     reason = _why_not_on_gpu(x.get_device()) if x.is_cuda else None
     return None if reason is None else Refusal(reason)
 
@@ -137,6 +149,19 @@ def reduce_messages(
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         nodes = _safe_from_writes(nodes, message, reduction)
     return reduce_neighbours(nodes, graph, message, reduction, dtype)
+
+
+def sum_heads(
+    layer: MessagePassing,
+    nodes: Nodes,
+    edges: Tensor | Graph,
+    message: Message,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Runs the fused sum of [N, H, C] features, whose message has [E, H] weights and no ReLU."""
+    graph = graph_of(layer, edges, nodes.size, with_ids=True)
+    x = _safe_from_writes(nodes, message, "sum").x if torch.is_grad_enabled() else nodes.x
+    return weighted(x, graph, cast("Tensor", message.weight), message.attr, dtype)
 
 
 def _safe_from_writes(nodes: Nodes, message: Message, reduction: str) -> Nodes:

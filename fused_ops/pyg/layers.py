@@ -15,8 +15,8 @@ from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from fused_ops import _pyg
 from fused_ops._checks import INDICES, Refusal
-from fused_ops.graph import sharing
-from fused_ops.pyg import gin
+from fused_ops.graph import Graph, sharing
+from fused_ops.pyg import attention, gin
 from fused_ops.pyg.aggregation import stock_edges
 from fused_ops.pyg.propagate import propagate
 from fused_ops.pyg.report import record_call
@@ -24,29 +24,38 @@ from fused_ops.pyg.report import record_call
 Method = Callable[..., Tensor]
 
 
-class _Propagate:
-    """Ours on an instance. On the class, where PyG and TorchScript look, it is the stock one."""
+class _Replaced:
+    """Ours on an instance. On the class, where PyG and TorchScript look, it is the stock method."""
+
+    def __init__(self, name: str, ours: Method) -> None:
+        self.name, self.ours = name, ours
 
     def __get__(self, layer: "pyg.MessagePassing | None", kind: "type[Patched]") -> Method:
         if layer is None:
-            return kind.stock_class.propagate
-        stock = layer.stock_class.propagate  # the Dynamo of torch 2.11 cannot follow `kind`
-        own = layer.__dict__.get("propagate") or functools.partial(stock, layer)
-        return functools.partial(_propagate_if_patched, layer, own)
+            return getattr(kind.stock_class, self.name)
+        stock = getattr(layer.stock_class, self.name)  # Dynamo in torch 2.11 cannot follow `kind`
+        own = layer.__dict__.get(self.name) or functools.partial(stock, layer)
+        return functools.partial(_ours_if_patched, self.ours, layer, own)
 
     def __set__(self, layer: pyg.MessagePassing, method: Method) -> None:
-        layer.__dict__["propagate"] = method
+        layer.__dict__[self.name] = method
 
     def __delete__(self, layer: pyg.MessagePassing) -> None:
-        del layer.__dict__["propagate"]
+        del layer.__dict__[self.name]
 
 
-def _propagate_if_patched(
-    layer: nn.Module, stock: Method, /, edge_index: Tensor, *args: object, **kwargs: object
+def _ours_if_patched(
+    ours: Method,
+    layer: nn.Module,
+    stock: Method,
+    /,
+    edge_index: Tensor,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     """A method of ours that was kept outlasts `unpatch`."""
     if isinstance(layer, Patched):
-        return propagate(layer, stock, edge_index, args, kwargs)
+        return ours(layer, stock, edge_index, args, kwargs)
     return stock(edge_index, *args, **kwargs)
 
 
@@ -54,7 +63,7 @@ class Patched(_pyg.GeneratesForStockClass):
     # TorchScript reads the annotations of the first base that has any, which must be the layer's.
     if TYPE_CHECKING:
         stock_class: ClassVar[type[pyg.MessagePassing]]
-    propagate = _Propagate()
+    propagate = _Replaced("propagate", propagate)
 
 
 class _AnyLayer(Patched):
@@ -73,6 +82,20 @@ class _AnyLayer(Patched):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """This class is made at run time, so pickle could not find it by name."""
         return new_patched, (self.stock_class,), *super().__reduce_ex__(2)[2:]
+
+
+class _AttentionLayer(_AnyLayer):
+    propagate = _Replaced("propagate", attention.propagate)
+    edge_updater = _Replaced("edge_updater", attention.edge_updater)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        """The stock `forward` adds self loops to a tensor only, and returns weights beside one."""
+        asks_for_weights = len(args) > 3 or kwargs.get("return_attention_weights") is not None
+        if asks_for_weights or vars(self).get("add_self_loops"):
+            graph = args[1] if len(args) > 1 else kwargs.get("edge_index")
+            if isinstance(graph, Graph):
+                args, kwargs = attention.with_edge_index(self, graph, args, kwargs)
+        return super().__call__(*args, **kwargs)
 
 
 def _find_edge_index(values: tuple[object, ...]) -> Tensor | None:
@@ -145,7 +168,8 @@ def patched_class(kind: type) -> type:
         # TorchScript finds a layer's overloads of `forward` in the source that these lead to.
         origin = {name: vars(kind)[name] for name in _ORIGIN if name in vars(kind)}
         namespace = {"stock_class": kind, "__qualname__": kind.__qualname__, **origin}
-        FUSED[kind] = type(kind.__name__, (_AnyLayer, kind), namespace)
+        base = _AttentionLayer if issubclass(kind, attention.LAYERS) else _AnyLayer
+        FUSED[kind] = type(kind.__name__, (base, kind), namespace)
     return FUSED[kind]
 
 

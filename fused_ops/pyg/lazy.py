@@ -69,18 +69,26 @@ class Step:
 
 
 class Tape:
-    """The values of one call of `message`, from `x.index_select(-2, index)` on."""
+    """The values of one call of `message`, from `x.index_select(-2, index)` on.
 
-    def __init__(self, x: Tensor, index: Tensor) -> None:
-        self.x, self.index, self.is_real = x, index, False
-        self._shape = (*x.shape[:-2], index.shape[0], x.shape[-1])
+    With `has_heads`, x is [N, H, C] and is gathered along its first dimension.
+    """
+
+    def __init__(self, x: Tensor, index: Tensor, has_heads: bool = False) -> None:
+        self.x, self.index, self.has_heads, self.is_real = x, index, has_heads, False
+        # That of the messages, and of their weights.
+        if has_heads:
+            self._shape = (index.shape[0], *x.shape[1:])
+        else:
+            self._shape = (*x.shape[:-2], index.shape[0], x.shape[-1])
+        self._weights = self._shape[:2] if has_heads else self._shape[-2:-1]
         self._steps: list[Step] = []
         self._grad_mode, self._versions = torch.is_grad_enabled(), [(x, _torch.version(x))]
         self._saving_hooks = dispatcher.saved_tensors_hooks()
 
     def play(self, message: Callable[[Tensor], Tensor]) -> Step | Tensor:
         """The step that `message` returns, if nothing but that ever needed a real value."""
-        gather = Step(_gather, self.x, self.index, PLAIN)
+        gather = Step(_gather_heads if self.has_heads else _gather, self.x, self.index, PLAIN)
         out = message(self._wrap(gather, self.x, self.x.dtype))
         result = out.step if isinstance(out, Lazy) and out.tape is self else out
         del out
@@ -104,7 +112,7 @@ class Tape:
             self._versions.append((tensor, _torch.version(tensor)))
             dtype = torch.promote_types(dtype, tensor.dtype)
         if message.weight is not None:
-            message = Message(message.weight.reshape(self._shape[-2]), *message[1:])
+            message = Message(message.weight.reshape(self._weights), *message[1:])
         return self._wrap(Step(function, lazy.step, tensor, message), lazy, dtype)
 
     def _is_usable(self, operand: object) -> TypeGuard[Tensor]:
@@ -117,10 +125,13 @@ class Tape:
 
     def _is_weight(self, operand: Tensor) -> bool:
         given, shape = operand.shape, self._shape
+        if self.has_heads:
+            return given == (*self._weights, 1)
         return given[-2:] == (shape[-2], 1) and given[:-2].numel() == 1 and len(given) <= len(shape)
 
     def _is_attr(self, operand: Tensor) -> bool:
-        return operand.shape in (self._shape, self._shape[-2:])
+        given = operand.shape
+        return given == self._shape or (given == self._shape[-2:] and not self.has_heads)
 
     def realise(self) -> None:
         if not self.is_real:
@@ -163,6 +174,10 @@ def _gather(x: Tensor, index: Tensor) -> Tensor:
     return x.index_select(-2, index)
 
 
+def _gather_heads(x: Tensor, index: Tensor) -> Tensor:
+    return x.index_select(0, index)
+
+
 def _realise(step: Step) -> None:
     is_new = step.real is None
     real = step.real = step.compute(reuse=True) if step.real is None else step.real
@@ -188,8 +203,9 @@ class _Link(dispatcher.Function):
     @staticmethod
     def backward(ctx: dispatcher.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         function, (parent, *operands) = vars(ctx)["function"], vars(ctx)["inputs"]
-        if function is _gather:
-            return None, None, torch.zeros_like(parent).index_add(-2, operands[0], grad), None
+        if function in (_gather, _gather_heads):
+            axis = -2 if function is _gather else 0
+            return None, None, torch.zeros_like(parent).index_add(axis, operands[0], grad), None
         if function is torch.relu:
             return None, None, grad.masked_fill(parent <= 0, 0)
         # Autograd sums each gradient to its input's shape, and casts it.

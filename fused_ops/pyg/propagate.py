@@ -15,17 +15,20 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import is_sparse
 
 from fused_ops import _pyg
-from fused_ops._checks import Refusal
+from fused_ops._checks import Refusal, check_floats
 from fused_ops._torch import tracers
 from fused_ops.graph import Graph
 from fused_ops.ops.terms import Features, Nodes, check_kinds, read_sizes
 from fused_ops.pyg.aggregation import (
+    check_for_kernels,
     check_inputs,
     check_x,
+    has_heads,
     read_nodes,
     read_reduction,
     reduce_messages,
     stock_edges,
+    sum_heads,
 )
 from fused_ops.pyg.decisions import Decisions, describe
 from fused_ops.pyg.formulas import Formula, PureFunction, as_pure_function, read_formula
@@ -119,7 +122,8 @@ def _run_message(
     edge_index = edges
     if isinstance(edges, (Graph, list)):
         edge_index, kwargs["size"] = stock_edges(edges, kwargs.get("size"))  # type: ignore[arg-type]
-    reduction = _read_layer(layer, edge_index)
+    with_heads = _argument_with_heads(layer, kwargs)
+    reduction = _read_layer(layer, edge_index, with_heads)
     if isinstance(reduction, Refusal):
         record(layer, "stock", reduction.reason)
         return stock(edge_index, *args, **kwargs)
@@ -127,28 +131,32 @@ def _run_message(
     gather_rows = getattr(layer, _pyg.GATHER)
 
     def message(**arguments: object) -> Step | Tensor:
-        name = next((name for name, value in arguments.items() if type(value) is _Gather), None)
+        gathers = {name: value for name, value in arguments.items() if isinstance(value, _Gather)}
+        name = with_heads or next(iter(gathers), None)
         if name is None:
             record(layer, "stock", "it gathers no tensor")
             return layer.message(**arguments)
-        gather = cast("_Gather", arguments[name])
-        if refusal := check_x(layer, gather.x):
+        # The rest are attention's terms for each head, which are no larger than its weights.
+        gather = gathers.pop(name)
+        arguments |= {other: gather_rows(*each) for other, each in gathers.items()}
+        if with_heads:
+            refusal = check_floats("x", gather.x) or check_for_kernels(gather.x)
+        else:
+            refusal = check_x(layer, gather.x)
+        if refusal:
             record(layer, "stock", refusal.reason)
             return layer.message(**arguments | {name: gather_rows(*gather)})
-        tapes.append(tape := Tape(*gather))
+        tapes.append(tape := Tape(*gather, has_heads=bool(with_heads)))
         return tape.play(lambda x_j: layer.message(**arguments | {name: x_j}))
 
     def aggregate(
         messages: Step | Tensor, index: Tensor, ptr: Tensor | None, dim_size: int
     ) -> Tensor:
         if isinstance(messages, Step):
-            x, found = (tapes[0].x, None), messages.message
-            size = x[0].shape[-2], dim_size
-            nodes = check_kinds(x, edges, 0.0) or read_nodes(layer, x, edges, None, size)
-            if not isinstance(nodes, Refusal):
-                record(layer, "fused aggregation", "", reduction, found)
-                return reduce_messages(layer, nodes, edges, found, reduction, messages.dtype)
-            record(layer, "stock", nodes.reason)
+            out = _reduce(layer, tapes[0], messages, edges, dim_size, reduction)
+            if isinstance(out, Tensor):
+                return out
+            record(layer, "stock", out.reason)
             messages = messages.compute(reuse=False)
         elif tapes:
             record(layer, "stock", "its message is of another form")
@@ -161,18 +169,57 @@ def _run_message(
     return type(layer).propagate(twin, edge_index, *args, **kwargs)
 
 
-def _read_layer(layer: MessagePassing, edges: object) -> str | Refusal:
+def _reduce(
+    layer: MessagePassing,
+    tape: Tape,
+    step: Step,
+    edges: Tensor | Graph,
+    num_dst: int,
+    reduction: str,
+) -> Tensor | Refusal:
+    x, message = (tape.x.transpose(0, 1) if tape.has_heads else tape.x, None), step.message
+    if tape.has_heads and (reduction != "sum" or message.weight is None or message.relu):
+        return Refusal("over heads, only a weighted sum is fused")
+    size = x[0].shape[-2], num_dst
+    nodes = check_kinds(x, edges, 0.0) or read_nodes(layer, x, edges, None, size)
+    if isinstance(nodes, Refusal):
+        return nodes
+    record(layer, "fused aggregation", "", reduction, message)
+    if tape.has_heads:
+        return sum_heads(layer, nodes._replace(x=tape.x), edges, message, step.dtype)
+    return reduce_messages(layer, nodes, edges, message, reduction, step.dtype)
+
+
+def _argument_with_heads(layer: MessagePassing, kwargs: Mapping[str, object]) -> str | None:
+    """Returns the name of the one argument of `message` that is [E, H, C], if it is an `x_j`."""
+    if layer.node_dim not in (0, -3):
+        return None
+    names = []
+    for name in _pyg.gathered_arguments(layer):
+        given = kwargs.get(name[:-2])
+        sides = given if isinstance(given, (tuple, list)) else (given,)
+        are_like = [has_heads(layer, side) for side in sides]
+        if any(are_like):
+            is_gathered = are_like[0] and (layer.flow == "source_to_target" or all(are_like))
+            names.append(name if is_gathered and name.endswith("_j") else None)
+    return names[0] if len(names) == 1 else None
+
+
+def _read_layer(
+    layer: MessagePassing, edges: object, with_heads: str | None = None
+) -> str | Refusal:
     """Returns the layer's reduction, if its message takes one `x_j` and may be fused."""
     if not tracers.runs_plainly() or tracers.may_carry_tangent():
         return Refusal("it is being compiled, traced or transformed")
     gathered = _pyg.gathered_arguments(layer)
-    if len(gathered) != 1 or gathered[0].endswith("_i"):
+    if not with_heads and (len(gathered) != 1 or gathered[0].endswith("_i")):
         return Refusal(f"its message takes {', '.join(sorted(gathered)) or 'no x_j'}")
     reduction = read_reduction(layer)
     if isinstance(reduction, Refusal):
         return reduction
-    if gathered[0] in _pyg.update_arguments(layer):
-        return Refusal(f"its update takes {gathered[0]}")
+    for name in _pyg.update_arguments(layer):
+        if name in gathered:
+            return Refusal(f"its update takes {name}")
     if not isinstance(edges, Graph) and (
         type(edges) is not Tensor or edges.layout is not torch.strided
     ):

@@ -16,9 +16,9 @@ class Finding(NamedTuple):
 
     name: str
     layer: str
-    # "fused layer", "fused aggregation", "stock" or "not called". Of a sum in a compiled graph,
-    # "fused by the backend" or "left to Inductor". Of what is captured, "replayed" or "eager", and
-    # "fused" for an optimizer's update on its own.
+    # "fused layer", "fused aggregation", "fused attention", "stock" or "not called". Of a sum in a
+    # compiled graph, "fused by the backend" or "left to Inductor". Of what is captured, "replayed"
+    # or "eager", and "fused" for an optimizer's update on its own.
     path: str
     reason: str  # why it went no further than that
     qualified_layer: str = ""

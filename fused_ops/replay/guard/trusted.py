@@ -38,8 +38,8 @@ _PACKAGES = {
         torch_geometric.nn.conv.message_passing torch_geometric.experimental
     """,
     Trust.HELPER: """
-        fused_ops.pyg abc collections _collections_abc contextlib copy copyreg enum functools
-        numbers typing weakref _weakrefset
+        fused_ops.pyg fused_ops._pyg abc collections _collections_abc contextlib copy copyreg enum
+        functools numbers typing weakref _weakrefset
     """,
     Trust.INTERNAL: f"""
         fused_ops fused_ops.pyg.lazy torch.compiler torch.onnx torch.overrides

@@ -1,6 +1,7 @@
 """What each of torch's functions, and each of our operators, needs so that padding never shows."""
 
 from fused_ops.replay.pad.rules import (
+    attention,
     indexing,
     layers,
     losses,
@@ -21,6 +22,7 @@ __all__ = [
     "PURE",
     "RULES",
     "apply",
+    "attention",
     "indexing",
     "layers",
     "losses",

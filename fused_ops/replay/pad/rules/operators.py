@@ -73,32 +73,32 @@ def aggregate(padder: Padder, call: Call, with_ids: bool) -> None:
     keeps_zeros = padder.zeroed.issuperset(features.values()) and not needs_ids(call)
     if edges.padded_axes():
         features = {name: indices.with_spare_rows(padder, features[name], -2) for name in features}
-        given["num_rows"] = _with_spare(targets)
-    given |= _padded_graph(padder, call, sources, targets, with_ids)
+        given["num_rows"] = with_spare(targets)
+    given |= padded_graph(padder, call, x, sources, targets, with_ids)
     padded = with_fields(call, **given | features)
 
     if is_longer := bool(edges.padded_axes()) and not isinstance(targets, Dim):
-        shapes = ((*out.shape[:-2], _with_spare(targets), out.shape[-1]) for out in call.results)
+        shapes = ((*out.shape[:-2], with_spare(targets), out.shape[-1]) for out in call.results)
         padded = padded._replace(results=tuple(map(padder.like, call.results, shapes)))
     if sums_rows:
         padder.masking_gradients(padded)
     else:
         padder.append(padded)
     for longer, result in zip(padded.results, call.results, strict=True) if is_longer else ():
-        padder.call(result, _first_rows, longer, targets)
+        padder.call(result, first_rows, longer, -2, targets)
     if keeps_zeros and call.name != "fused_ops::gin_layer":
         padder.zeroed.add(call.results[0])
 
 
-def _padded_graph(
-    padder: Padder, call: Call, sources: Size, targets: Size, with_ids: bool
+def padded_graph(
+    padder: Padder, call: Call, x: Value | None, sources: Size, targets: Size, with_ids: bool
 ) -> dict[str, Value | None]:
-    """Returns an aggregation's edges and their sorts, which all along the same edges share."""
+    """Returns a call's edges and their sorts, which all along them share. It gathers from `x`."""
     given = fields(call)
-    x, edges, csr = values_in([given[name] for name in ("x", "edge_index", "csr")])
+    edges, csr = values_in([given["edge_index"], given["csr"]])
     padded = padded_edges(padder, edges, sources, targets)
     if edges.padded_axes():
-        sources, targets = _with_spare(sources), _with_spare(targets)
+        sources, targets = with_spare(sources), with_spare(targets)
     graph: dict[str, Value | None] = {"edge_index": padded}
     if padded is not edges or csr not in (*padder.trace.inputs, *padder.trace.state):
         graph["csr"] = sorted_edges(padder, padded, targets, sources, False, with_ids)
@@ -109,12 +109,12 @@ def _padded_graph(
     return graph
 
 
-def _with_spare(size: Size) -> Size:
+def with_spare(size: Size) -> Size:
     return size if isinstance(size, Dim) else size + SPARE
 
 
-def _first_rows(x: Tensor, rows: int) -> Tensor:
-    return x[..., :rows, :].contiguous()
+def first_rows(x: Tensor, axis: int, rows: int) -> Tensor:
+    return x.narrow(axis, 0, rows).contiguous()
 
 
 def padded_edges(padder: Padder, edges: Value, sources: Size, targets: Size) -> Value:

@@ -16,14 +16,17 @@ class Rule(NamedTuple):
     pad: Pad
     takes_sizes: bool  # among its arguments, as numbers
     is_pure: bool  # equal operands give equal results, and it does nothing else but its writes
+    shares_sorts: bool  # with other calls on the same edges, even where no size varies
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, takes_sizes: bool = False, is_pure: bool = True) -> Callable[[Pad], Pad]:
+def rule(
+    names: str, takes_sizes: bool = False, is_pure: bool = True, shares_sorts: bool = False
+) -> Callable[[Pad], Pad]:
     def register(pad: Pad) -> Pad:
-        RULES.update(dict.fromkeys(words(names), Rule(pad, takes_sizes, is_pure)))
+        RULES.update(dict.fromkeys(words(names), Rule(pad, takes_sizes, is_pure, shares_sorts)))
         return pad
 
     return register
@@ -31,6 +34,8 @@ def rule(names: str, takes_sizes: bool = False, is_pure: bool = True) -> Callabl
 
 def apply(padder: Padder, call: Call) -> None:
     """Appends the padded form of `call`. Raises `GraphBreak` if it has none."""
+    if call.name in RULES and RULES[call.name].shares_sorts:  # and so drops the call's own csr
+        return RULES[call.name].pad(padder, call)
     sizes = [size for value in (*call.operands(), *call.results) for size in value.shape]
     if not (any(dims_in((sizes, call.given()))) or _needs_the_host(call)):
         return padder.append(call)
