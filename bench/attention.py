@@ -118,7 +118,7 @@ def compare_training(bench: Benchmark, path: Path) -> None:
     for labels, _ in bench.settings(["fp32"]):
         for seed in range(SEEDS):
             results: dict[str, Result] = {}
-            notes = {}
+            notes: dict[str, str] = {}
             for name in ("ours", "eager"):
                 with turns.alone():
                     seconds, loss, accuracy = train(cora, seed, patched=name == "ours")

@@ -43,7 +43,7 @@ def key_of(store: object) -> object:
 
 
 def is_stock_method(method: object) -> bool:
-    """Tells whether this is PyG's generic `propagate` or `edge_updater`, or one that PyG generated."""
+    """Tells whether this is a `propagate` or an `edge_updater` that PyG wrote or generated."""
     home = getattr(method, "__globals__", {}).get("__name__", "")
     is_generated = home.endswith(("_propagate", "_edge_updater"))
     return is_generated or home == "torch_geometric.nn.conv.message_passing"

@@ -1,10 +1,9 @@
 """`capture` on the three attention layers."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from padding_cases import programs_run
 from replay_samples import (
     WIDTH,
     Around,
@@ -21,11 +20,12 @@ from test_patch_attention import OldGat, each_layer
 from torch.nn import functional
 
 import fused_ops
-from fused_ops.replay.pad.program import Program
+from fused_ops.pyg import edge_features
 
 
 @pytest.fixture(autouse=True)
-def _replaying(device):
+def _replaying(device, monkeypatch):
+    monkeypatch.setattr(edge_features, "_adds_by_atomics", torch.is_tensor)  # as on a GPU
     with replaying_on(device), no_warnings():
         yield
 
@@ -33,8 +33,8 @@ def _replaying(device):
 @pytest.fixture
 def replayed_names():
     """Returns the names of the calls in the program that was recorded last."""
-    with mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run:
-        yield lambda: [call.name for call in run.call_args.args[0].calls]
+    with programs_run() as programs:
+        yield lambda: [call.name for call in programs[-1].calls]
 
 
 def two_layers(kind, edge_dim=None, **options):

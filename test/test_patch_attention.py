@@ -103,6 +103,19 @@ def test_every_option_matches_stock(kind, form, device, data):
     check(stock, x, edges, attr, graph=Graph(edges, size) if form == "Graph" else None, **keywords)
 
 
+@pytest.mark.parametrize("kind", LAYERS[:2])
+@pytest.mark.parametrize("fill_value", ["mean", "add"])
+def test_the_features_of_self_loops_are_summed_without_atomics(
+    kind, fill_value, device, monkeypatch
+):
+    monkeypatch.setattr(edge_features, "_adds_by_atomics", lambda attr: True)
+    stock = kind(4, 3, heads=2, edge_dim=3, fill_value=fill_value).to(device).double()
+    check(stock, *inputs(device, 3))
+    with operator_calls() as calls:
+        patch(stock)(*inputs(device, 3))
+    assert calls["aggregate"] == 1
+
+
 @each_layer
 def test_explain_says_so(kind):
     (row,) = explain(patch(kind(4, 3, heads=2).double()), *inputs())
@@ -292,7 +305,8 @@ def test_a_hand_written_layer_may_gather_terms_of_its_scores(device):
 
 @each_layer
 @pytest.mark.parametrize("edge_dim", [None, 2])
-def test_a_patched_layer_compiles(kind, edge_dim, device, fresh_compiler):
+def test_a_patched_layer_compiles(kind, edge_dim, device, fresh_compiler, monkeypatch):
+    monkeypatch.setattr(edge_features, "_adds_by_atomics", lambda attr: True)
     stock = kind(4, 3, heads=2, edge_dim=edge_dim).to(device).double()
     whole = kind is pyg.TransformerConv  # the others remove self loops by a mask
     ours = torch.compile(patch(copy.deepcopy(stock)), backend="aot_eager", fullgraph=whole)

@@ -36,8 +36,8 @@ LAYERS = {
     "FastRGCNConv": ("", (F, F, 2), "x edges types"),
     "FeaStConv": ("", (F, F), "x edges"),
     "FiLMConv": ("", (F, F), "x edges"),
-    "GATConv": ("", (F, F), "x edges"),
-    "GATv2Conv": ("", (F, F), "x edges"),
+    "GATConv": ("sum(w * x_j)", (F, F), "x edges"),
+    "GATv2Conv": ("sum(w * x_j)", (F, F), "x edges"),
     "GCN2Conv": (WEIGHTED, (F, 0.1), "x x edges"),
     "GCNConv": (WEIGHTED, (F, F), "x edges weight"),
     "GENConv": ("", (F, F), "x edges attr"),
@@ -74,7 +74,7 @@ LAYERS = {
     "SimpleConv": (PLAIN, (), "x edges"),
     "SuperGATConv": ("", (F, F), "x edges"),
     "TAGConv": (WEIGHTED, (F, F), "x edges"),
-    "TransformerConv": ("", (F, F), "x edges"),
+    "TransformerConv": ("sum(w * x_j)", (F, F), "x edges"),
     "WLConvContinuous": (WEIGHTED, (), "x edges weight"),
 }
 NEED_OTHER_PACKAGES = {"DynamicEdgeConv", "FusedGATConv", "GravNetConv", "PANConv", "SplineConv"}
@@ -120,9 +120,10 @@ def test_patched_against_stock(device, name):
     with operator_calls() as calls, expect_fallback(when=not message):
         torch.testing.assert_close(results(ours), results(stock), rtol=1e-4, atol=1e-4)
         rows = explain(ours, *inputs)
-    path = "fused aggregation" if message else "stock"
+    attends = name in ("GATConv", "GATv2Conv", "TransformerConv")
+    path = "fused attention" if attends else "fused aggregation" if message else "stock"
     assert {(row.path, row.message) for row in rows} == {(path, message)}
-    assert bool(calls["aggregate"]) == bool(message)
+    assert bool(calls["aggregate"] + calls["head_sums"]) == bool(message)
 
 
 class Caller(nn.Module):

@@ -25,6 +25,7 @@ def test_schemas():
         """\
 fused_ops::aggregate(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor? weight, Tensor? attr, bool relu, Tensor? gate_x, Tensor? gate_attr, bool gate_by_row) -> Tensor
 fused_ops::aggregate_extreme(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, Tensor? weight, Tensor? attr, bool relu, bool smallest, bool with_ties) -> (Tensor, Tensor, Tensor)
+fused_ops::aggregate_heads(Tensor x, Tensor edge_index, Tensor weights, Tensor? edge_attr=None, SymInt? num_nodes=None) -> Tensor
 fused_ops::aggregate_winners(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, Tensor? weight, Tensor? attr, Tensor gate_x, Tensor? gate_attr, Tensor? gate_weight, bool gate_relu, Tensor gate_best, bool gate_by_row) -> Tensor
 fused_ops::attr_grad(Tensor grad, Tensor rows, Tensor cols, Tensor? weight, Tensor? gate_x, Tensor? gate_attr, Tensor? gate_weight, bool gate_relu, Tensor? gate_best, bool gate_by_row, int summed_dims, str out_type) -> Tensor
 fused_ops::batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, float momentum, float eps, bool relu) -> (Tensor, Tensor)
@@ -34,18 +35,28 @@ fused_ops::col_sum(Tensor x, SymInt? ks=None, ScalarType? dtype=None) -> Tensor
 fused_ops::copy_into_padded(Tensor(a!)[] buffers, Tensor[] sources, Tensor(b!)[] counts, int[] values) -> ()
 fused_ops::cpu_capability() -> str
 fused_ops::digest_watched(int watch) -> int
+fused_ops::dot_scores(Tensor query, Tensor key, Tensor edge_index, Tensor? edge_attr=None, float? scale=None) -> Tensor
+fused_ops::edge_softmax(Tensor scores, Tensor edge_index, SymInt num_nodes) -> Tensor
 fused_ops::end_watch(int watch) -> ()
+fused_ops::gat_scores(Tensor x_src, Tensor x_dst, Tensor edge_index, Tensor? edge_attr=None, float negative_slope=0.20000000000000001) -> Tensor
 fused_ops::gather_batch(Tensor like, Tensor[] sources, Tensor totals, Tensor recipes, Tensor graphs, int? pinned_from) -> Tensor[]
 fused_ops::gather_segments(Tensor source, int dim, Tensor starts, Tensor offsets, Tensor? increments, SymInt size) -> Tensor
+fused_ops::gatv2_scores(Tensor x_src, Tensor x_dst, Tensor edge_index, Tensor att, Tensor? edge_attr=None, float negative_slope=0.20000000000000001) -> Tensor
 fused_ops::gin_aggregate(Tensor x, Tensor edge_index, Tensor? eps=None, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarType? out_dtype=None) -> Tensor
 fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu, bool tf32=False) -> Tensor
+fused_ops::head_dots(Tensor own, Tensor other, Tensor? attr, Tensor edge_index, Tensor csr, Tensor? csr_t, bool transposed, float factor) -> Tensor
+fused_ops::head_sums(Tensor x, Tensor weights, Tensor? attr, Tensor edge_index, Tensor csr, Tensor? csr_t, bool transposed, SymInt num_rows, str out_type) -> Tensor
+fused_ops::leaky_scores(Tensor own, Tensor other, Tensor? attr, Tensor? att, Tensor edge_index, Tensor csr, Tensor? csr_t, bool transposed, float slope) -> Tensor
+fused_ops::leaky_scores_backward(Tensor grad, Tensor own, Tensor other, Tensor? attr, Tensor? att, Tensor edge_index, Tensor csr, Tensor? csr_t, bool transposed, float slope, bool with_attr, bool with_att) -> (Tensor, Tensor, Tensor)
 fused_ops::lookup(Tensor codes, Tensor[] tables) -> Tensor
 fused_ops::lookup_backward(Tensor grad, Tensor codes, SymInt[] sizes) -> Tensor
 fused_ops::pool(Tensor x, Tensor graph_ids, SymInt size, str reduce, Tensor? live_rows=None) -> (Tensor, Tensor)
 fused_ops::refresh_edges(Tensor edge_index, Tensor snapshot, Tensor csr, Tensor? csr_t, SymInt num_src, SymInt num_dst) -> (Tensor, Tensor, Tensor)
 fused_ops::refresh_edges_(Tensor edge_index, Tensor(a!) snapshot, Tensor(b!) csr, Tensor(c!)? csr_t, SymInt num_src, SymInt num_dst) -> ()
 fused_ops::row_dot(Tensor a, Tensor b) -> Tensor
+fused_ops::row_softmax(Tensor scores, Tensor edge_index, Tensor csr, SymInt num_rows, SymInt num_cols) -> Tensor
+fused_ops::row_softmax_backward(Tensor grad, Tensor weights, Tensor edge_index, Tensor csr, SymInt num_rows, SymInt num_cols) -> Tensor
 fused_ops::same_edges(Tensor edge_index, Tensor snapshot) -> bool
 fused_ops::snapshot_edges(Tensor edge_index, SymInt num_src, SymInt num_dst, bool with_ids, bool presorted) -> (Tensor, Tensor)
 fused_ops::sort_edges(Tensor edge_index, SymInt num_rows, SymInt num_cols, bool transposed, bool with_ids, bool presorted) -> Tensor

@@ -8,7 +8,7 @@ order of the edges.
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -94,7 +94,7 @@ def summed(terms: Tensor, rows: Tensor, num_rows: int) -> Tensor:
 def _spread(x: Tensor, weights: Tensor, edges: Edges, dtype: torch.dtype) -> Tensor:
     """Returns `weights[e, h] * x[row, h]` for each edge, which is the gradient of `attr`."""
     by_head = x.transpose(0, 1), edges.rows(), edges.cols(), weights.t()
-    return AttrGrad(*by_head, *NO_GATE, 0, TYPE_NAMES[dtype]).run().transpose(0, 1)
+    return cast("Tensor", AttrGrad.call(*by_head, *NO_GATE, 0, TYPE_NAMES[dtype])).transpose(0, 1)
 
 
 @register(_ops.head_sums.default)

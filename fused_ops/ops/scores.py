@@ -51,16 +51,18 @@ class LeakyScores(OverHeads):
         shared = self.attr, self.att
         if wanted != {"other"}:
             more = "attr" in wanted, "att" in wanted
-            call = LeakyScoresBackward(grad, own, other, *shared, *edges, self.slope, *more)
-            grad_own, grad_attr, att_terms = call.dispatch()
+            grad_own, grad_attr, att_terms = LeakyScoresBackward.call(
+                grad, own, other, *shared, *edges, self.slope, *more
+            )
             found = {"own": grad_own, "attr": grad_attr}
             grads = {name: found[name] for name in wanted & found.keys()}
             if "att" in wanted:  # autograd casts it
                 grads["att"] = col_sum(att_terms).unsqueeze(0)
         if "other" in wanted:
             back = edges.reversed(own.shape[0], other.shape[0])
-            call = LeakyScoresBackward(grad, other, own, *shared, *back, self.slope, False, False)
-            grads["other"] = call.dispatch()[0]
+            grads["other"], _, _ = LeakyScoresBackward.call(
+                grad, other, own, *shared, *back, self.slope, False, False
+            )
         return grads
 
     def jvp(self, tangents: Derivatives) -> Tensor:

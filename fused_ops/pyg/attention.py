@@ -71,6 +71,8 @@ def edge_updater(
     x_dst = x_src.new_zeros(()).expand(size[1], *x_src.shape[1:]) if x_dst is None else x_dst
     x_src, x_dst = _safe_from_writes(layer, x_src, x_dst)
     attr = attr.unsqueeze(1) if attr is not None and attr.dim() == 1 else attr
+    if attr is not None and layer.add_self_loops and _has_stock_forward(layer):
+        attr = edge_features.with_repeatable_loops(attr, graph, layer.fill_value)
     att = nn_modules.tensor(layer, "att") if is_v2 else None
     slope = float(layer.negative_slope)
     if attr is not None and att is not None:
@@ -254,10 +256,16 @@ def _is_per_edge(weights: object, x: Tensor, edges: Tensor | Graph) -> bool:
     )
 
 
+def _has_stock_forward(layer: pyg.MessagePassing) -> bool:
+    forward = layer.stock_class.forward
+    return "forward" not in layer.__dict__ and any(
+        nn_modules.is_from(forward, kind) for kind in LAYERS
+    )
+
+
 def _safe_from_writes(layer: pyg.MessagePassing, *features: Tensor) -> tuple[Tensor, ...]:
     """Copies what only our backward pass reads, if a `forward` of the user's could write to it."""
-    forward = layer.stock_class.forward
-    if not torch.is_grad_enabled() or any(nn_modules.is_from(forward, kind) for kind in LAYERS):
+    if not torch.is_grad_enabled() or _has_stock_forward(layer):
         return features
     return tuple(x.clone() for x in features)
 

@@ -4,6 +4,7 @@ Where the attention is linear in it, the Linear moves to the nodes' side. In GAT
 the edges are taken a chunk at a time. A `lin_edge` that is more than a Linear runs as in stock.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,14 +14,18 @@ from torch.utils.checkpoint import checkpoint
 
 from fused_ops._torch import nn_modules, tracers
 from fused_ops.graph import Graph, sort_for_one_call
+from fused_ops.ops.aggregate import reduce_neighbours
 from fused_ops.ops.attention import weighted
 from fused_ops.ops.heads import Edges, HeadDots, exact_dtype
+from fused_ops.ops.message import Message
 from fused_ops.ops.neighbours import zero_features
 from fused_ops.ops.scores import LeakyScores
+from fused_ops.ops.terms import Nodes
 from fused_ops.pyg.mlp import first_linear
 
 # A chunk of projected features may always have this many elements, and else twice the nodes'.
 LEAST_CHUNK = 1 << 23
+_SUMS = "mean", "sum", "add"
 
 
 def _plain_weight(lin: nn.Module, like: Tensor) -> Tensor | None:
@@ -28,6 +33,24 @@ def _plain_weight(lin: nn.Module, like: Tensor) -> Tensor | None:
     if first_linear(lin) is not lin or nn_modules.tensor(lin, "bias") is not None:
         return None
     return nn_modules.tensor(lin, "weight").view(*like.shape[-2:], -1)
+
+
+def _adds_by_atomics(attr: Tensor) -> bool:
+    return attr.is_cuda
+
+
+def with_repeatable_loops(attr: Tensor, graph: Graph, fill_value: object) -> Tensor:
+    """Finds the features of a GAT layer's self loops again, where stock's vary in the last bits."""
+    if not (isinstance(fill_value, str) and fill_value in _SUMS and _adds_by_atomics(attr)):
+        return attr
+    edge_index = Edges.of(graph).edge_index
+    is_loop = (edge_index[0] == edge_index[1]).unsqueeze(1)
+    terms = functional.pad(attr, (0, 1), value=1).masked_fill(is_loop, 0)  # the last one counts
+    nodes = Nodes(zero_features(attr, (graph.size[0], terms.shape[1])), graph.size, None, 0.0)
+    sums = reduce_neighbours(nodes, graph, Message(attr=terms), "sum", exact_dtype(attr))
+    fills = sums[:, :-1] / sums[:, -1:].clamp(min=1) if fill_value == "mean" else sums[:, :-1]
+    # Each node has one loop, so the atomics of this gather's gradient add only zeros to it.
+    return torch.where(is_loop, fills.to(attr.dtype).index_select(0, edge_index[1]), attr)
 
 
 def gat_terms(attr: Tensor, lin: nn.Module, att_edge: Tensor) -> Tensor:
@@ -58,9 +81,8 @@ def gatv2_scores(
             x_src, x_dst = x_src.to(exact_dtype(x_src)), x_dst.to(exact_dtype(x_dst))
             operands = x_src, x_dst, att, weight.flatten(0, 1), slope
             chunks = Edges.of(graph).edge_index.split(chunk, 1), attr.split(chunk)
-            options = {"use_reentrant": False, "preserve_rng_state": False}
-            parts = zip(*chunks, strict=True)
-            return torch.cat([checkpoint(_score, *part, *operands, **options) for part in parts])
+            score = partial(checkpoint, _score, use_reentrant=False, preserve_rng_state=False)
+            return torch.cat([score(*part, *operands) for part in zip(*chunks, strict=True)])
     projected = lin(attr).view(-1, *row)
     return LeakyScores(x_dst, x_src, projected, att, *Edges.of(graph, x_src), slope).run()
 

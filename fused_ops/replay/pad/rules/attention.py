@@ -15,7 +15,7 @@ from fused_ops.replay.trace import DERIVED, Call, Dim, Value, dims_in, values_in
 def _with_padded_graph(
     padder: Padder, call: Call, sources: Size, targets: Size, nodes: dict[str, Value]
 ) -> Call:
-    """Returns the call on padded edges. `nodes` are its features by name, the gathered one first."""
+    """Returns the call on padded edges. `nodes` are its features, the gathered ones first."""
     given = fields(call)
     (edges,) = values_in(given["edge_index"])
     numbers = [value for name, value in given.items() if name not in ("num_rows", "num_cols")]
@@ -42,9 +42,9 @@ def _scores(padder: Padder, call: Call) -> None:
         return padder.append(_with_padded_graph(padder, call, *sizes, {"other": other, "own": own}))
     # The gradient of `att` is a sum over all edges.
     nodes = {"other": padder.filled(other, 0), "own": padder.filled(own, 0)}
-    attr = {"attr": padder.filled(x, 0) for x in values_in(given["attr"])}
+    attr = padder.filled(given["attr"], 0) if isinstance(given["attr"], Value) else None
     padded = _with_padded_graph(padder, call, *sizes, nodes)
-    return padder.masking_gradients(with_fields(padded, **attr))
+    return padder.masking_gradients(with_fields(padded, attr=attr))
 
 
 @rule("fused_ops::row_softmax", shares_sorts=True)
