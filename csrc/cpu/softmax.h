@@ -15,6 +15,18 @@ void for_each_place(const RowSoftmax& job, const Run& run, int64_t head, const F
   for (int64_t at = run.begin; at < run.end; ++at) f(job.csr.id(at) * job.heads + head);
 }
 
+// Asks for the places of the edges that follow the run's by a little, in each array.
+template <class A>
+void prefetch_after(const RowSoftmax& job, const Run& run) {
+  constexpr int64_t kAhead = 16;
+  for (int64_t at = run.begin + kAhead; at < std::min(run.end + kAhead, job.csr.num_edges); ++at) {
+    const int64_t place = job.csr.id(at) * job.heads;
+    for (const Matrix* array : {&job.values, &job.weights, &job.out}) {
+      if (*array) __builtin_prefetch(array->row<A>(0) + place);
+    }
+  }
+}
+
 template <class A>
 struct Softmax {
   // The greatest score, and the sum of exp(score - top).
@@ -28,6 +40,7 @@ struct Softmax {
 
   // Leaves the terms of the sum in `out`.
   Summary summarize(const Run& run, int64_t head) const {
+    if (head == 0) prefetch_after<A>(job, run);
     const A* scores = job.values.row<A>(0);
     A* out = job.out.row<A>(0);
     Summary summary;
@@ -64,6 +77,7 @@ struct SoftmaxBackward {
   using Summary = double;  // the sum of weight * grad
 
   Summary summarize(const Run& run, int64_t head) const {
+    if (head == 0) prefetch_after<A>(job, run);
     const A *grad = job.values.row<A>(0), *weights = job.weights.row<A>(0);
     double total = 0;
     for_each_place(job, run, head,
