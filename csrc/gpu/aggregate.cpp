@@ -37,7 +37,7 @@ Plan choose_plan(const Gpu& gpu, const Aggregation& job, int64_t vec) {
             streams < 4 ? 112 : 168};
   }
   if (job.is_extreme()) return {lanes, spans, unroll, warps, 96};  // it also holds its ties
-  return {lanes, spans, unroll, warps, unroll < 8 && spans == 1 ? 64 : 72};
+  return {lanes, spans, unroll, warps, unroll < 8 && spans == 1 && !job.weight ? 64 : 72};
 }
 
 // The two kernels begin with the same arguments.
