@@ -310,7 +310,7 @@ def test_the_fused_program(device):
     assert_expected_inline(
         textwrap.fill(names, 90),
         """\
-positions is_padding fill_padding lookup_columns positions is_padding fill_padding
+zero_gradients is_padding fill_padding lookup_columns is_padding fill_padding
 lookup_columns clone fill_padding confine spare redirect sort_edges sort_edges aggregate
 fill_padding linear batch_norm linear batch_norm lookup_columns clone aggregate
 fill_padding linear batch_norm linear batch_norm pool linear""",

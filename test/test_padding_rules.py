@@ -69,7 +69,8 @@ def run_with_junk(program, sources, seeds):
         counts[dim] = evaluate(recipe, (counts | inputs).get)
     for dim, value in program.counts.items():
         given[value] = torch.tensor(counts[dim], device=value.device)
-    padded = program.run(given, {dim: counts[dim] + 5 for dim in program.dims})
+    capacities = {dim: counts[dim] + 5 for dim in program.dims}
+    padded = program.run(program.prepare(capacities) | given, capacities)
     junk_seeds = [with_junk(seed, x.shape) for x, seed in zip(padded, seeds, strict=True)]
     found = with_gradients(padded, sources, junk_seeds)
     live = [x[tuple(map(slice, seed.shape))] for x, seed in zip(padded, seeds, strict=True)]

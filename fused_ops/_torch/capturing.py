@@ -18,7 +18,7 @@ TensorBase = torch._C.TensorBase
 no_function_modes = torch._C.DisableTorchFunction  # a context
 subclasses_take_functions = torch._C._is_torch_function_enabled
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-copy_all = torch._foreach_copy_
+copy_all, multiply_all = torch._foreach_copy_, torch._foreach_mul
 _guards = torch._C._dynamo.guards
 dict_version = _guards.dict_version  # a number that any write to a dict changes
 # `as_strided` in half the time. The result shares the memory, but is no view to autograd.

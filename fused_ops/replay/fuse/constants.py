@@ -4,7 +4,7 @@ What the host makes from plain numbers is made once, here. What it makes from a 
 in `torch.zeros(x.size(0)).to(device)`, is made on the device instead.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -42,6 +42,25 @@ def fold(calls: Iterable[Call], trace: Trace, constants: dict[Value, Tensor]) ->
             call = _moved(call, device)
             moved.update(call.results)
         yield _with_copies_of_constants(call, trace, constants)
+
+
+def split(
+    calls: Sequence[Call], constants: Iterable[Value], pure: Collection[str]
+) -> tuple[list[Call], list[Call]]:
+    """Returns the calls whose results never change at a given size, and then all the others."""
+    changed = {value.memory for call in calls for value in call.writes}
+    for call in calls:
+        if call.name in ("set_requires_grad", "set_grad"):
+            changed.update(value.memory for value in call.operands())
+    known, once, always = {*constants}, list[Call](), list[Call]()
+    for call in calls:
+        is_fixed = call.name in pure and not call.writes and known.issuperset(call.operands())
+        if is_fixed and not any(x.requires_grad or x.memory in changed for x in call.results):
+            once.append(call)
+            known.update(call.results)
+        else:
+            always.append(call)
+    return once, always
 
 
 def _made_now(call: Call, trace: Trace, constants: dict[Value, Tensor]) -> Iterator[Call]:

@@ -22,12 +22,14 @@ class Numbering:
         self._gradients: set[int] = set()  # memories that backward passes write unseen
 
     def number(self, value: Value) -> int:
+        """Returns the number of what `value` holds now."""
         if value.memory in self._gradients:
             return self._intern(object())
         origin = self._origins.get(value, value)
         return self._intern((origin, value.shape, self._writes.get(value.memory)))
 
     def add(self, call: Call) -> None:
+        """Follows the next call."""
         key = self._intern(self._describe(call) if call.name in self._pure else object())
         for place, value in enumerate(call.writes):
             self._writes[value.memory] = self._intern((key, place, self._writes.get(value.memory)))
@@ -70,19 +72,23 @@ def merge(calls: Sequence[Call], pure: Collection[str]) -> Iterator[Call]:
         yield substitute(call, equals)
 
 
+def selections(calls: Sequence[Call]) -> list[Value]:
+    """Returns the first value of each selection. Its count may be needed without its entries."""
+    first: dict[Selected, Value] = {}
+    for value in (value for call in reversed(calls) for value in call.results):
+        first |= {size: value for size in value.shape if isinstance(size, Selected)}
+    return [*first.values()]
+
+
 def without_dead(
     calls: Sequence[Call], trace: Trace, results: Sequence[Value], pure: Collection[str]
 ) -> list[Call]:
     """Drops the pure calls whose results nothing needs, and whose writes nothing reads."""
-    # A selection's count may be needed without its entries.
-    selections: dict[Selected, Value] = {}
-    for value in (value for call in reversed(calls) for value in call.results):
-        selections |= {size: value for size in value.shape if isinstance(size, Selected)}
     read = {value.memory for value in (*results, *trace.state, *trace.inputs)}
     for call in calls:  # autograd holds gradients, and what a backward pass will need
         if call.name in ("grad", "set_grad") or any(x.requires_grad for x in call.results):
             read.update(value.memory for value in (*call.operands(), *call.results))
-    needed, kept = {*results, *selections.values()}, []
+    needed, kept = {*results}, []
     for call in reversed(calls):
         is_felt = needed.intersection(call.results) or any(x.memory in read for x in call.writes)
         if is_felt or call.name not in pure:

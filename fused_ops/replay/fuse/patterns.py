@@ -14,9 +14,9 @@ from fused_ops._checks import FLOATS, TYPE_NAMES
 from fused_ops.ops.batch_norm import BatchNorm, BatchNormEval
 from fused_ops.ops.message import Function, read_self_terms
 from fused_ops.ops.pool import Pool
+from fused_ops.replay.fuse.biases import biased_linear, centred_linear
 from fused_ops.replay.fuse.lookback import Lookback
 from fused_ops.replay.fuse.operators import (
-    biased_linear,
     calling,
     fields,
     lookup_columns,
@@ -71,7 +71,7 @@ def _batch_norm(past: Lookback, call: Call) -> Call | None:
         return calling(call, BatchNormEval, given)
 
     if (linear := past.maker(x, "linear")) is not None and linear.function is biased_linear:
-        past.replace(linear, linear.put(3, "is_centred", True))
+        past.replace(linear, linear._replace(function=centred_linear))
     count, last = None, past.calls[-1] if past.calls else call
     if last.name == "add" and last.writes and (last.args[1:], last.kwargs) == ((1,), {}):
         counter = last.tensor()

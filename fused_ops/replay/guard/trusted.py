@@ -6,6 +6,7 @@ functions that a torch function mode sees.
 
 import enum
 import functools
+import inspect
 import re
 import sys
 import types
@@ -65,6 +66,8 @@ CONSTANT_FUNCTIONS = {
         torch.get_default_device,
     )
 }
+# A patched layer's messages use the first, and PyG's `Batch(...)` the second.
+_PURE_FUNCTIONS = torch.utils.swap_tensors.__code__, inspect.signature.__code__
 _PURE_BUILTINS = words("""
     abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hex isinstance
     issubclass iter len max min next oct ord pow repr round setattr sorted sum vars
@@ -87,7 +90,7 @@ def trust_in(module: str) -> Trust:
 
 
 def trust_in_code(code: types.CodeType, module: str) -> Trust:
-    if code in CONSTANT_FUNCTIONS or code is torch.utils.swap_tensors.__code__:
+    if code in CONSTANT_FUNCTIONS or code in _PURE_FUNCTIONS:
         return Trust.BLIND
     if module.startswith("namedtuple_"):
         return Trust.INTERNAL

@@ -7,7 +7,7 @@ from torch.nn import functional
 from fused_ops.replay.pad.masks import along
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.sizes import SPARE, Size
-from fused_ops.replay.trace import Dim, Value
+from fused_ops.replay.trace import Call, Dim, Value
 
 
 def into(
@@ -20,12 +20,9 @@ def into(
     """
     if not (index.padded_axes() or isinstance(size, Dim)):
         return index
-    if (reshape := padder.reshape_of(index)) is not None:  # mostly one column, repeated by strides
-        source = into(padder, reshape.tensor(), size, wraps, extended)
-        method = (
-            Tensor.reshape if reshape.name in ("view", "reshape", "unsqueeze") else Tensor.expand
-        )
-        return padder.shared(padder.like(index), method, source, index.shape)
+    if (view := padder.view_of(index)) is not None:
+        return _as_a_view(padder, view, index, size, wraps, extended)
+    wraps &= padder.checked_edges.get(index) != size  # a negative one is an error anyway
     has_spare_rows = extended or isinstance(size, Dim)
     capacity = size if isinstance(size, Dim) else size + SPARE
     if has_spare_rows:
@@ -38,6 +35,18 @@ def into(
         padding = padder.is_padding(length)
         index = padder.shared(padder.like(index), _redirect, index, padding, axis, rows)
     return index
+
+
+def _as_a_view(
+    padder: Padder, view: Call, index: Value, size: Size, wraps: bool, extended: bool
+) -> Value:
+    """Prepares the indices of which `index` is a view, so that all their views share the work."""
+    source, like = into(padder, view.tensor(), size, wraps, extended), padder.like(index)
+    if view.name in ("getitem", "unbind"):
+        row = int(view.args[1] == (1,)) if view.name == "getitem" else view.results.index(index)
+        return padder.shared(like, Tensor.select, source, 0, row)
+    method = Tensor.reshape if view.name in ("view", "reshape", "unsqueeze") else Tensor.expand
+    return padder.shared(like, method, source, index.shape)
 
 
 def confined(padder: Padder, index: Value, size: Size) -> Value:

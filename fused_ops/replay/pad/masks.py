@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_ops._torch import dispatcher
 from fused_ops.replay.fuse.operators import fields
 from fused_ops.replay.observe.names import words
-from fused_ops.replay.trace import Call, Value
+from fused_ops.replay.trace import Call, Value, values_in
 
 # These give zeros for padding, and for its gradient, whatever they are given.
 _BATCH_NORMS = words("fused_ops::batch_norm fused_ops::batch_norm_eval")
@@ -21,7 +21,7 @@ _KEEP_ZEROS = words("""
     neg relu leaky_relu dropout clone contiguous float double half bfloat16 view reshape unsqueeze
     squeeze flatten t transpose permute
 """)
-_KEEP_ZERO_GRADIENTS = _KEEP_ZEROS | words("add sub expand")
+_KEEP_ZERO_GRADIENTS = _KEEP_ZEROS | words("add sub expand fused_ops::aggregate")
 
 
 def along(vector: Tensor, like: Tensor, axis: int) -> Tensor:
@@ -91,15 +91,11 @@ def drop_needless_masks(calls: Sequence[Call], results: Sequence[Value]) -> list
             renamed[operands[0]] = call.results[0]
             continue
         kept.append(call)
-        if not (_masks_gradient(call) or (arrives_masked and _keeps_zero_gradients(call))):
+        if not (_masks_gradient(call) or (arrives_masked and call.name in _KEEP_ZERO_GRADIENTS)):
             unmasked.update(value.memory for value in operands)
+        elif call.name == "fused_ops::aggregate":  # the weights' gradient reads padded rows
+            unmasked.update(value.memory for value in values_in(fields(call).get("weight")))
     return kept[::-1]
-
-
-def _keeps_zero_gradients(call: Call) -> bool:
-    if call.name == "fused_ops::aggregate":
-        return fields(call).get("weight") is None
-    return call.name in _KEEP_ZERO_GRADIENTS
 
 
 def _masks_gradient(call: Call) -> bool:

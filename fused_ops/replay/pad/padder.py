@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from fused_ops import _torch
+from fused_ops._checks import FLOATS
+from fused_ops.replay.fuse import biases
 from fused_ops.replay.observe.names import words
 from fused_ops.replay.pad import masks
 from fused_ops.replay.pad.sizes import Size, is_host_dim, least_count, terms_of
@@ -36,9 +38,11 @@ class Padder:
         self.least: dict[Dim, int] = {}  # counts under which the calls would mean something else
         self.zeroed: set[Value] = set()  # whose padding is known to be zero
         self.modes, self.line = Modes(True, None), Line("", 0)  # of the call that is being padded
+        self.checked_edges: dict[Value, Size] = {}  # that an aggregation holds to these nodes
+        self.pure: set[str] = set()  # the names of the shared calls
         self._shared: dict[str, Call] = {}
         self._scalars: dict[tuple[str, torch.dtype], Value] = {}
-        self._reshapes: dict[Value, Call] = {}
+        self._views: dict[Value, Call] = {}
         toggles = (call for call in trace.calls if call.name == "set_requires_grad")
         self._toggled = {call.tensor().memory for call in toggles}
 
@@ -50,8 +54,8 @@ class Padder:
             self._forget(stale)
         if is_zeroed:
             self.zeroed.add(call.results[0])
-        if call.name in _RESHAPES:
-            self._reshapes[call.results[0]] = call
+        if call.name in _RESHAPES or _takes_a_row(call):
+            self._views |= dict.fromkeys(call.results, call)
 
     def _forget(self, stale: set[int]) -> None:
         def holds(call: Call) -> bool:
@@ -59,7 +63,7 @@ class Padder:
 
         self.zeroed = {value for value in self.zeroed if value.memory not in stale}
         self._shared = {key: call for key, call in self._shared.items() if holds(call)}
-        self._reshapes = {key: call for key, call in self._reshapes.items() if holds(call)}
+        self._views = {key: call for key, call in self._views.items() if holds(call)}
 
     def like(
         self, value: Value, shape: Shape | None = None, dtype: torch.dtype | None = None
@@ -85,6 +89,7 @@ class Padder:
         if key not in self._shared:
             self.append(call)
             self._shared[key] = call
+            self.pure.add(call.name)
         return self._shared[key].results[0]
 
     def _own_call(self, function: Function, args: tuple[object, ...], result: Value) -> Call:
@@ -180,15 +185,24 @@ class Padder:
             return value
         expanded = self.like(value, wanted)
         expanded.requires_grad, expanded.memory = True, value.memory
-        self.masking_gradients(self._own_call(Tensor.expand, (value, wanted), expanded))
+        is_a_bias = len(wanted) == 2 and value.shape == wanted[1:] and value.dtype in FLOATS
+        expand = biases.expand if is_a_bias else Tensor.expand
+        self.masking_gradients(self._own_call(expand, (value, wanted), expanded))
         return expanded
 
-    def reshape_of(self, value: Value) -> Call | None:
-        """Returns the view or the expansion that made `value`, if that added no padded axis."""
-        call = self._reshapes.get(value)
+    def view_of(self, value: Value) -> Call | None:
+        """Returns the view that made `value`, if it has the same padded axes as its operand."""
+        call = self._views.get(value)
         if call is None or _dims(call.tensor().shape) != _dims(value.shape):
             return None
         return call if call.tensor().dtype is value.dtype else None
+
+
+def _takes_a_row(call: Call) -> bool:
+    """Tells whether the call takes the sources or the targets out of edges."""
+    if call.name not in ("getitem", "unbind") or call.tensor().shape[:1] != (2,):
+        return False
+    return call.args[1] in ((0,), (1,)) if call.name == "getitem" else call.get(1, "dim", 0) == 0
 
 
 def _dims(shape: Sequence[Size]) -> list[Dim]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fused_ops._torch import capturing
 from fused_ops.replay.fuse import constants
-from fused_ops.replay.fuse.merge import merge, without_dead
+from fused_ops.replay.fuse.biases import gather_centred_biases
+from fused_ops.replay.fuse.merge import merge, selections, without_dead
 from fused_ops.replay.fuse.patterns import fuse
 from fused_ops.replay.pad import rules
 from fused_ops.replay.pad.masks import drop_needless_masks
@@ -28,52 +29,49 @@ from fused_ops.replay.trace import (
     tensors_in,
 )
 
+_DROPPABLE = rules.PURE | {"grad"}
+_PREPARED = rules.PURE | {"positions"}
+
 
 class Program:
+    """The calls that a recording makes, and all that they take."""
+
     def __init__(self, trace: Trace) -> None:
         """Fuses and pads `trace`. Raises `GraphBreak`."""
-        self.trace, self.is_step = trace, trace.is_step()
-        self.results = trace.result
-        self.is_differentiable = not self.is_step and any(it.requires_grad for it in self.results)
+        self.trace, self.is_step, self.results = trace, trace.is_step(), trace.result
+        self.is_differentiable = not self.is_step and any(x.requires_grad for x in self.results)
         self._constants: dict[Value, Tensor] = {}
         self._traced = len(trace.values)  # the values after these are our own
         calls = [*constants.fold(self._without_dead(fuse(trace)), trace, self._constants)]
-        padder = self._pad(self._without_dead([*merge(calls, rules.PURE)]))
-        self.calls = drop_needless_masks(self._without_dead(padder.calls), self.results)
+        padder, calls = self._pad(self._without_dead([*merge(calls, rules.PURE)]))
+        calls = drop_needless_masks(gather_centred_biases(calls, trace), self.results)
+        # The first depend on the capacities alone, and are made before the recording.
+        self._preparations, self.calls = constants.split(calls, self._constants, _PREPARED)
 
-        used = {*self.results, *(it for call in self.calls for it in call.operands())}
+        used = {*self.results, *(value for call in calls for value in call.operands())}
         self.inputs = [value for value in trace.inputs if value in used]
         self.counts = {dim: value for dim, value in padder.counts.items() if value in used}
-        self.state = {value: it for value, it in trace.state.items() if value in used}
-        memories = {it.memory for call in self.calls for it in call.writes}
-        self.written = [it for it in self.state if it.memory in memories]
-        sizes = dims_in([[value.shape for value in used], [call.given() for call in self.calls]])
+        self.state = {value: tensor for value, tensor in trace.state.items() if value in used}
+        memories = {value.memory for call in calls for value in call.writes}
+        self.written = [value for value in self.state if value.memory in memories]
+        sizes = dims_in([[value.shape for value in used], [call.given() for call in calls]])
         dims = sorted({dim for size in sizes for dim in host_dims(size)}, key=lambda dim: dim.index)
         # The dims that the host chooses capacities for, each with the least count that it may have.
         self.dims = {dim: max(LEAST, padder.least.get(dim, 0)) for dim in dims}
 
-    def _without_dead(self, calls: Sequence[Call]) -> list[Call]:
-        return without_dead(calls, self.trace, self.results, {*rules.PURE, "grad"})
-
-    def _pad(self, calls: Sequence[Call]) -> Padder:
-        padder = Padder(self.trace, self._constants)
-        with_ids = any(map(operators.needs_ids, calls))
-        for call in calls:
-            padder.modes, padder.line = call.modes, call.line
-            if call.name in operators.AGGREGATIONS:
-                operators.aggregate(padder, call, with_ids)
-            elif call.name in operators.SORTS:  # dead, once the aggregations have their own
-                padder.append(call)
-            else:
-                rules.apply(padder, call)
-        for call in self._without_dead(padder.calls):
-            if call.name in operators.SORTS and any(map(Value.padded_axes, call.results)):
-                raise call.graph_break("makes a Graph whose size varies", "make it before the call")
-        return padder
+    def prepare(self, capacities: Sizes) -> dict[Value, Tensor]:
+        """Returns the tensors that are the same in every run at these capacities."""
+        tensors = dict(self._constants)
+        for call in self._preparations:
+            self._run_call(call, tensors, capacities)
+        return tensors
 
     def run(self, given: dict[Value, Tensor], capacities: Sizes) -> list[Tensor]:
-        """Returns the padded results. `given` holds the padded inputs, the counts and the state."""
-        tensors = self._constants | given
+        """Returns the padded results.
+
+        `given` holds the padded inputs, the counts, the state, and what `prepare` has returned.
+        """
+        tensors = dict(given)
         touched = [{*call.results, *call.operands()} for call in self.calls]
         last_uses = {value: at for at, values in enumerate(touched) for value in values}
         last_writes = {x.memory: at for at, call in enumerate(self.calls) for x in call.writes}
@@ -86,7 +84,32 @@ class Program:
                     del tensors[value]
         return [tensors[value] for value in self.results]
 
+    def _without_dead(self, calls: Sequence[Call]) -> list[Call]:
+        """Drops needless calls before padding, when a selection may be needed for its count."""
+        return without_dead(calls, self.trace, [*self.results, *selections(calls)], _DROPPABLE)
+
+    def _pad(self, calls: Sequence[Call]) -> tuple[Padder, list[Call]]:
+        """Applies the rules, and returns the padder with those of its calls that are needed."""
+        padder = Padder(self.trace, self._constants)
+        padder.checked_edges = operators.checked_edges(calls)
+        with_ids = any(map(operators.needs_ids, calls))
+        for call in calls:
+            padder.modes, padder.line = call.modes, call.line
+            if call.name in operators.AGGREGATIONS:
+                operators.aggregate(padder, call, with_ids)
+            elif call.name in operators.SORTS:  # dead, once the aggregations have their own
+                padder.append(call)
+            else:
+                rules.apply(padder, call)
+        calls = without_dead(padder.calls, self.trace, self.results, _DROPPABLE | padder.pure)
+        for call in calls:
+            if call.name in operators.SORTS and any(map(Value.padded_axes, call.results)):
+                raise call.graph_break("makes a Graph whose size varies", "make it before the call")
+        return padder, calls
+
     def _run_call(self, call: Call, tensors: dict[Value, Tensor], capacities: Sizes) -> None:
+        """Makes a call, checks its results against the trace, and adds them to `tensors`."""
+
         def look_up(term: Dim | Value) -> object:
             return capacity(term, capacities) if isinstance(term, Dim) else tensors[term]
 

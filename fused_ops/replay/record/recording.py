@@ -73,6 +73,7 @@ class Recording:
         )
         self._inputs = [*map(self.buffer_for, program.inputs)]
         self._counts = {dim: self.buffer_for(value) for dim, value in program.counts.items()}
+        self._prepared = program.prepare(capacities)
         with torch.no_grad():
             self._stage(tensors, counts)
         # On this thread, backward passes use the cuBLAS handle that the observed calls have made.
@@ -97,7 +98,8 @@ class Recording:
         given = {
             value: tensor.detach().requires_grad_(value.requires_grad) for value, tensor in held
         }
-        return given | {program.counts[dim]: count for dim, count in self._counts.items()}
+        counts = {program.counts[dim]: count for dim, count in self._counts.items()}
+        return self._prepared | given | counts
 
     def _stage(self, tensors: list[Tensor], counts: Sizes) -> None:
         if tensors or self._counts:

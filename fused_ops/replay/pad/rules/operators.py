@@ -1,5 +1,7 @@
 """The rules of our own operators. Batch norm and pools read the count, and need no masks."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -47,7 +49,19 @@ def _with_live_rows(padder: Padder, call: Call) -> None:
     )
 
 
+def checked_edges(calls: Sequence[Call]) -> dict[Value, Size]:
+    """Returns the edges that an aggregation checks, each with the number of its nodes."""
+    written = {value.memory for call in calls for value in call.writes}
+    found = {}
+    for call in (call for call in calls if call.name in AGGREGATIONS):
+        x, edges = values_in([fields(call)[name] for name in ("x", "edge_index")])
+        if x.shape[-2] == call.results[0].shape[-2] and edges.memory not in written:
+            found[edges] = x.shape[-2]
+    return found
+
+
 def needs_ids(call: Call) -> bool:
+    """Tells whether it is an aggregation that reads something for each edge."""
     return call.name in AGGREGATIONS and any(map(fields(call).get, ("weight", "attr")))
 
 
@@ -70,7 +84,9 @@ def aggregate(padder: Padder, call: Call, with_ids: bool) -> None:
     if sums_rows:
         features = {name: padder.filled(rows, 0) for name, rows in features.items()}
     # An infinite eps would make NaN of these zeros, as it leaves nothing finite in any live row.
-    keeps_zeros = padder.zeroed.issuperset(features.values()) and not needs_ids(call)
+    keeps_zeros = padder.zeroed.issuperset(features.values()) and given.get("attr") is None
+    for weight in values_in(given.get("weight")):  # so that zeros stay zeros in both passes
+        given["weight"] = padder.filled(weight, 0)
     if edges.padded_axes():
         features = {name: indices.with_spare_rows(padder, features[name], -2) for name in features}
         given["num_rows"] = with_spare(targets)

@@ -118,5 +118,5 @@ def _joined_positions(ranks: Tensor, counts: list[Tensor | int], capacities: lis
     positions = ranks
     for end, count, capacity in zip(itertools.accumulate(counts), counts, capacities, strict=False):
         if isinstance(count, Tensor):
-            positions = torch.where(ranks >= end, positions + (capacity - count), positions)
+            positions = positions.addcmul(ranks >= end, capacity - count)
     return positions.clamp(max=len(ranks) - 1)
