@@ -13,7 +13,27 @@ def _in_order(rows):
     return (rows.movedim(0, -1) * places).sum(-1)
 
 
+def _attention(t, mask=None):
+    queries, keys, values = (x.view(-1, 2, 2).transpose(0, 1) for x in (t.x, t.e, t.e * 2))
+    return F.scaled_dot_product_attention(queries, keys, values, mask)
+
+
+def _multi_head_attention(t, **masks):
+    weight = t.m.nan_to_num(1, 1, 1)
+    layers = weight.repeat(3, 1), None, None, None, False, 0.0, weight, None
+    nodes = torch.stack([t.x, t.y], 1)
+    return F.multi_head_attention_forward(nodes, nodes, nodes, WIDTH, 2, *layers, **masks)[0]
+
+
 CASES = {
+    "scaled_dot_product_attention": [
+        _attention,
+        lambda t: _attention(t, t.keep[:, None] | t.keep[t.edges[0]]),
+    ],
+    "multi_head_attention_forward": [
+        _multi_head_attention,
+        lambda t: _multi_head_attention(t, key_padding_mask=~t.keep.expand(2, -1)),
+    ],
     "expit": [lambda t: torch.special.expit(t.x * t.w)],
     "threshold": [lambda t: F.threshold(t.x * t.w, 0.1, 2.0)],
     "pairwise_distance": [lambda t: F.pairwise_distance(t.x, t.w[None])],
@@ -61,6 +81,7 @@ CASES = {
     "split": [lambda t: torch.cat([t.x * t.w, t.e]).split([t.x.size(0), t.e.size(0)])],
     "getitem": [
         lambda t: ((t.x * t.w)[1:], (t.x * t.w)[:-1], t.x[1:-2, 0]),
+        lambda t: (t.e * t.w)[: t.e.size(0) // 2],
         lambda t: (torch.cat([t.x, t.e])[: t.x.size(0)], torch.cat([t.x, t.e])[t.x.size(0) :]),
         lambda t: (
             _in_order((t.x * t.w)[t.keep]),

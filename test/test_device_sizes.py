@@ -187,3 +187,14 @@ def test_what_changes_its_meaning_with_few_rows_is_not_replayed(function, device
             x[:picked] *= -1
             assert_alike(captured(x), whole(x))
     assert not calls(captured, "replayed")
+
+
+def test_a_gradient_that_is_given_is_made_anew_in_each_replay(device):
+    def step(x):
+        weight.grad = None
+        (weight + x.sum()).backward(torch.ones(1, 1, device=x.device)[0])
+        return weight.grad.mul_(2).clone()
+
+    weight, captured = torch.zeros(1, device=device, requires_grad=True), fused_ops.capture(step)
+    assert [captured(torch.ones(rows, device=device)).item() for rows in SIZES] == [2] * len(SIZES)
+    assert calls(captured, "replayed") >= 2

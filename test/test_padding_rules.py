@@ -77,17 +77,23 @@ def run_with_junk(program, sources, seeds):
     return [*live, *found[len(live) :]]
 
 
-def check(case, device, rule=None):
-    """Checks a replay of `case`, and its program on junk, against the eager call."""
+def leaves(tensors, rule):
+    return [x.detach().requires_grad_(x.is_floating_point() and rule not in STEPS) for x in tensors]
+
+
+def check(case, device, rule):
+    """Checks each result of `case` by itself, since they may depend on different arguments."""
+    results = pytree.tree_leaves(case(Operands(*leaves(operands(*SIZES[0], device), rule))))
+    used = [check_result(case, place, device, rule) for place in range(len(results))]
+    assert rule in set().union(*used)
+
+
+def check_result(case, place, device, rule):
+    """Checks a replay, and its program on junk, against the eager call. Returns the rules used."""
 
     def function(*tensors):
         # A view of an argument would be made outside the recording.
-        return [x.clone() for x in pytree.tree_leaves(case(Operands(*tensors)))]
-
-    def leaves(tensors):
-        return [
-            x.detach().requires_grad_(x.is_floating_point() and rule not in STEPS) for x in tensors
-        ]
+        return [pytree.tree_leaves(case(Operands(*tensors)))[place].clone()]
 
     captured, used = fused_ops.capture(function), set()
 
@@ -103,8 +109,7 @@ def check(case, device, rule=None):
         programs_run() as programs,
     ):
         for sizes in SIZES[:-1]:
-            captured(*leaves(operands(*sizes, device)))
-    assert rule is None or rule in used
+            captured(*leaves(operands(*sizes, device), rule))
     program = programs[-1]
 
     def compare(specials):
@@ -112,18 +117,19 @@ def check(case, device, rule=None):
         tensors = operands(*SIZES[-1], device)
         for operand, place, special in specials:
             tensors[operand].view(-1)[place % tensors[operand].numel()] = special
-        results = function(*(sources := leaves(tensors)))
+        results = function(*(sources := leaves(tensors, rule)))
         seeds = [torch.randn(x.shape, device=device).to(x.dtype) for x in results]
         expected = with_gradients(results, sources, seeds)
         replays = calls(captured, "replayed")
-        replayed = with_gradients(captured(*(sources := leaves(tensors))), sources, seeds)
+        replayed = with_gradients(captured(*(sources := leaves(tensors, rule))), sources, seeds)
         assert calls(captured, "replayed") == replays + 1
         torch.testing.assert_close(replayed, expected, equal_nan=True)
-        on_junk = run_with_junk(program, leaves(tensors), seeds)
+        on_junk = run_with_junk(program, leaves(tensors, rule), seeds)
         torch.testing.assert_close(on_junk, expected, equal_nan=True)
 
     compare([])
     settings(max_examples=8)(given(SPECIALS)(compare))()
+    return used
 
 
 @pytest.mark.parametrize(

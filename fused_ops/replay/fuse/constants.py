@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fused_ops.replay.fuse.merge import given_as_gradients
 from fused_ops.replay.trace import Call, Trace, Value, dims_in, substitute, tensors_in
 
 _CONVERSIONS = "to", "cpu", "type", "type_as"
@@ -50,8 +51,8 @@ def split(
     """Returns the calls whose results never change at a given size, and then all the others."""
     changed = {value.memory for call in calls for value in call.writes}
     for call in calls:
-        if call.name in ("set_requires_grad", "set_grad"):
-            changed.update(value.memory for value in call.operands())
+        marked = call.operands() if call.name == "set_requires_grad" else given_as_gradients(call)
+        changed.update(value.memory for value in marked)
     known, once, always = {*constants}, list[Call](), list[Call]()
     for call in calls:
         is_fixed = call.name in pure and not call.writes and known.issuperset(call.operands())

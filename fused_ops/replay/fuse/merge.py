@@ -58,8 +58,7 @@ def merge(calls: Sequence[Call], pure: Collection[str]) -> Iterator[Call]:
         for value in call.operands() if call.name == "set_requires_grad" else call.writes:
             last_write[value.memory] = at
     for call in calls:
-        if call.name == "set_grad":
-            last_write |= {value.memory: len(calls) for value in values_in(call.args[1:])}
+        last_write |= {value.memory: len(calls) for value in given_as_gradients(call)}
     numbering, first = Numbering(pure), dict[int, Value]()
     for at, call in enumerate(calls):
         settled = (
@@ -70,6 +69,12 @@ def merge(calls: Sequence[Call], pure: Collection[str]) -> Iterator[Call]:
         equals = {value: first.setdefault(numbering.number(value), value) for value in settled}
         numbering.add(call)
         yield substitute(call, equals)
+
+
+def given_as_gradients(call: Call) -> list[Value]:
+    """Returns the operands that may become a tensor's `grad`, and then be written unseen."""
+    is_given = call.name in ("set_grad", "backward", "autograd.grad")
+    return [x for x in call.operands()[1:] if is_given and not x.requires_grad]
 
 
 def selections(calls: Sequence[Call]) -> list[Value]:

@@ -36,6 +36,7 @@ from fused_ops.replay.trace import (
 )
 
 _PROBES = range(1 << 17, 1 << 19)  # drawn at random, so that no formula in some gives another
+_LEAST_PROBE = 1 << 12  # a smaller one, as `n % 8` gives, could be met by chance
 _MOST_COPIES = 4096  # of one dim in another
 _META = torch.device("meta")
 
@@ -196,7 +197,7 @@ class Shapes:
         if (size := self._size_with(actual, probe)) is DERIVED:
             if not all(map(self._sizes.bring_to_the_host, dims_in(formula))):
                 raise call.graph_break("takes a size that is worked out from what a mask picks")
-            return self.measured(formula, actual, probe)
+            return self.measured(formula, actual, probe if probe >= _LEAST_PROBE else None)
         if not _is_polynomial(formula):  # two that agree at random points are the same
             self._sizes.guard(Formula(operator.eq, (formula, size)), True)
         return size

@@ -34,6 +34,11 @@ def fill_padding(x: Tensor, padding: Tensor, axis: int, fill: Tensor, zero: Tens
     return _Mask.apply(x, along(padding, x, axis), fill, zero)
 
 
+def fill_with_the_first(x: Tensor, padding: Tensor, axis: int, zero: Tensor) -> Tensor:
+    """Copies `x` with its first entry for its padding. The gradient's padding is zero."""
+    return fill_padding(x, padding, axis, x.detach().narrow(axis, 0, 1), zero)
+
+
 def mask_gradient(x: Tensor, padding: Tensor, axis: int, zero: Tensor, is_view: bool) -> Tensor:
     """Returns `x` without a copy. The gradient's padding is zero."""
     if not x.requires_grad:

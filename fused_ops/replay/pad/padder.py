@@ -1,6 +1,7 @@
 """Builds the padded form of a list of calls. The rules ask it for counts, masks and indices."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -11,11 +12,19 @@ from fused_ops._checks import FLOATS
 from fused_ops.replay.fuse import biases
 from fused_ops.replay.observe.names import words
 from fused_ops.replay.pad import masks
-from fused_ops.replay.pad.sizes import Size, is_host_dim, least_count, terms_of
+from fused_ops.replay.pad.sizes import (
+    Size,
+    is_host_dim,
+    is_known_to_the_host,
+    least_count,
+    terms_of,
+)
 from fused_ops.replay.trace import (
     Call,
     Dim,
+    Formula,
     Function,
+    Guard,
     Joined,
     Line,
     Modes,
@@ -128,10 +137,17 @@ class Padder:
             return
         if is_host_dim(size):
             self.least[size] = max(self.least.get(size, 0), least)
+        elif is_known_to_the_host(size):
+            self.require_order(call, least, size)
         elif eager_raises:
             self.check(call, torch.ge, self.count(size), least, f"needs at least {least} rows")
         else:
             raise call.graph_break("depends on how many rows a mask selects")
+
+    def require_order(self, call: Call, small: Size, large: Size) -> None:
+        """Keeps `call` from being replayed if `small` exceeds `large`. The host knows both."""
+        guard = Guard(Formula(operator.le, (small, large)), True, call.line)
+        self.trace.size_guards.setdefault(f"{terms_of(large, less=small)} >= 0", guard)
 
     def check(self, call: Call, compare: Function, a: object, b: object, problem: str) -> None:
         """Asserts on the device, for what raises in an eager call."""
@@ -158,6 +174,13 @@ class Padder:
         if fill == 0 and axes and axes == value.padded_axes():
             self.zeroed.add(value)
         return value
+
+    def filled_with_the_first(self, value: Value, axis: int) -> Value:
+        """Returns `value` with copies of its first entry for the padding along `axis`, if any."""
+        if not isinstance(size := value.shape[axis], Dim):
+            return value
+        where, zero = (self.is_padding(size), axis % len(value.shape)), self.scalar(0, value.dtype)
+        return self.shared(self.like(value), masks.fill_with_the_first, value, *where, zero)
 
     def masking_gradients(self, call: Call) -> None:
         """Appends `call`, whose backward pass then gets zeros for the padding of its gradients."""

@@ -10,6 +10,7 @@ from fused_ops.replay.pad.rules import (
     reductions,
     reshapes,
     selection,
+    sequences,
     shapes,
     subscripts,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "reductions",
     "reshapes",
     "selection",
+    "sequences",
     "shapes",
     "subscripts",
 ]

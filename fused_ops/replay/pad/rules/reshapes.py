@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fused_ops.replay.pad.padder import Padder, Shape
 from fused_ops.replay.pad.rules.table import axis_of, dim_of, mixes_rows, padded_among, rule
-from fused_ops.replay.pad.sizes import Size, least_count, terms_of
+from fused_ops.replay.pad.sizes import Size, is_known_to_the_host, least_count, terms_of
 from fused_ops.replay.trace import Call, Dim, Joined, Value, dims_in
 
 
@@ -197,10 +197,12 @@ def _differences(padder: Padder, call: Call) -> None:
 def append_window(padder: Padder, call: Call, x: Value, axis: int, start: Size) -> None:
     """Appends the rows of `x` from `start` on, as many as the result of `call` has."""
     length = call.results[0].shape[axis]
-    left_over = terms_of(x.shape[axis], less=Joined(-1, (start, length)))
-    if any(copies < 0 for copies in left_over.values()):
-        raise call.graph_break("may reach past rows whose number varies", "use a mask or a gather")
-    how = padder.positions(length), padder.count(start), x.shape[axis]
+    end, size = Joined(-1, (start, length)), x.shape[axis]
+    if any(copies < 0 for copies in terms_of(size, less=end).values()):
+        if not (is_known_to_the_host(end) and is_known_to_the_host(size)):
+            raise call.graph_break("may reach past the rows that a mask picks", "use a mask")
+        padder.require_order(call, end, size)
+    how = padder.positions(length), padder.count(start), size
     positions = padder.shared(padder.integers(length), _window_positions, *how)
     padder.masking_gradients(call.becomes(Tensor.index_select, x, axis, positions))
 

@@ -37,8 +37,6 @@ def apply(padder: Padder, call: Call) -> None:
     if call.name in RULES and RULES[call.name].shares_sorts:  # and so drops the call's own csr
         return RULES[call.name].pad(padder, call)
     sizes = [size for value in (*call.operands(), *call.results) for size in value.shape]
-    if call.name == "backward":
-        call = _with_a_seed(padder, call)
     if not (any(dims_in((sizes, call.given()))) or _needs_the_host(call)):
         return padder.append(call)
     if DERIVED in sizes:
@@ -50,14 +48,6 @@ def apply(padder: Padder, call: Call) -> None:
     if values_in(call.kwargs.get("out")):
         return _through_a_copy(padder, call)
     return RULES[call.name].pad(padder, call)
-
-
-def _with_a_seed(padder: Padder, call: Call) -> Call:
-    """Gives `loss.backward()` its gradient of 1, which torch would launch a kernel to make."""
-    if call.function is not Tensor.backward or call.get(1, "gradient") is not None:
-        return call
-    loss = call.tensor()
-    return call if loss.shape else call.put(1, "gradient", padder.scalar(1, loss.dtype))
 
 
 def _needs_the_host(call: Call) -> bool:
