@@ -1,11 +1,14 @@
 """Sizes that only the device knows: self loops, masks in a loss, and pooling by score."""
 
+import textwrap
 import warnings
 
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from fallbacks import expect_fallback
+from expecttest import assert_expected_inline
+from fallbacks import any_fallback, expect_fallback
+from padding_cases import programs_run
 from replay_samples import (
     WIDTH,
     Around,
@@ -198,3 +201,59 @@ def test_a_gradient_that_is_given_is_made_anew_in_each_replay(device):
     weight, captured = torch.zeros(1, device=device, requires_grad=True), fused_ops.capture(step)
     assert [captured(torch.ones(rows, device=device)).item() for rows in SIZES] == [2] * len(SIZES)
     assert calls(captured, "replayed") >= 2
+
+
+def test_a_slice_that_comes_to_reach_past_the_rows_is_cut_short(device):
+    def function(x, edges):
+        return x[: edges.size(0) // 2].sum(0)
+
+    captured = fused_ops.capture(function)
+    with any_fallback(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fused_ops")
+        for sizes in (30, 20), (41, 30), (35, 44), (33, 70):
+            x, edges = (torch.randn(rows, 2, device=device).double() for rows in sizes)
+            assert_alike(captured(x, edges), function(x, edges))
+    assert calls(captured, "replayed") == 1
+
+
+@pytest.mark.parametrize("equal", ["calls", "nodes and edges"])
+def test_sizes_that_are_equal_at_first(equal, device):
+    data = batches(device, (30, 30, 41, 35, 52, 28, 47) if equal == "calls" else range(30, 51, 3))
+    for batch in data[:3] if equal != "calls" else ():
+        batch.edge_index = batch.edge_index[:, : batch.num_nodes].contiguous()
+    ours, stock = twins(Around(plain, linear=nn.Linear(WIDTH, 4), layer=pyg.GCNConv(4, 3)), device)
+    assert_trains_alike(ours, stock, data[:-2])
+    replays = calls(ours, "replayed")
+    assert_trains_alike(ours, stock, data[-2:])
+    assert calls(ours, "replayed") == replays + 2
+
+
+def test_a_mask_of_one_fixed_graph(device):
+    (graph,) = batches(device, [40])
+    graph.train_mask = graph.atoms[:, 0] > 2
+
+    def forward(self, _):
+        scores = self.layer(graph.x, graph.edge_index)
+        return F.cross_entropy(scores[graph.train_mask], graph.kind[graph.train_mask])
+
+    ours, stock = twins(Around(forward, layer=pyg.GCNConv(WIDTH, 2)), device)
+    for _ in range(5):
+        assert_trains_alike(ours, stock, [None])
+        graph.train_mask[:20].logical_not_()
+    assert calls(ours, "replayed") == calls(ours, "replayed", "backward") >= 3
+
+
+def test_the_layers_of_a_gcn_share_one_normalisation(device):
+    with programs_run() as programs:
+        check(plain, device, layer=pyg.GCN(WIDTH, WIDTH, 3, 2))
+    names = " ".join(call.name.removeprefix("fused_ops::") for call in programs[-1].calls)
+    assert_expected_inline(
+        textwrap.fill(names, 90),
+        """\
+is_padding fill_padding linear getitem getitem ne is_padding fill_padding running_totals
+last true_positions select cat joined_positions index_select new_zeros confine spare total
+is_padding redirect select reshape expand scatter_add pow eq masked_fill select getitem
+mul getitem mul fill_padding linear view reshape fill_padding sort_edges sort_edges
+aggregate expand add relu fill_padding linear aggregate expand add relu fill_padding
+linear mask_gradient aggregate expand mask_gradient add""",
+    )

@@ -104,7 +104,7 @@ class Program:
         calls = without_dead(padder.calls, self.trace, self.results, _DROPPABLE | padder.pure)
         for call in calls:
             if call.name in operators.SORTS and any(map(Value.padded_axes, call.results)):
-                raise call.graph_break("makes a Graph whose size varies", "make it before the call")
+                raise call.graph_break("makes a Graph whose size varies")
         return padder, calls
 
     def _run_call(self, call: Call, tensors: dict[Value, Tensor], capacities: Sizes) -> None:

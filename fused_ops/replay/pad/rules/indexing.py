@@ -39,7 +39,7 @@ def _embedding(padder: Padder, call: Call) -> None:
     if call.function is not torch.nn.functional.embedding or any(
         call.kwargs[name] for name in ("max_norm", "scale_grad_by_freq", "sparse")
     ):
-        raise call.no_rule("leave them out")
+        raise call.no_rule("leave out `max_norm`, `scale_grad_by_freq` and `sparse`")
     codes, rows = call.tensor(), call.tensor(1).shape[0]
     if isinstance(rows, Dim) and call.kwargs["padding_idx"] is not None:
         require_first_rows(padder, call, rows, call.kwargs["padding_idx"])
@@ -61,7 +61,7 @@ def _bincount(padder: Padder, call: Call) -> None:
     (result,), (codes, weights) = call.results, call.args
     assert isinstance(codes, Value)
     if weights is not None:
-        raise call.no_rule("use index_add")
+        raise call.no_rule("use `index_add`")
     (size,) = result.shape
     codes = padder.call(padder.like(codes, dtype=torch.int64), Tensor.long, codes)
     index = indices.into(padder, codes, size, extended=True)

@@ -26,7 +26,7 @@ def _of_classes(padder: Padder, call: Call) -> None:
         )
     ignored = call.kwargs["ignore_index"]
     if target.dtype is not torch.int64 or not isinstance(ignored, int):
-        raise call.no_rule("pass int64 classes")
+        raise call.no_rule()
     return padder.append(call.put(1, "target", padder.filled(target, ignored)))
 
 

@@ -24,7 +24,7 @@ _INTEGER_DIVISIONS = "div", "floordiv", "floor_divide", "remainder", "fmod"
 @rule("set_requires_grad grad set_grad backward", is_pure=False)
 def _unary(padder: Padder, call: Call) -> None:
     if call.name == "normal" and len(call.operands()) > len(call.writes):
-        raise call.no_rule("use randn_like")  # it would check the padding of the deviations
+        raise call.no_rule("use `randn_like`")  # it would check the padding of the deviations
     padder.append(call)
 
 
@@ -52,7 +52,7 @@ def _one_hot(padder: Padder, call: Call) -> None:
 @rule("masked_fill fill")
 def _fill(padder: Padder, call: Call) -> None:
     if padder.wants_gradient(call.get(1 if call.name == "fill" else 2, "value")):
-        raise call.no_rule("use torch.where")
+        raise call.no_rule("use `torch.where`")
     _broadcasting(padder, call)
 
 

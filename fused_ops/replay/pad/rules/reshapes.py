@@ -161,7 +161,7 @@ def _narrow(padder: Padder, call: Call) -> None:
     if not any(dims_in((size, start, length))):
         return padder.append(call)
     if not isinstance(start, (int, Dim)) or (isinstance(start, int) and start < 0):
-        raise call.no_rule("use a slice")
+        raise call.no_rule()
     if isinstance(start, int) and isinstance(length, int):
         padder.require(call, size, start + length)
         return padder.append(call)

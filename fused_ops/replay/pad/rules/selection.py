@@ -11,8 +11,8 @@ from torch import Tensor
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.pointwise import append_pointwise
 from fused_ops.replay.pad.rules.table import axis_of, dim_of, mixes_rows, rule
-from fused_ops.replay.pad.sizes import Size
-from fused_ops.replay.trace import Call, Dim, Joined, Selected, Value, values_in
+from fused_ops.replay.pad.sizes import Size, terms_of
+from fused_ops.replay.trace import Call, Dim, Selected, Value, values_in
 
 
 def selected_positions(padder: Padder, call: Call, mask: Value, size: Size) -> Value:
@@ -101,7 +101,7 @@ def _concatenate(padder: Padder, call: Call) -> None:
     sizes = [size for size in sizes if size != 0]
     if not any(isinstance(size, Dim) for size in sizes[:-1]):
         return padder.append(call)  # the live entries come first as it is
-    if not isinstance(joined := result.shape[axis], Joined):
+    if terms_of(*sizes, less=(joined := result.shape[axis])):
         raise mixes_rows(call)
     with_gaps = padder.like(result)
     padder.append(call._replace(results=(with_gaps,)))

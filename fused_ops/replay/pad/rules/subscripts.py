@@ -13,7 +13,7 @@ from fused_ops.replay.pad.rules.reshapes import append_window
 from fused_ops.replay.pad.rules.selection import append_selection, ranks_in
 from fused_ops.replay.pad.rules.table import mixes_rows, rule
 from fused_ops.replay.pad.sizes import Size, terms_of
-from fused_ops.replay.trace import Call, Dim, Joined, Value, dims_in, values_in
+from fused_ops.replay.trace import Call, Dim, Joined, Selected, Value, dims_in, values_in
 
 
 class _Item(NamedTuple):
@@ -28,10 +28,10 @@ class _Item(NamedTuple):
 @rule("getitem setitem", takes_sizes=True)
 def _subscript(padder: Padder, call: Call) -> None:
     x, key = call.tensor(), call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
-    known = int, slice, Value, type(None), type(...)
+    known = int, slice, Value, Dim, Joined, Selected, type(None), type(...)
     if any(dims_in(call.args[2:])) or any(type(item) not in known for item in key):
         raise call.no_rule()
-    items = _items_of(call, x, key)
+    items = _items_of(x, key)
     if window := next(filter(_is_window, items), None):
         if call.name == "setitem":
             raise call.graph_break("writes to rows whose place varies", "use `torch.cat`")
@@ -39,7 +39,7 @@ def _subscript(padder: Padder, call: Call) -> None:
         rest = *key[: window.place], slice(None), *key[window.place + 1 :]
         return _subscript(padder, call._replace(args=(rows, rest)))
     if any(dims_in([item.key for item in items])):
-        raise call.graph_break("takes a size that varies as an index", "use a pool or a gather")
+        raise call.graph_break("takes a size that varies as an index", "use `index_select`")
     if any(map(is_mask, key)):
         return _at_a_mask(padder, call, key, items)
     for item in items:
@@ -53,14 +53,12 @@ def _subscript(padder: Padder, call: Call) -> None:
     return _at_indices(padder, call, key, items)
 
 
-def _items_of(call: Call, x: Value, key: tuple[object, ...]) -> list[_Item]:
+def _items_of(x: Value, key: tuple[object, ...]) -> list[_Item]:
     def width(item: object) -> int:
         return len(values_in(item)[0].shape) if is_mask(item) else int(item not in (None, ...))
 
     items, axis = [], 0
     for place, item in enumerate(key):
-        if is_mask(item) and not width(item):
-            raise call.no_rule("use torch.where")
         if width(item) and not _takes_all(item, x.shape[axis]):
             items.append(_Item(item, place, axis, x.shape[axis]))
         axis += len(x.shape) - sum(map(width, key)) if item is ... else width(item)
@@ -105,7 +103,7 @@ def _window(padder: Padder, call: Call, item: _Item) -> Value:
     terms = terms_of(stop, less=start)
     length = next((size for size in call.results[0].shape if terms_of(size) == terms), None)
     if length is None or key.step not in (None, 1):
-        raise call.no_rule("use a mask or a gather")
+        raise call.no_rule("use a mask")
     rows = padder.like(x, (*x.shape[: item.axis], length, *x.shape[item.axis + 1 :]))
     rows.memory = x.memory
     append_window(padder, call._replace(results=(rows,)), x, item.axis, start)
@@ -130,7 +128,7 @@ def _at_indices(padder: Padder, call: Call, key: tuple[object, ...], items: list
     )
     extends = reaches_live_rows and call.name == "setitem"
     if extends and own[0] != padded:
-        raise call.no_rule("use index_add or scatter")
+        raise call.no_rule("use `index_add`")
     for item, index in tensors:
         extended = extends and item is tensors[0][0]
         new_key[item.place] = indices.into(padder, index, item.size, wraps=True, extended=extended)
@@ -192,7 +190,7 @@ def _assign_at_mask(padder: Padder, call: Call, mask: Value, axis: int) -> None:
         value = padder.call(padder.like(value, shape), _spread_rows, value, axis, ranks)
         value, mask = padder.broadcast(value, x.shape), padder.filled(mask, False)
     else:
-        raise call.no_rule("use torch.where")
+        raise call.no_rule("use `torch.where`")
     copying = call.becomes(_copy_at_mask, x, mask, after, value)
     return padder.append(copying._replace(writes=call.writes))
 
