@@ -108,4 +108,8 @@ def append_with_spare_rows(padder: Padder, call: Call, axis: int) -> None:
     if call.writes:
         kept = padder.call(padder.like(live[0], out.shape), Tensor.narrow, *live)
         return padder.append(copy_into(call, out, kept))
-    return padder.append(call.becomes(torch.narrow_copy, *live))
+    return padder.append(call.becomes(_copy_of_rows, *live))
+
+
+def _copy_of_rows(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    return x.narrow(axis, start, length).clone(memory_format=torch.contiguous_format)
