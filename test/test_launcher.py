@@ -164,7 +164,7 @@ def test_the_sort_fits_itself_to_a_part_of_the_gpu():
     with driver(run):
         for _ in range(2):
             ops.sort_edges(random_edges(9, 9, 9000), 900_000, 9, False, False, False)
-    assert tried == [1056, 528, 264, 264]
+    assert tried == [924, 462, 231, 231]
 
 
 def test_threads_may_ask_for_a_kernel_at_once():

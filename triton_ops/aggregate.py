@@ -112,12 +112,12 @@ def sum_runs(
     if x_dst is not None:
         whole = mine & ~has_pieces
         self_term = [
-            load_rows(x_dst, batch, row, it[0], whole & it[1], VEC, DOUBLE) for it in spans
+            load_rows(x_dst, batch, row, span[0], whole & span[1], VEC, DOUBLE) for span in spans
         ]
 
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
-    values: tl.tuple = [neutral(tl.zeros(it[0].shape, SUM), REDUCE) for it in spans]
-    tied: tl.tuple = [tl.zeros(it[0].shape, SUM) for it in spans]
+    values: tl.tuple = [neutral(tl.zeros(span[0].shape, SUM), REDUCE) for span in spans]
+    tied: tl.tuple = [tl.zeros(span[0].shape, SUM) for span in spans]
     # Indices are read a step ahead, so that a step waits for memory once and not twice.
     nodes = read_ahead(col + first, length, UNROLL)
     edges = read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes

@@ -61,7 +61,7 @@ void sum_by_code(Call& call, const Matrix& grad, const Tensor& codes, Sizes size
   constexpr int64_t kPrograms = 2;         // for each multiprocessor, whose registers hold no more
   // A step of the product. Its sides are at least 16 long, and its keys at most the bits of an
   // int64. Only Hopper multiplies straight from shared memory; elsewhere more rows would spill.
-  const int64_t step = gpu.architecture == 90 ? 128 : 64, num_keys = total(sizes);
+  const int64_t step = gpu.architecture == 90 ? 128 : 32, num_keys = total(sizes);
   const int64_t keys = between(16, next_power_of_2(num_keys), 64);
   const int64_t cols = between(16, next_power_of_2(width), 64);
 

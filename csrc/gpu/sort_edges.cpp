@@ -39,7 +39,7 @@ void radix_sort(Call& call, const Tensor& edge_index, const Csr& csr, const Sort
   const int64_t programs = std::max({tiles, int64_t{1} << bits, ceil_div(csr.num_rows, kThreads)});
   const int64_t room = std::max(tiles * (arrays * tile + (1 << bits)), programs);
   const Matrix scratch = sort.permutation ? sort.sorted_rows : call.scratch(Dtype::Int32, room);
-  const int64_t registers = sort.csr_t ? 96 : 64;  // it holds the sizes of both directions
+  const int64_t registers = sort.csr_t ? 104 : 72;  // with fewer, some targets spill
   const int64_t resident = kRegisterFile / (registers * kThreads) * call.gpu()->multiprocessors;
   const SortedGraph original = sort.original ? *sort.original : SortedGraph{};
   const Matrix original_t = original.by_source ? as_array(*original.by_source) : Matrix{};

@@ -35,7 +35,9 @@ class _Pass(CustomGraphPass):
 
     def uuid(self) -> Hashable:
         """Part of the cache's key. None turns it off, as a pass with no key of its own must."""
-        keys = [it.uuid() if isinstance(it, CustomGraphPass) else None for it in self.theirs]
+        keys = [
+            other.uuid() if isinstance(other, CustomGraphPass) else None for other in self.theirs
+        ]
         return None if None in keys else ("fused_ops", *keys)
 
 

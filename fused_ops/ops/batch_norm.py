@@ -98,7 +98,9 @@ class _Normalization(Operator):
 
     def backward(self, wanted: set[str], grad: Tensor, _: None) -> Derivatives:
         x, weight, bias = self._backward(grad).dispatch()
-        return {n: it for n, it in (("x", x), ("weight", weight), ("bias", bias)) if n in wanted}
+        return {
+            n: grad for n, grad in (("x", x), ("weight", weight), ("bias", bias)) if n in wanted
+        }
 
     def jvp(self, tangents: Derivatives) -> tuple[Tensor, None]:
         _refuse_running(tangents)
@@ -133,7 +135,9 @@ class BatchNorm(_Normalization):
 
     def shardings(self) -> list[Sharding]:
         for running in (self.running_mean, self.running_var):  # else a gathered copy is updated
-            if not all(it.is_replicate() for it in getattr(running, "placements", ())):
+            if not all(
+                placement.is_replicate() for placement in getattr(running, "placements", ())
+            ):
                 raise ValueError("running_mean and running_var must be replicated in training")
         return []
 

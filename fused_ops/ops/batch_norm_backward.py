@@ -23,13 +23,15 @@ def check_batch(x: Tensor, live_rows: Tensor | None, **vectors: Tensor | None) -
     if x.dim() != 2:
         return Refusal(f"x must have shape [N, F], got {list(x.shape)}")
     device, dtypes, shape = x.device, (torch.float32, x.dtype), x.shape[1:]
-    for name, it in vectors.items():
-        if it is None:
+    for name, vector in vectors.items():
+        if vector is None:
             continue
-        if refusal := check_tensor(name, it, device) or check_shape(name, it.shape, x, shape):
+        if refusal := check_tensor(name, vector, device) or check_shape(
+            name, vector.shape, x, shape
+        ):
             return refusal
-        if it.dtype not in dtypes:
-            return Refusal(f"{name} must be float32 or have the dtype of x, got {it.dtype}")
+        if vector.dtype not in dtypes:
+            return Refusal(f"{name} must be float32 or have the dtype of x, got {vector.dtype}")
     return check_live_rows(live_rows, device)
 
 
@@ -115,8 +117,10 @@ class BatchNormBackward(Operator):
     relu: bool
 
     def _dtypes(self) -> list[torch.dtype]:
-        vectors = (self.statistics if it is None else it for it in (self.weight, self.bias))
-        return [self.x.dtype, *(it.dtype for it in vectors)]
+        vectors = (
+            self.statistics if vector is None else vector for vector in (self.weight, self.bias)
+        )
+        return [self.x.dtype, *(vector.dtype for vector in vectors)]
 
     def allocate(self) -> tuple[Tensor, ...]:
         x = self.x
@@ -132,7 +136,7 @@ class BatchNormBackward(Operator):
             found["grad"] = jacobian.times(*grads)
         if wanted & {"x", "weight"}:
             found["x"], found["weight"] = jacobian.curvature(self.grad, *grads[:2])
-        return {n: it.to(getattr(self, n).dtype) for n, it in found.items() if n in wanted}
+        return {n: grad.to(getattr(self, n).dtype) for n, grad in found.items() if n in wanted}
 
     def jvp(self, tangents: Derivatives) -> tuple[Tensor, ...]:
         jacobian = Jacobian(self)
@@ -141,4 +145,6 @@ class BatchNormBackward(Operator):
         if "grad" in tangents:
             linear = self.replace(grad=tangents["grad"]).dispatch()
             changes = [a + b for a, b in zip(changes, linear, strict=True)]
-        return tuple(it.to(dtype) for it, dtype in zip(changes, self._dtypes(), strict=True))
+        return tuple(
+            change.to(dtype) for change, dtype in zip(changes, self._dtypes(), strict=True)
+        )

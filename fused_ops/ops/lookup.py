@@ -43,8 +43,10 @@ class Lookup(Operator):
         return self.tables[0].new_empty((self.codes.shape[0], self.tables[0].shape[1]))
 
     def decompose(self) -> Tensor:
-        rows = [functional.embedding(self.codes[:, c], it) for c, it in enumerate(self.tables)]
-        first, *rest = (it.to(accumulator(it.dtype)) for it in rows)
+        rows = [
+            functional.embedding(self.codes[:, c], table) for c, table in enumerate(self.tables)
+        ]
+        first, *rest = (part.to(accumulator(part.dtype)) for part in rows)
         return sum(rest, first).to(rows[0].dtype)
 
     def saved(self, wanted: set[str]) -> Collection[str]:
@@ -66,7 +68,7 @@ class Lookup(Operator):
             return out.unflatten(0, self.codes.shape[:2])
         if "codes" in batched or any(table.dim() != 3 for table in self.tables):
             return super().batch(size, batched)
-        out = Lookup(self.codes, [it.transpose(0, 1).flatten(1) for it in self.tables]).run()
+        out = Lookup(self.codes, [table.transpose(0, 1).flatten(1) for table in self.tables]).run()
         return out.unflatten(1, (size, self.tables[0].shape[2])).transpose(0, 1)
 
 

@@ -30,7 +30,7 @@ class RowDot(Operator):
         return {name: product.to(getattr(self, name).dtype) for name, product in products.items()}
 
     def jvp(self, tangents: Derivatives) -> Tensor:
-        first, *rest = (self.replace(**{name: it}).run() for name, it in tangents.items())
+        first, *rest = (self.replace(**{name: tangent}).run() for name, tangent in tangents.items())
         return sum(rest, first)
 
     def batch(self, size: int, batched: Collection[str]) -> Results:

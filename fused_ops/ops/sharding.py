@@ -26,10 +26,10 @@ def replicate_the_rest(values: Sequence[object]) -> list[object]:
         return list(values)
     mesh = values[0].device_mesh
     return [
-        DTensor.from_local(it, mesh)
-        if isinstance(it, Tensor) and not isinstance(it, DTensor)
-        else it
-        for it in values
+        DTensor.from_local(value, mesh)
+        if isinstance(value, Tensor) and not isinstance(value, DTensor)
+        else value
+        for value in values
     ]
 
 
@@ -44,10 +44,10 @@ def register(op: _torch.Overload, num_results: int, kind: Callable[..., Call]) -
         named = list(zip(dispatcher.argument_names(op), values, strict=False))
         return [
             (
-                [_placement(it) for it in results],
+                [_placement(result) for result in results],
                 [
-                    _placement(given.get(n)) if hasattr(it, "placements") else None
-                    for n, it in named
+                    _placement(given.get(n)) if hasattr(value, "placements") else None
+                    for n, value in named
                 ],
             )
             for results, given in [([None] * num_results, {}), *kind(*values).shardings()]
