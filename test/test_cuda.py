@@ -5,11 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from fallbacks import expect_fallback
 from samples import assert_rounded_once, dyadic, operator_calls, random_edges, run_python
-from torch_geometric.nn import GIN
+from test_patch import STOCK, check
+from torch_geometric.nn import GCN, GIN
 
 import fused_ops
-from fused_ops import Graph, col_sum, gin_aggregate, gine_aggregate, reference
+from fused_ops import Graph, _library, col_sum, gin_aggregate, gine_aggregate, reference
+from fused_ops.pyg import aggregation, gin, propagate
+from fused_ops.pyg.decisions import Decisions
 
 pytestmark = pytest.mark.cuda
 
@@ -203,6 +207,19 @@ def test_running_out_of_memory_raises_torchs_error():
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
         col_sum(x)
     assert col_sum(x[:, :3]).tolist() == [2] * 3
+
+
+def test_a_patched_model_runs_stock_code_on_an_old_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(aggregation, "check_gpu", _library.check_gpu.__wrapped__)
+    for module, name in ((gin, "_reductions"), (propagate, "_decisions")):
+        monkeypatch.setattr(module, name, Decisions())
+    x, edges, _, _ = operands()
+    for stock in (GIN(16, 16, 2).cuda(), GCN(16, 16, 2).cuda()):
+        check(stock, STOCK, x, edges, tolerance=1e-2)
+        with expect_fallback():
+            report = fused_ops.explain(fused_ops.patch(stock), x, edges)
+        assert all("compute capability 8.0" in row.reason for row in report)
 
 
 def test_an_operand_on_the_cpu_is_named():

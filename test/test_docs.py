@@ -59,7 +59,10 @@ SAVE_FOR_A_GPU = """
     shapes = {0: Dim("nodes")}, {1: Dim("edges")}
     program = torch.export.export(fused_ops.patch(stock), example, dynamic_shapes=shapes)
     assert "gin_layer" in str(program.graph)
-    torch._inductor.aoti_compile_and_package(program.run_decompositions(), package_path="gin.pt2")
+    quick = {"aot_inductor.precompile_headers": False, "cpp.vec_isa_ok": True}
+    torch._inductor.aoti_compile_and_package(
+        program.run_decompositions(), package_path="gin.pt2", inductor_configs=quick
+    )
     torch._inductor.aoti_load_package("gin.pt2")(*served)
     print(fused_ops.save_kernels("kernels"))
 """

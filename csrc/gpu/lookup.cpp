@@ -73,6 +73,7 @@ void sum_by_code(Call& call, const Matrix& grad, const Tensor& codes, Sizes size
   const Matrix partials = call.scratch(accumulator_of(grad.dtype), chunks, num_keys * width);
   Launch launch(gpu, "lookup.sum_by_code");
   add_codes(launch.in_vectors_of(vec), call, codes, sizes);
+  if (gpu.architecture != 90) launch.registers(255);  // or ptxas spills, to fit one more program
   launch.matrices({grad})
       .pointers({partials})
       .integers({rows, ks, num_keys, width / vec})

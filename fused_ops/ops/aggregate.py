@@ -81,18 +81,30 @@ class Aggregate(Neighbours):
         reduction = "mean" if self.mean else "sum"
         return self.plain_result(scatter(messages, rows, self.num_rows, reduction))
 
+    def backward(self, wanted: set[str], grad: Tensor, *_: Tensor | None) -> Derivatives:
+        """A sum with no gate is its own adjoint, which spares most layers the general rule."""
+        is_linear = not self.relu and self.gate_x is None and self.x_dst is None
+        if len(wanted) > 1 or "x" not in wanted or self.csr_t is None or not is_linear:
+            return super().backward(wanted, grad)
+        x, x_dst = self.x, grad if self.mean and self.self_eps is not None else None
+        edges = self.edge_index, self.csr_t, None, x.shape[-2], not self.transposed
+        shared = grad / self._counts() if self.mean else grad
+        leading = shared, *edges, TYPE_NAMES[x.dtype], self.self_eps, self.eps, x_dst
+        return {"x": self.call(*leading, False, self.weight, None, False, None, None, False)}  # type: ignore[dict-item]
+
     def saved_to_linearise(self, wanted: set[str]) -> Collection[str]:
         gate = ["x", "attr"] if self.relu else ["gate_x", "gate_attr"]
         return [*gate, "csr"] if self.mean else gate
 
     def linearised(self) -> tuple[Gate, Tensor | None]:
         gate = Gate(self.x, self.attr, None, True) if self.relu else self.gate()
-        counts = None
-        if self.mean:
-            counts = degrees(self.csr, self.num_rows).clamp(min=1).unsqueeze(-1)
-            if self.out_type not in ("float32", "float64") or self.x.dtype is torch.float64:
-                counts = counts.to(accumulator(parse_float_type(self.out_type), self.x.dtype))
-        return gate if gate is NO_GATE else gate.detach(), counts
+        return gate if gate is NO_GATE else gate.detach(), self._counts() if self.mean else None
+
+    def _counts(self) -> Tensor:
+        counts = degrees(self.csr, self.num_rows).clamp(min=1).unsqueeze(-1)
+        if self.out_type in ("float32", "float64") and self.x.dtype is not torch.float64:
+            return counts  # a division by them is exact enough as it is
+        return counts.to(accumulator(parse_float_type(self.out_type), self.x.dtype))
 
     def jvp(self, tangents: Derivatives) -> Tensor:
         return self.out_tangent(tangents)
