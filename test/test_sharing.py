@@ -6,6 +6,7 @@ from samples import INTERPRETED, dyadic, operator_calls, random_edges
 from torch import nn
 
 from fused_ops import Graph, gin_aggregate, patch, reference
+from fused_ops import graph as graphs
 from fused_ops.graph.sharing import shared_graph
 
 pytestmark = pytest.mark.kernel
@@ -37,8 +38,8 @@ def test_equal_edges_are_not_sorted_again(device, same_tensor):
 def test_other_edges_of_the_same_size_leave_the_first_sort_alone(device):
     layers, x = [nn.Identity(), nn.Identity()], dyadic(9, 4, device=device)
     edges = [random_edges(9, 9, 30, device) for _ in layers]
-    graphs = list(map(share, layers, edges))
-    for graph, each in zip(graphs, edges, strict=True):
+    shared = list(map(share, layers, edges))
+    for graph, each in zip(shared, edges, strict=True):
         assert torch.equal(gin_aggregate(x, graph), reference.gin_aggregate(x, each))
 
 
@@ -52,6 +53,22 @@ def test_a_copy_has_both_directions(device, changed):
         expected = Graph(each, (9, 7)).prepare_backward()
         for name in ("_edge_index", "_by_target", "_by_source"):
             assert torch.equal(getattr(graph, name), getattr(expected, name))
+
+
+def test_a_copy_ignores_reversed_edges_that_are_sorted_meanwhile(device, monkeypatch):
+    if device == "cpu" and not INTERPRETED:
+        pytest.skip("the CPU compares, and makes no copy")
+
+    def as_another_thread_might(*args, original=graphs.call_kernel):
+        monkeypatch.undo()
+        first.prepare_backward()
+        return original(*args)
+
+    layers, edges = [nn.Identity(), nn.Identity()], random_edges(9, 9, 30, device)
+    first = share(layers[0], edges)
+    monkeypatch.setattr(graphs, "call_kernel", as_another_thread_might)
+    second = share(layers[1], edges.clone()).prepare_backward()
+    assert torch.equal(second._by_source, first._by_source)
 
 
 def test_an_unseen_write_is_followed_in_both_directions(device):

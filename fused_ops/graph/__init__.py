@@ -194,14 +194,15 @@ def holds(graph: Graph, edge_index: Tensor) -> bool:
 
 def refreshed(graph: Graph, edge_index: Tensor, in_place: bool) -> Graph:
     """Returns `graph` or a copy, which a GPU sorts again if it finds that `edge_index` differs."""
-    values = edge_index, graph._edge_index, graph._by_target, graph._by_source, *graph.size
+    by_source = graph._by_source  # read once, since another thread may set it meanwhile
+    values = edge_index, graph._edge_index, graph._by_target, by_source, *graph.size
     if in_place:
         call_kernel(_refresh_edges_in_place, values)
         return graph
     copy = Graph.__new__(Graph)
     copy.__dict__.update(graph.__dict__)
-    copy._edge_index, copy._by_target, by_source = call_kernel(_refresh_edges, values)
-    copy._by_source = None if graph._by_source is None else by_source
+    copy._edge_index, copy._by_target, copied_by_source = call_kernel(_refresh_edges, values)
+    copy._by_source = None if by_source is None else copied_by_source
     return copy
 
 
