@@ -106,6 +106,15 @@ def test_types_of_edges(device):
     check(lambda self, h, b: self.layer(h, b.edge_index, b.bonds[:, 0]), device, layer=layer)
 
 
+def test_types_of_edges_in_one_fixed_graph(device):
+    def forward(self, h, b):
+        return self.layer(h, b.edge_index, b.bonds[:, 0])
+
+    ours, stock = twins(model_of(forward, layer=pyg.RGCNConv(WIDTH, 3, 3, num_bases=2)), device)
+    assert_trains_alike(ours, stock, batches(device)[:1] * 6)
+    assert calls(ours, "replayed") == calls(ours, "replayed", "backward") >= 3
+
+
 def test_attention_within_each_graph(device):
     layer = pyg.GPSConv(WIDTH, pyg.GINConv(linear()), heads=2)
     check(lambda self, h, b: self.layer(h, b.edge_index, b.batch), device, layer=layer)
@@ -174,6 +183,14 @@ def graphs_against_graphs(self, h, b):
     return scores[range(b.num_graphs), range(b.num_graphs)] - scores.logsumexp(1)
 
 
+def with_a_number_on_the_host(self, h, b):
+    scale = torch.tensor(1.0)
+    for _ in range(2):
+        h = h * scale
+        scale += 1
+    return h[:, torch.tensor([1, 0])]
+
+
 def through_a_new_batch(self, h, b):
     inner = Batch(x=h, edge_index=b.edge_index)
     return self.layer(inner.x, inner.edge_index)
@@ -189,6 +206,7 @@ STYLES = {
     "several runs": in_several_runs,
     "nodes against graphs": nodes_against_graphs,
     "graphs against graphs": graphs_against_graphs,
+    "a number on the host": with_a_number_on_the_host,
     "a new batch": through_a_new_batch,
     "an encoder": through_an_encoder,
     "a scatter to graphs": lambda _, h, b: utils.scatter(h, b.batch, reduce="mean"),

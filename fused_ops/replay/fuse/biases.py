@@ -60,6 +60,8 @@ class _Context(dispatcher.Context):
 
 
 class _Bias(torch.autograd.Function):
+    """Gives a bias that has been added already its gradient."""
+
     @staticmethod
     def forward(ctx: _Context, out: Tensor, bias: Tensor, is_centred: bool) -> Tensor:
         ctx.mark_dirty(out)  # or it would count as a view, which may not be written
@@ -73,6 +75,8 @@ class _Bias(torch.autograd.Function):
 
 
 class _TimesZero(torch.autograd.Function):
+    """Returns its operands, and turns their gradients into zeros or NaN."""
+
     @staticmethod
     def forward(ctx: dispatcher.Context, *biases: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -86,6 +90,8 @@ class _TimesZero(torch.autograd.Function):
 
 
 class _Rows(torch.autograd.Function):
+    """Expands a vector, and sums its gradient with `col_sum`."""
+
     @staticmethod
     def forward(ctx: dispatcher.Context, bias: Tensor, shape: tuple[int, int]) -> Tensor:
         return bias.expand(shape)

@@ -8,6 +8,8 @@ from fused_ops.replay.trace import Call, Trace, Value, values_in
 
 
 class Lookback:
+    """Goes through the calls of a trace, and collects in `calls` those that are to be made."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace, self.calls = trace, list[Call]()
         self._uses = collections.Counter(values_in(_torch.pytree.tree_leaves(trace.result)))
@@ -28,13 +30,16 @@ class Lookback:
             yield call
 
     def keep(self, call: Call) -> None:
+        """Adds a call in the place of the current one."""
         self.calls.append(call)
         self._made.update(dict.fromkeys(call.results, (self._now, call)))
 
     def absorb(self, earlier: Call) -> None:
+        """Drops an earlier call, whose work a later one takes on."""
         self.calls = [call for call in self.calls if call is not earlier]
 
     def replace(self, earlier: Call, call: Call) -> None:
+        """Puts `call` in the place of an earlier one."""
         self.calls = [call if kept is earlier else kept for kept in self.calls]
 
     def maker(self, value: object, *names: str, alone: bool = True) -> Call | None:

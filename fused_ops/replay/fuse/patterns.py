@@ -59,6 +59,7 @@ def _linear(past: Lookback, call: Call) -> Call | None:
 
 @_at("batch_norm")
 def _batch_norm(past: Lookback, call: Call) -> Call | None:
+    """Uses our batch norm, which also counts the batch, in the place of torch's."""
     if call.function is not functional.batch_norm:
         return None
     x, (_, mean, variance), options = call.tensor(), call.args, call.kwargs
@@ -84,6 +85,7 @@ def _batch_norm(past: Lookback, call: Call) -> Call | None:
 
 @_at("relu")
 def _relu(past: Lookback, call: Call) -> Call | None:
+    """Fuses a ReLU into the batch norm before it."""
     norm = past.maker(call.get(0, "input"), "fused_ops::batch_norm", "fused_ops::batch_norm_eval")
     if norm is None or norm is not past.calls[-1]:  # it writes, so it must keep its place
         return None
@@ -98,6 +100,7 @@ def _relu(past: Lookback, call: Call) -> Call | None:
 
 @_at("embedding")
 def _embedding(past: Lookback, call: Call) -> Call | None:
+    """Uses `lookup`, on the matrix of codes if these are one of its columns."""
     if call.function is not functional.embedding or call.kwargs["padding_idx"] is not None:
         return None
     codes, table, first = call.tensor(0), call.tensor(1), 0
@@ -114,6 +117,7 @@ def _embedding(past: Lookback, call: Call) -> Call | None:
 
 @_at("add")
 def _sum_of_lookups(past: Lookback, call: Call) -> Call | None:
+    """Fuses the sum of lookups by neighbouring columns, as in an encoder of atoms."""
     terms = [x for x in call.args if x != 0 or type(x) is not int]  # a sum may start from 0
     parts = [part for term in terms if (part := past.maker(term, "lookup_columns")) is not None]
     if call.kwargs or len(call.args) != 2 or len(parts) != len(terms):

@@ -69,7 +69,7 @@ class DryRun(LineTracer):
         sizes = iter(zip(pattern, observation.arguments.sizes, strict=True))
         for size, actual in zip(pattern, observation.arguments.sizes, strict=True):
             if isinstance(size, Dim):
-                tracer.shapes.add_dim(size, actual)
+                tracer.shapes.dims.add(size, actual)
 
         def stand_in(tensor: Tensor) -> Tensor:
             return tracer.add_input(tensor, [next(sizes)[0] for _ in tensor.shape])

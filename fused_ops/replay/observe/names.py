@@ -38,6 +38,7 @@ _RENAMED = _AUGMENTED | {"requires_grad_": "set_requires_grad"}
 
 
 def name_of(function: Function) -> str:
+    """Returns one name for all spellings of a function: "add" for `+`, `+=` and `torch.add`."""
     if (operator := capturing.operator_name(function)) is not None:
         return operator
     name, home = function.__name__, getattr(function, "__module__", None) or "torch"
@@ -53,7 +54,7 @@ def name_of(function: Function) -> str:
 def written(
     name: str, function: Function, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> object:
-    """The arguments that a call writes in place."""
+    """Returns the arguments that a call writes in place."""
     if "::" in name:
         return capturing.written_arguments(function, args, kwargs)
     if name in ("batch_norm", "instance_norm"):

@@ -1,7 +1,8 @@
 """Hands PyG's functions the sizes that their callers leave out.
 
 `scatter(x, index)` takes its size from `int(index.max()) + 1`, and an `int` cannot be symbolic. So
-the dry run fills in the argument as the function is entered, as a debugger would.
+the dry run fills in the argument as the function is entered, as a debugger would. It also notes
+what a few results are known to be, where the calls that made them do not show it.
 """
 
 import types
@@ -41,12 +42,13 @@ def fill_in(tracer: Tracer, frame: types.FrameType) -> None:
         value, found = tracer.value_of(index), {}
         if given[size] is None and (largest := tracer.recipes.largest(value)) is not None:
             actual = int(index.max()) + 1
-            found[size] = tracer.sizes.symbolic(tracer.shapes.size_after(largest, actual), actual)
+            length = tracer.shapes.dims.size_after(largest, actual)
+            found[size] = tracer.sizes.symbolic(length, actual)
         recipe = tracer.recipes.of(value)
         is_dense = name in (_DENSE_BATCH, _DENSE_ADJACENCY)
         if is_dense and given["max_num_nodes"] is None and recipe is not None:
             actual = _largest_graph(index) or stop("`batch` is not in order", "sort the nodes")
-            dim = tracer.shapes.measured(_measure(recipe), actual)
+            dim = tracer.shapes.dims.measured(_measure(recipe), actual)
             found["max_num_nodes"] = tracer.sizes.symbolic(dim, actual)
     frame.f_locals.update(found)
 
@@ -72,7 +74,7 @@ def _note_dense_batch(tracer: Tracer, given: Variables, results: list[Value]) ->
         (nodes,), width = batch.shape, results[1].shape[1]
         measure = tracer.trace.measured.get(width) if isinstance(width, Dim) else None
         if isinstance(nodes, Dim) and repr(measure) == repr(_measure(tracer.recipes.of(batch))):
-            tracer.shapes.note_count(results[1], nodes)
+            tracer.shapes.dims.note_count(results[1], nodes)
 
 
 def _note_pooled_batch(tracer: Tracer, given: Variables, results: list[Value]) -> None:

@@ -21,6 +21,7 @@ from fused_ops.replay.trace import (
 )
 
 _MOST_STEPS = 48  # they run eagerly, so more would cost what the replay saves
+_REPEATABLE = PURE | {"tensor"}
 _TERMS = Value, Dim, Formula
 
 
@@ -64,8 +65,10 @@ class Recipes:
         if call.name == "max" and len(call.args) + len(call.kwargs) == 1:
             largest = self.largest(call.tensor())
             return {} if largest is None else {call.results[0]: largest}
+        # Floats are computed again only where that is cheap, or they are all plain numbers.
         is_exact = not any(result.dtype.is_floating_point for result in call.results)
-        if not (call.name in names.CHEAP or (call.name in PURE and is_exact)):
+        is_exact |= not any(map(_reads_a_tensor, map(self._recipes.get, call.operands())))
+        if not (call.name in names.CHEAP or (call.name in _REPEATABLE and is_exact)):
             return {}
         if call.writes not in ((), call.args[:1]) or not self._recipes.keys() >= {*call.operands()}:
             return {}
@@ -79,12 +82,15 @@ class Recipes:
 
 
 class _Step:
-    """Makes a call again on other tensors and sizes, and returns the result at `place`."""
+    """Makes a call again on other tensors and sizes, and returns the result at `place`.
+
+    Its name tells recipes apart.
+    """
 
     def __init__(self, call: Call, place: int) -> None:
         self._call, self._place = call, place
         literals = map_leaves(call.given(), lambda leaf: "_" if isinstance(leaf, _TERMS) else leaf)
-        self.__name__ = f"{call.function.__name__}{literals}[{place}]"  # tells recipes apart
+        self.__name__ = f"{call.name}.{call.function.__name__}{literals}[{place}]"
 
     def __call__(self, *operands: object) -> Tensor:
         call, given = self._call, iter(operands)
@@ -98,3 +104,9 @@ class _Step:
 
 def _steps(recipe: object) -> int:
     return 1 + sum(map(_steps, recipe.operands)) if isinstance(recipe, Formula) else 0
+
+
+def _reads_a_tensor(recipe: object) -> bool:
+    if isinstance(recipe, Formula):
+        return any(map(_reads_a_tensor, recipe.operands))
+    return isinstance(recipe, Value)

@@ -250,7 +250,7 @@ class Tracer(Mode):
         if (recipe := self.recipes.of(value)) is None:
             stop(f"`{name}` waits for a result", "return the tensor, and read it outside")
         if name == "item" and type(result) is int:  # often the last index along a dim
-            size = self.shapes.size_after(recipe, result + 1, may_be_new=False)
+            size = self.shapes.dims.size_after(recipe, result + 1, may_be_new=False)
             last = Formula(operator.sub, (size, 1)) if isinstance(size, Dim) else None
             return self.sizes.symbolic(last, result)
         formula = Formula(getattr(Tensor, "item" if name == "item" else f"__{name}__"), (recipe,))

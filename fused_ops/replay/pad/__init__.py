@@ -9,4 +9,10 @@ Most functions treat each row by itself, and need nothing. Before one that mixes
 fills the padding with what that function ignores. Where the backward pass sums over rows, as for a
 weight or anything else that is broadcast, the rule zeroes the padding of the gradient too. Padded
 indices lead to padded rows. A function that has no rule is a graph break.
+
+A dim is one of three kinds. The host sends the count of a plain `Dim`, which it has from the
+arguments or measures before the replay, and chooses its capacity. A `Selected` is counted on the
+device, and has room for its whole mask. A `Joined` is a sum of others, in count and in capacity.
+
+`program` drives the passes, `rules` has the table, and `padder` is what the rules build with.
 """

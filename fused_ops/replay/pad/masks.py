@@ -52,6 +52,8 @@ class _Context(dispatcher.Context):
 
 
 class _Mask(torch.autograd.Function):
+    """Masks the padding of a gradient, and with a `fill` that of the tensor too."""
+
     @staticmethod
     def forward(
         ctx: _Context,

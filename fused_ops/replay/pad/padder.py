@@ -38,7 +38,7 @@ _RESHAPES = words("view reshape unsqueeze expand expand_as broadcast_to")
 
 
 class Padder:
-    """In the calls that it makes, a `Dim` among the arguments stands for its capacity."""
+    """Collects the padded calls. Among their arguments, a `Dim` stands for its capacity."""
 
     def __init__(self, trace: Trace, constants: dict[Value, Tensor]) -> None:
         self.trace, self.calls, self.constants = trace, list[Call](), constants
@@ -56,6 +56,7 @@ class Padder:
         self._toggled = {call.tensor().memory for call in toggles}
 
     def append(self, call: Call) -> None:
+        """Appends a call as it is, and keeps track of what is known about its results."""
         self.calls.append(call)
         is_zeroed = call.results and masks.gives_zero_padding(call, self.zeroed)
         changed = call.operands() if call.name == "set_requires_grad" else call.writes
@@ -67,6 +68,8 @@ class Padder:
             self._views |= dict.fromkeys(call.results, call)
 
     def _forget(self, stale: set[int]) -> None:
+        """Drops what was known about these memories, which have been written."""
+
         def holds(call: Call) -> bool:
             return all(value.memory not in stale for value in (*call.operands(), *call.results))
 
@@ -84,6 +87,7 @@ class Padder:
         return self.trace.new_value(changed)
 
     def integers(self, *shape: Size) -> Value:
+        """Returns a new int64 value."""
         return self.trace.new_value(Value(-1, shape, torch.int64, self.trace.device, False, -1))
 
     def call(self, result: Value, function: Function, *args: object) -> Value:
@@ -114,6 +118,7 @@ class Padder:
         return self._scalars[key]
 
     def wants_gradient(self, value: object) -> bool:
+        """Tells whether the call that is being padded may send `value` a gradient."""
         if not (isinstance(value, Value) and self.modes.grad):
             return False
         return value.requires_grad or value.memory in self._toggled
@@ -156,9 +161,11 @@ class Padder:
         self.append(call.becomes(_torch.assert_on_device, holds, message)._replace(results=()))
 
     def positions(self, size: Size) -> Value:
+        """Returns the numbers from 0 up to the capacity of `size`."""
         return self.shared(self.integers(size), _positions, size, self.trace.device)
 
     def is_padding(self, size: Size) -> Value:
+        """Returns a boolean vector that is true for the padding along `size`."""
         result = self.like(self.integers(size), dtype=torch.bool)
         return self.shared(result, _is_padding, self.positions(size), self.count(size))
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fused_ops.replay.pad import indices
 from fused_ops.replay.pad.padder import Padder
+from fused_ops.replay.pad.rules.operators import first_rows
 from fused_ops.replay.pad.rules.table import axis_of, copy_into, dim_of, mixes_rows, rule
 from fused_ops.replay.pad.sizes import SPARE, Size
 from fused_ops.replay.trace import Call, Dim, Value, dims_in
@@ -36,6 +37,7 @@ def _gather(padder: Padder, call: Call) -> None:
 
 @rule("embedding")
 def _embedding(padder: Padder, call: Call) -> None:
+    """Pads a lookup as a gather of rows."""
     if call.function is not torch.nn.functional.embedding or any(
         call.kwargs[name] for name in ("max_norm", "scale_grad_by_freq", "sparse")
     ):
@@ -75,6 +77,7 @@ def _count_codes(codes: Tensor, length: int) -> Tensor:
 
 @rule("scatter scatter_add scatter_reduce index_add index_copy index_fill")
 def _scatter(padder: Padder, call: Call) -> None:
+    """Sends the padding to padded rows, to spare ones, or as zeros to row 0."""
     out, index = call.tensor(), call.tensor(2, "index")
     source_name = "source" if call.name.startswith("index") else "src"
     source = call.get(3, source_name, call.kwargs.get("value"))
@@ -104,12 +107,8 @@ def append_with_spare_rows(padder: Padder, call: Call, axis: int) -> None:
         result.memory = longer.memory
     writes = (longer,) if call.writes else ()
     padder.append(call.put(0, "input", longer)._replace(results=results, writes=writes))
-    live = (*results, longer)[0], axis, 0, out.shape[axis]
+    live = (*results, longer)[0], axis, out.shape[axis]
     if call.writes:
-        kept = padder.call(padder.like(live[0], out.shape), Tensor.narrow, *live)
+        kept = padder.call(padder.like(live[0], out.shape), first_rows, *live)
         return padder.append(copy_into(call, out, kept))
-    return padder.append(call.becomes(_copy_of_rows, *live))
-
-
-def _copy_of_rows(x: Tensor, axis: int, start: int, length: int) -> Tensor:
-    return x.narrow(axis, start, length).clone(memory_format=torch.contiguous_format)
+    return padder.append(call.becomes(first_rows, *live))

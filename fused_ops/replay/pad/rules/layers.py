@@ -41,6 +41,7 @@ def _linear(padder: Padder, call: Call) -> None:
 
 @rule("layer_norm rms_norm group_norm prelu conv1d bilinear")
 def _row_by_row(padder: Padder, call: Call) -> None:
+    """Pads a layer that mixes only the last axes, which must be fixed."""
     operands, inputs = call.operands(), 2 if call.name == "bilinear" else 1
     x, shape = operands[0], call.get(1, "normalized_shape")
     first_mixed = len(x.shape) - (len(shape) if isinstance(shape, Sequence) else 1)
@@ -57,6 +58,7 @@ def _row_by_row(padder: Padder, call: Call) -> None:
 
 @rule("cdist matmul mm bmm mv dot outer addmm baddbmm einsum")
 def _product(padder: Padder, call: Call) -> None:
+    """Zeroes the padding wherever either pass sums over it."""
     factors = call.operands()
     if call.name == "einsum" and len(factors) > 2:  # a third factor could turn the zeros into NaN
         raise call.no_rule("multiply two tensors at a time")

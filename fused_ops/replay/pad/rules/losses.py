@@ -17,6 +17,7 @@ def _reduction(call: Call) -> object:
 
 @rule("cross_entropy nll_loss")
 def _of_classes(padder: Padder, call: Call) -> None:
+    """Gives the padding the class that the loss ignores."""
     scores, target, _ = call.tensor(), call.tensor(1, "target"), _reduction(call)
     if len(scores.shape) < 2 or isinstance(scores.shape[1], Dim):
         raise mixes_rows(call)
@@ -35,6 +36,7 @@ def _of_classes(padder: Padder, call: Call) -> None:
     binary_cross_entropy_with_logits
 """)
 def _of_entries(padder: Padder, call: Call) -> None:
+    """Pads a loss that compares each entry with its target."""
     scores, target = call.tensor(), call.tensor(1, "target")
     is_weighted = call.kwargs.get("weight") is not None and "binary" not in call.name
     if scores.shape != target.shape or is_weighted:

@@ -34,6 +34,7 @@ def _col_sum(padder: Padder, call: Call) -> None:
 @rule("fused_ops::batch_norm fused_ops::batch_norm_eval", is_pure=False)
 @rule("fused_ops::pool", takes_sizes=True)
 def _with_live_rows(padder: Padder, call: Call) -> None:
+    """Hands the operator the count of the rows."""
     given = fields(call)
     (x,), size = values_in(given["x"]), given.pop("size", None)
     if given.get("live_rows") is not None or isinstance(x.shape[-1], Dim) or any(dims_in(given)):
@@ -126,10 +127,12 @@ def padded_graph(
 
 
 def with_spare(size: Size) -> Size:
+    """Returns the size of an axis once it has rows for padded indices to lead to."""
     return size if isinstance(size, Dim) else size + SPARE
 
 
 def first_rows(x: Tensor, axis: int, rows: int) -> Tensor:
+    """Takes the spare rows off again."""
     return x.narrow(axis, 0, rows).contiguous()
 
 
@@ -148,6 +151,7 @@ def padded_edges(padder: Padder, edges: Value, sources: Size, targets: Size) -> 
 def sorted_edges(
     padder: Padder, edges: Value, rows: Size, cols: Size, transposed: bool, with_ids: bool
 ) -> Value:
+    """Returns the csr of padded edges."""
     return padder.shared(padder.integers(), _sort_edges, edges, rows, cols, transposed, with_ids)
 
 

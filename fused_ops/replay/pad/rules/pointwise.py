@@ -83,6 +83,7 @@ def with_broadcasts(padder: Padder, call: Call) -> Call:
 @rule("add sub rsub mul div true_divide rdiv pow rpow eq ne lt le gt ge", takes_sizes=True)
 @rule("floordiv floor_divide remainder fmod", takes_sizes=True)
 def _arithmetic(padder: Padder, call: Call) -> None:
+    """Pads arithmetic, whose operands may be formulas in sizes."""
     if any(dims_in(call.kwargs)):
         raise call.graph_break("takes a size that varies as a keyword", "make the size a tensor")
     dtype, divisor = call.results[0].dtype, call.get(1, "other")

@@ -33,6 +33,7 @@ def _with_a_neutral_value(padder: Padder, call: Call) -> None:
 
 @rule("norm vector_norm")
 def _norm(padder: Padder, call: Call) -> None:
+    """Zeroes the padding, which every norm of order 0 or more ignores."""
     x, dim = call.tensor(), dim_of(call, 2)
     order = call.get(1, "p", call.kwargs.get("ord"))
     is_of_a_matrix = call.function is torch.linalg.norm and len(axes_of(call, x, dim)) > 1
@@ -76,6 +77,7 @@ def _live_mean(
 
 @rule("var std")
 def _variance(padder: Padder, call: Call) -> None:
+    """Takes the live mean away, and sums the squares of the live rest."""
     x, dim = call.tensor(), dim_of(call)
     if not (padded := padded_among(call, x, dim)):
         return padder.append(call)
@@ -103,6 +105,7 @@ def _live_variance(
     takes_root: bool,
     dtype: torch.dtype,
 ) -> Tensor:
+    """Returns the variance or the deviation. `x` and `centred` have zeros for padding."""
     freedom = (count.to(centred.dtype) - correction).clamp(min=0)
     if takes_root:  # like `std`, a norm has the gradient 0 at 0
         return (torch.linalg.vector_norm(centred, 2, axes, keepdim) / freedom.sqrt()).to(dtype)
@@ -124,6 +127,7 @@ class _SquaredDeviations(torch.autograd.Function):
 
 @rule("max amax argmax min amin argmin")
 def _extreme(padder: Padder, call: Call) -> None:
+    """Fills the padding with the value that loses against every other."""
     x, dim = call.tensor(), dim_of(call)
     if isinstance(call.get(1, "other"), Value):
         return padder.append(with_broadcasts(padder, call))
@@ -168,6 +172,8 @@ class _Context(dispatcher.Context):
 
 
 class _DivideGradient(torch.autograd.Function):
+    """Returns its operand, and divides the gradient."""
+
     @staticmethod
     def forward(ctx: _Context, x: Tensor, divisor: Tensor) -> Tensor:
         ctx.divisor = divisor
@@ -180,6 +186,7 @@ class _DivideGradient(torch.autograd.Function):
 
 @rule("softmax log_softmax logsumexp")
 def _softmax(padder: Padder, call: Call) -> None:
+    """Fills the padding with minus infinity, which gets no weight."""
     x, dim = call.tensor(), dim_of(call)
     if dim is None and call.name != "logsumexp":  # torch's own choice
         dim = 0 if len(x.shape) in (0, 1, 3) else 1
@@ -203,6 +210,7 @@ def _cumsum(padder: Padder, call: Call) -> None:
 
 @rule("normalize cosine_similarity glu")
 def _along_a_fixed_axis(padder: Padder, call: Call) -> None:
+    """Pads a function that mixes along one axis, which must be fixed."""
     x, dim = call.tensor(), dim_of(call, 1, -1) if call.name == "glu" else dim_of(call, 2, 1)
     if call.name == "cosine_similarity":
         y = call.tensor(1, "x2")
@@ -233,6 +241,7 @@ def _cross(padder: Padder, call: Call) -> None:
 
 @rule("sort argsort topk")
 def _sort(padder: Padder, call: Call) -> None:
+    """Sorts the live entries, and leaves the padding behind them."""
     x, place = call.tensor(), 2 if call.name == "topk" else 1
     if not x.shape or not padded_among(call, x, dim := dim_of(call, place, -1)):
         return padder.append(call)

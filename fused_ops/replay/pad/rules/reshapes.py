@@ -18,6 +18,7 @@ from fused_ops.replay.trace import Call, Dim, Joined, Value, dims_in
 
 @rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze", takes_sizes=True)
 def _reshape(padder: Padder, call: Call) -> None:
+    """Reshapes the padded tensor, or gathers if that would put padding between live entries."""
     x, (result,) = call.tensor(), call.results
     if call.name == "squeeze" and any(
         least_count(x.shape[axis]) < 2 for axis in padded_among(call, x, dim_of(call))
@@ -99,6 +100,7 @@ def _regroup(x: Tensor, width: int, positions: Tensor, shape: tuple[int, ...]) -
 
 @rule("expand expand_as broadcast_to repeat tile", takes_sizes=True)
 def _expand(padder: Padder, call: Call) -> None:
+    """Repeats the padded tensor, and closes the gaps between the copies of a padded axis."""
     x, (result,) = call.tensor(), call.results
     own = (1,) * (len(result.shape) - len(x.shape)) + x.shape
     changed = [pair for pair in zip(own, result.shape, strict=True) if pair[0] != pair[1]]
@@ -126,6 +128,7 @@ def _copies(call: Call, part: Dim, whole: Size) -> int:
 
 @rule("repeat_interleave", takes_sizes=True)
 def _repeat_interleave(padder: Padder, call: Call) -> None:
+    """Gathers each row as often as it is repeated."""
     x, repeats = call.tensor(), call.get(1, "repeats")
     axis = axis_of(call, x, 0 if len(x.shape) == 1 else dim_of(call, 2))
     before, after = x.shape[axis], call.results[0].shape[axis]
@@ -155,6 +158,7 @@ def _repeat_rows(x: Tensor, axis: int, ends: Tensor, positions: Tensor) -> Tenso
 
 @rule("narrow", takes_sizes=True)
 def _narrow(padder: Padder, call: Call) -> None:
+    """Keeps the view if its padding is that of `x`, and otherwise gathers a window."""
     x, start = call.tensor(), call.get(2, "start")
     axis = axis_of(call, x, dim_of(call))
     size, length = x.shape[axis], call.results[0].shape[axis]
@@ -172,6 +176,7 @@ def _narrow(padder: Padder, call: Call) -> None:
 
 @rule("chunk split split_with_sizes", takes_sizes=True)
 def _split(padder: Padder, call: Call) -> None:
+    """Gathers each part of a padded axis as a window."""
     x = call.tensor()
     axis = axis_of(call, x, dim_of(call, 2, 0))
     if not isinstance(x.shape[axis], Dim) and not any(dims_in(call.given())):

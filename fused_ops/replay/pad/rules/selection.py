@@ -95,6 +95,7 @@ def _unravel(positions: Tensor, shape: tuple[int, ...], as_tuple: bool) -> objec
 
 @rule("cat concat concatenate")
 def _concatenate(padder: Padder, call: Call) -> None:
+    """Joins the padded parts, and then closes the gaps between their live entries."""
     parts, (result,) = values_in(call.get(0, "tensors")), call.results
     axis = axis_of(call, result, dim_of(call, 1, 0))
     sizes = [part.shape[axis] for part in parts if len(part.shape) == len(result.shape)]

@@ -37,6 +37,7 @@ def _recurrent(padder: Padder, call: Call) -> None:
 
 @rule("scaled_dot_product_attention", is_pure=False)
 def _attention(padder: Padder, call: Call) -> None:
+    """Pads attention whose batch, queries or keys vary."""
     query, key, value = call.tensor(0, "query"), call.tensor(1, "key"), call.tensor(2, "value")
     batch = call.results[0].shape[:-2]
     if any(padder.wants_gradient(x) and x.shape[:-2] != batch for x in call.operands()):
@@ -62,6 +63,7 @@ def _attention(padder: Padder, call: Call) -> None:
 
 @rule("multi_head_attention_forward", is_pure=False)
 def _multi_head_attention(padder: Padder, call: Call) -> None:
+    """Pads attention with its projections, whose weights sum their gradients over all rows."""
     (query, key, _), options = values_in(call.args[:3]), call.kwargs
     if any(len(x.shape) != 3 or 2 in x.padded_axes() for x in (query, key)):
         raise mixes_rows(call)

@@ -36,6 +36,7 @@ def _full_of(fill: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor
 
 @rule("arange", takes_sizes=True)
 def _arange(padder: Padder, call: Call) -> None:
+    """Counts up to the capacity, from a start that the device may have to work out."""
     start = call.get(0, "start", 0) if len(call.args) > 1 or "end" in call.kwargs else 0
     if not any(dims_in((start, step := call.get(2, "step", 1)))):
         return padder.append(call)
@@ -48,6 +49,7 @@ def _arange(padder: Padder, call: Call) -> None:
 
 @rule("randint", takes_sizes=True, is_pure=False)
 def _randint(padder: Padder, call: Call) -> None:
+    """Draws between limits that the device works out, if they vary."""
     limits = [*call.args[: -1 if "size" not in call.kwargs else None]]
     if not any(dims_in((limits, call.kwargs.get("low"), call.kwargs.get("high")))):
         return padder.append(call)
@@ -79,6 +81,7 @@ def _shuffled(padding: Tensor, dtype: torch.dtype) -> Tensor:
 
 @rule("unbind select flip roll")
 def _along_a_fixed_axis(padder: Padder, call: Call) -> None:
+    """Pads a function that moves entries along one axis, which must be fixed."""
     if call.name == "flip":
         dim = call.args[1:] if len(call.args) > 2 else call.get(1, "dims")
     else:

@@ -27,6 +27,7 @@ class _Item(NamedTuple):
 
 @rule("getitem setitem", takes_sizes=True)
 def _subscript(padder: Padder, call: Call) -> None:
+    """Takes windows first, one at a time, and then a mask or the indices."""
     x, key = call.tensor(), call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
     known = int, slice, Value, Dim, Joined, Selected, type(None), type(...)
     if any(dims_in(call.args[2:])) or any(type(item) not in known for item in key):
@@ -54,6 +55,8 @@ def _subscript(padder: Padder, call: Call) -> None:
 
 
 def _items_of(x: Value, key: tuple[object, ...]) -> list[_Item]:
+    """Returns the items of a subscript that pick from their axes."""
+
     def width(item: object) -> int:
         return len(values_in(item)[0].shape) if is_mask(item) else int(item not in (None, ...))
 

@@ -13,6 +13,8 @@ Pad = Callable[[Padder, Call], None]
 
 
 class Rule(NamedTuple):
+    """How to pad the calls of one function."""
+
     pad: Pad
     takes_sizes: bool  # among its arguments, as numbers
     is_pure: bool  # equal operands give equal results, and it does nothing else but its writes
@@ -25,6 +27,8 @@ RULES: dict[str, Rule] = {}
 def rule(
     names: str, takes_sizes: bool = False, is_pure: bool = True, shares_sorts: bool = False
 ) -> Callable[[Pad], Pad]:
+    """Returns a decorator that enters a rule in the table, under each of the `names`."""
+
     def register(pad: Pad) -> Pad:
         RULES.update(dict.fromkeys(words(names), Rule(pad, takes_sizes, is_pure, shares_sorts)))
         return pad
@@ -74,14 +78,17 @@ def _through_a_copy(padder: Padder, call: Call) -> None:
 
 
 def copy_into(call: Call, target: Value, source: Value) -> Call:
+    """Returns `target.copy_(source)` with the results of `call`."""
     return call.becomes(Tensor.copy_, target, source)._replace(writes=(target,))
 
 
 def mixes_rows(call: Call) -> GraphBreak:
+    """Returns the graph break for a call that would compute live entries from padding."""
     return call.graph_break("mixes rows whose number varies", "use a sum, a mean, a max or a pool")
 
 
 def axis_of(call: Call, x: Value, dim: object) -> int:
+    """Returns the axis of `x` that `dim` names, counted from the front."""
     if type(dim) is not int or not x.shape:
         raise call.no_rule()
     return dim % len(x.shape)
@@ -95,8 +102,10 @@ def axes_of(call: Call, x: Value, dim: object) -> list[int]:
 
 
 def padded_among(call: Call, x: Value, dim: object) -> list[int]:
+    """Returns the padded axes among those that `dim` names."""
     return [axis for axis in axes_of(call, x, dim) if axis in x.padded_axes()]
 
 
 def dim_of(call: Call, place: int = 1, default: object = None) -> object:
+    """Returns the argument `dim`, which stands at `place` unless it is given by name."""
     return call.get(place, "dim", call.kwargs.get("axis", default))
