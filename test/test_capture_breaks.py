@@ -1,6 +1,7 @@
 """A graph break leaves the result right, names its line, and has a remedy that works."""
 
 import argparse
+import contextlib
 import inspect
 import math
 import random
@@ -39,6 +40,11 @@ class Doubled(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: 2 * grad)
 
 
+def late_row(x):
+    with contextlib.suppress(IndexError):
+        return x[100]
+
+
 def replace(tensor, values):
     tensor.data = values
 
@@ -59,16 +65,16 @@ REMEDIES = {
         lambda s, b: torch.where(b.edge_index.max() > 40, b.x, -b.x),
     ),
     "work with `x.size(0)`": (
-        lambda s, b: b.x / len(b.x),
+        lambda s, b: b.x / int(b.num_nodes),
         lambda s, b: b.x / b.x.size(0),
     ),
     "or with tensors": (
         lambda s, b: b.x * math.log(b.num_nodes),
         lambda s, b: b.x * torch.ones_like(b.x[:, 0]).sum().log(),
     ),
-    "use `isinstance`": (
-        lambda s, b: -b.x if type(b.x) is torch.Tensor else b.x,
-        lambda s, b: -b.x if isinstance(b.x, torch.Tensor) else b.x,
+    "test for that with `if`": (
+        lambda s, b: late_row(b.x),
+        lambda s, b: b.x[100] if b.num_nodes > 100 else b.x[0] * 1,
     ),
     "pick those entries outside the call": (
         lambda s, b: b.x[b.x[:, 0].sin() > 0],
@@ -90,7 +96,7 @@ REMEDIES = {
         lambda s, b: Doubled.apply(s.linear(b.x)),
         lambda s, b: 2 * (h := s.linear(b.x)) - h.detach(),
     ),
-    "pass what it needs as an argument": (
+    "use that outside the call, and pass the result": (
         lambda s, b: b.x * (s.draws.random() < 2),
         lambda s, b, keeps=True: b.x * keeps,
     ),
@@ -102,7 +108,7 @@ REMEDIES = {
         lambda s, b: b.kind.mul_(1) + 1,
         lambda s, b: b.kind.clone().mul_(1) + 1,
     ),
-    "make that a tensor": (
+    "make that a plain tensor": (
         lambda s, b: b.x * b.weights[0],
         lambda s, b: b.x * b.weight_tensor[0],
     ),
@@ -158,7 +164,7 @@ def test_a_call_that_gains_nothing_is_right_and_gives_one_warning(remedy, device
     (warning,) = (each for each in caught if "fused_ops" in str(each.message))
     assert remedy in str(warning.message)
     helpers = (each.__code__.co_firstlineno + 1 for each in (replace, one_hot))
-    lines = function.__code__.co_firstlineno, *helpers
+    lines = function.__code__.co_firstlineno, late_row.__code__.co_firstlineno + 2, *helpers
     assert (warning.filename, warning.lineno) in [(__file__, line) for line in lines]
     (row,) = (each for each in fused_ops.explain(captured) if each.reason.startswith(__file__))
     assert row.path == "eager"

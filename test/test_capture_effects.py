@@ -7,8 +7,10 @@ import io
 import itertools
 import logging
 import random
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -325,3 +327,33 @@ def test_copies_that_are_made_inside_the_call(script):
         return loss
 
     return script.run(step), [len(vars(each)) for each in kept]
+
+
+@replays("parts")
+def test_a_store_by_a_computed_name_and_a_file_that_numpy_writes(script):
+    totals = np.zeros(2)
+
+    def store(batch):
+        script.model.__setattr__(f"loss_{1}", script.update(script.loss(batch)))
+
+    with tempfile.NamedTemporaryFile() as file:
+        path, sizes = Path(file.name), []
+
+        def between(at):
+            sizes.append(path.stat().st_size), path.write_text("")
+
+        script.run(lambda batch, to=file.name: (totals.tofile(to), script.loss(batch)), between)
+    return script.run(store), script.model.loss_1, sizes
+
+
+@replays("parts")
+def test_an_encoder_whose_fast_path_zeroes_its_padding(script):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder = script.place(nn.TransformerEncoder(layer, 2)).eval()
+    padding = (torch.arange(6) >= torch.tensor([[3], [6]])).to(script.device)
+
+    @torch.no_grad()
+    def encode(batch):
+        return script.model(batch), encoder(batch.x[:12].view(2, 6, 8), None, padding)
+
+    return script.run(encode)

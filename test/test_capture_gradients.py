@@ -318,3 +318,59 @@ def test_results_that_hold_more_than_their_values(script):
         out.sum().backward()
         found.append((first(batch).penalty, offset.grad, outs is again))
     return found
+
+
+@replays("parts")
+def test_a_step_that_returns_features_whose_graph_is_still_whole(script):
+    @script.capture
+    def probe(batch):
+        nodes = script.model.layer(batch.x, batch.edge_index).tanh()
+        script.model.head(nodes.detach()).square().mean().backward()
+        return nodes
+
+    return [script.update(probe(batch).square().mean()) for batch in script.data]
+
+
+@replays("whole")
+def test_a_loss_after_its_backward_pass(script):
+    step = script.capture(lambda batch: (loss := script.loss(batch), script.update(loss))[0])
+    losses = [step(batch).mul_(2) for batch in script.data]
+    with pytest.raises(RuntimeError, match="a second time"):
+        losses[-1].backward()
+    return losses, [loss.requires_grad for loss in losses]
+
+
+@replays("whole")
+def test_a_second_backward_pass_after_a_write_that_autograd_does_not_see(script):
+    script.capture(script.model)
+    for batch in script.data:
+        (loss := script.loss(batch)).backward(retain_graph=True)
+        script.model.head.weight.data.mul_(0.75), script.model.layer.lin_r.weight.data.add_(0.1)
+        script.update(loss)
+
+
+@replays("parts")
+def test_one_gradient_that_is_given_to_two_parameters(script):
+    twin = nn.Parameter(script.model.head.bias.detach().clone())
+
+    def step(batch):
+        script.update(script.loss(batch))
+        twin.grad = script.model.head.bias.grad
+
+    return script.run(step), twin.grad is script.model.head.bias.grad
+
+
+@replays("parts")
+def test_a_hook_on_the_node_that_accumulates_a_gradient(script):
+    node, seen = torch.autograd.graph.get_gradient_edge(script.model.head.bias).node, []
+    node.register_hook(lambda *_: seen.append(0))
+    return script.run(lambda batch: script.update(script.loss(batch))), seen
+
+
+@replays("parts")
+def test_a_parameter_that_the_optimizer_lists_twice(script):
+    with pytest.warns(UserWarning, match="duplicate parameters"):
+        script.optimizer = torch.optim.Adam(
+            [*script.model.parameters(), script.model.head.bias], foreach=False
+        )
+    return script.run(lambda batch: script.update(script.loss(batch)))

@@ -52,6 +52,7 @@ def test_a_copy_is_captured_for_itself(duplicate, device):
     assert_trains_alike(twin, stock, batches(device))
     assert_alike(state_of(ours), before, 0)
     assert (calls(twin, "replayed"), repr(twin)) == (5, repr(stock))
+    assert type(twin) is type(ours)
 
 
 @pytest.mark.usefixtures("replaying")

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import importlib
+import logging
 import math
 import os
 import sys
@@ -25,6 +26,7 @@ class Phase(enum.Enum):
 @dataclasses.dataclass
 class Options:
     weight: float = 1.0
+    unit: str = "eV"
 
     @property
     def doubled(self):
@@ -49,7 +51,12 @@ def read_and_write(kind):
     named, weight = {"a": 1.0}, 1.0
     slotted.weight, module.weight, options.phase = 1.0, 1.0, Phase(1)
 
-    sys.modules["config"] = module
+    def late(name):
+        if name != "anything":
+            raise AttributeError(name)
+        return weight
+
+    sys.modules["config"], module.__getattr__ = module, late
 
     def default(weight=1.0):
         return weight
@@ -79,6 +86,7 @@ def read_and_write(kind):
         ),
         "a tensor's late attribute": (lambda: getattr(host, "late", 1), setter(host, "late")),
         "a module by its name": (lambda: importlib.import_module("config").weight, setter(module)),
+        "a module's __getattr__": (lambda: module.anything, rebind),
         "a computed name": (lambda: getattr(options, "wei" + "ght"[:3]), setter(options)),
         "vars": (lambda: sum(vars(module).get(k, 0) for k in ["weight"]), setter(module)),
         "an enum": (lambda: options.phase.value, setter(options, "phase", Phase.MAIN)),
@@ -92,7 +100,7 @@ def read_and_write(kind):
         "an order": (lambda: next(iter(ordered.values())), lambda: ordered.move_to_end("a")),
         "a renamed key": (lambda: named.get("a", 3.0), lambda: named.update(b=named.pop("a"))),
         "an equal value": (lambda: 1 + isinstance(options.weight, int), setter(options, value=1)),
-        "a format": (lambda: len("{0.weight}".format(options)), setter(options, value=3.25)),  # noqa: UP030, UP032
+        "a format": (lambda: len("{0.unit}".format(options)), setter(options, "unit", "kcal")),  # noqa: UP030, UP032
         "bytes": (lambda: 1 + raw[0], lambda: raw.__setitem__(0, 2)),
         "a host tensor": (lambda: float(host), lambda: host.numpy().fill(3)),
         "the environment": (
@@ -110,7 +118,7 @@ KINDS = {
         an instance that comes to hide its class, a new __dict__, another class, nested containers,
         a slot, a module, a late attribute, the environment, an enum, a default, a method,
         a view of an array, a set, an order, a renamed key, an equal value, sys.argv, a format,
-        a function's late attribute, a tensor's late attribute
+        a function's late attribute, a tensor's late attribute, a module's __getattr__
     """,
     "parts": "bytes, a computed name, vars, a global, a module by its name",
 }
@@ -268,3 +276,69 @@ def test_counts_that_are_equal_at_first(script):
     first, data = script.data[0], script.data
     script.data = [first, first.clone(), first.clone(), *data]
     return script.run(lambda batch: script.update(script.loss(batch)))
+
+
+@replays("whole")
+def test_len_of_a_tensor_and_type(script):
+    def step(batch):
+        if not len(batch.x) == len(batch.batch) > len(script.model.layer.lin_l.bias):
+            raise ValueError
+        rows = batch.x.new_ones(len(batch.x)).sum() if type(batch.x) is torch.Tensor else 0
+        return script.update(script.loss(batch) * rows / len(batch.x))
+
+    return script.run(step), "len" in globals()
+
+
+@replays("parts")
+def test_a_branch_within_a_line_on_the_type_of_a_size(script):
+    return script.run(
+        lambda b: script.update(script.loss(b) * (2 if type(b.num_nodes) is int else 1))
+    )
+
+
+@replays("whole")
+def test_an_attribute_of_a_batch_that_is_compared_by_identity(script):
+    for at, batch in enumerate(script.data):
+        batch.phase = Phase.WARM_UP if at < 6 else Phase.MAIN
+    return script.run(lambda b: script.update(script.loss(b) * (2 if b.phase is Phase.MAIN else 1)))
+
+
+@replays("parts")
+def test_the_rate_and_the_state_after_a_step(script):
+    scheduler = torch.optim.lr_scheduler.StepLR(script.optimizer, 7, 0.5)
+
+    def rate(batch):
+        script.update(script.loss(batch)), scheduler.step()
+        return scheduler.get_last_lr()
+
+    def momentum(batch):
+        script.update(script.loss(batch))
+        return script.optimizer.state[script.model.head.bias]["momentum_buffer"][0].item()
+
+    return script.run(rate), script.run(momentum)
+
+
+@replays("whole")
+def test_layers_by_computed_names_beside_a_logger_and_a_file(script):
+    class Numbered(nn.Module):
+        def __init__(self, log):
+            super().__init__()
+            self.stage0, self.gain0 = script.model, 1.0
+            self.logger, self.settings = logging.getLogger(), {"log": log, "shift": 1}
+
+        def forward(self, batch):
+            for at in range(1):
+                out = getattr(self, f"stage{at}")(batch) * getattr(self, f"gain{at}")
+            return out * getattr(self, f"late{at}", 1) + self.settings["shift"]
+
+    changes = {5: "gain0", 8: "late0"}
+    with open(os.devnull, "w") as log:
+        model = Numbered(log)
+        return script.run(model, lambda at: at in changes and setattr(model, changes[at], 3.0))
+
+
+@replays("nothing")
+def test_arguments_that_are_hard_to_take_apart(script):
+    function = script.capture(lambda table, self: sum(table.values()) + self.unbind()[0].sum())
+    keys, nested = [*script.model.parameters()], torch.nested.nested_tensor
+    return [function({keys[at % 2]: b.x}, self=nested([b.x])) for at, b in enumerate(script.data)]

@@ -1,12 +1,11 @@
 """Training scripts in the styles that people write: they equal eager, and their parts replay."""
 
 import copy
-import types
 
 import pytest
 import torch
 from capture_programs import compare
-from replay_samples import WIDTH, molecule, replayed_parts
+from replay_samples import WIDTH, calls, molecule, replayed_parts
 from torch import nn
 from torch.nn import functional
 from torch_geometric import nn as pyg
@@ -250,13 +249,28 @@ def test_a_new_model_for_each_fold(device):
             optimizer.step()
             return loss.item()
 
-        folds = []
-        for _ in range(3):
+        for _ in range(14):
             model = copy.deepcopy(script.model)
-            fold = types.SimpleNamespace(optimizer=torch.optim.SGD(model.parameters(), 2**-4))
-            folds.append([step(model, fold.optimizer, batch) for batch in script.data])
-        return folds
+            optimizer = torch.optim.SGD(model.parameters(), 2**-4)
+            losses = [step(model, optimizer, batch) for batch in script.data[:6] * 2]
+        return losses
 
     (step,) = compare(program, device).captured
-    replays = [row.calls for row in fused_ops.explain(step) if row.path == "replayed"]
-    assert min(replays) >= 7
+    *_, last_fold = step.replayer.parts.modules.values()
+    assert calls(last_fold, "replayed") >= 7
+
+
+def test_a_function_that_builds_its_own_model(device):
+    def program(script):
+        @script.capture
+        def run():
+            script.model = script.place(Net())
+            script.optimizer = torch.optim.SGD(script.model.parameters(), 2**-4)
+            return [script.update(script.loss(batch)).item() for batch in script.data]
+
+        return [run() for _ in range(4)]
+
+    script = compare(program, device)
+    *_, last = script.captured[0].replayer.parts.modules.values()
+    assert last.owner is script.model
+    assert calls(last, "replayed") == 7

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import sys
 import threading
 
@@ -201,3 +202,25 @@ def test_the_sorted_forms_that_keep_observed_calls_repeatable(name, device):
 def test_the_stream_that_records_is_none_of_torchs():
     pooled = {torch.cuda.Stream(priority=-at % 2).cuda_stream for at in range(256)}
     assert _recording_stream(torch.device("cuda", 0)).cuda_stream not in pooled
+
+
+@any_fallback()
+def test_a_process_that_is_forked_during_a_call_is_not_observed(device):
+    script, statuses = Script(device, True), []
+
+    def step(batch):
+        if (child := os.fork()) == 0:
+            os._exit(sys.gettrace() is not None or bool(tracers.function_modes()))
+        statuses.append(os.waitpid(child, 0)[1])
+        return script.loss(batch)
+
+    script.capture(step)(script.data[0])
+    assert statuses == [0]
+
+
+def test_parameters_can_be_swapped_after_a_recording(device):
+    script = Script(device, True)
+    script.run(lambda batch: script.loss(batch).detach())
+    bias = script.model.head.bias
+    torch.utils.swap_tensors(bias, torch.nn.Parameter(torch.ones_like(bias)))
+    assert_alike(script.captured[0](script.data[0]), script.loss(script.data[0]))

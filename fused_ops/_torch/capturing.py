@@ -95,6 +95,19 @@ def enters_compiled_code(frame: types.FrameType) -> bool:
     return is_dynamos and frame.f_code.co_name == "compile_wrapper"
 
 
+def enters_nested_tensors(frame: types.FrameType) -> bool:
+    """Tells whether the frame may take a fast path that a function mode would turn off.
+
+    That path leaves zeros in padded rows, where the other does not.
+    """
+    if frame.f_code is nn.TransformerEncoderLayer.forward.__code__:
+        return frame.f_locals["src"].is_nested
+    if frame.f_code is not nn.TransformerEncoder.forward.__code__:
+        return False
+    encoder, mask = frame.f_locals["self"], frame.f_locals["src_key_padding_mask"]
+    return mask is not None and not encoder.training and getattr(encoder, "use_nested_tensor", True)
+
+
 def compiled_module(frame: types.FrameType) -> nn.Module | None:
     """Returns the module from `torch.compile` whose hooks and `forward` the frame is to call."""
     if frame.f_code is not nn.Module._call_impl.__code__:
@@ -135,6 +148,22 @@ def is_batched(tensor: Tensor) -> bool:
     return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
+def has_freed_graph(tensor: Tensor) -> bool:
+    """Tells whether a backward pass from it would fail, since another has freed what it needs."""
+    pending, seen = [tensor.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            try:
+                for name in dir(node):
+                    if name.startswith(("_saved_", "saved_tensors")):
+                        getattr(node, name)
+            except RuntimeError:
+                return True
+            pending += (earlier for earlier, _ in node.next_functions)
+    return False
+
+
 def any_has_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(map(any, map(_tensor_hooks, tensors)))
 
@@ -149,6 +178,10 @@ def leave_mode(mode: TorchFunctionMode) -> None:
         torch.overrides._push_mode(other)
 
 
+def is_in_a_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def watching_context() -> str | None:
     """Names something around the caller that must see each operator, or run it a second time."""
     if tracers.may_carry_tangent() or tracers.is_watched() or tracers.has_function_modes():
@@ -156,7 +189,7 @@ def watching_context() -> str | None:
     if dispatcher.saved_tensors_hooks() is not None:
         return "a checkpoint or a hook on saved tensors"
     is_in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    if is_in_a_function or torch._C._current_graph_task_id() != -1:
+    if is_in_a_function or is_in_a_backward_pass():
         return "a checkpoint, a custom autograd Function or a backward pass"
     return "anomaly detection" if torch.is_anomaly_enabled() else None
 

@@ -34,7 +34,7 @@ class CapturedFunction(Generic[Arguments, Result]):
         self.__wrapped__ = function
         self.replayer = Replayer(getattr(function, "__name__", "(function)"))
 
-    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self.replayer(self.__wrapped__, args, kwargs)  # type: ignore[return-value]
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:

@@ -4,9 +4,9 @@ import contextlib
 import contextvars
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 
-from torch import nn
+from torch import Tensor, nn
 
 from fused_ops._torch import capturing
 
@@ -35,7 +35,7 @@ class Interceptor:
         owner = self.__self__
         return self._hidden or types.MethodType(getattr(type(owner), self._name), owner)
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if self._thread != threading.get_ident():
             return self.__wrapped__(*args, **kwargs)
         return self._handler(self.__wrapped__, args, kwargs)
@@ -77,6 +77,26 @@ def hidden_from_copies(owner: nn.Module) -> Interceptor:
         return {name: value for name, value in found.items() if type(value) is not Interceptor}
 
     return Interceptor(owner, "__getstate__", state)
+
+
+class _Globals:
+    """Lets an interceptor lie among a module's globals, in front of a builtin."""
+
+    def __init__(self, namespace: dict[str, object]) -> None:
+        self.__dict__ = namespace
+
+    def len(self, value: Sized) -> int:
+        return len(value)
+
+
+def following_len(namespace: dict[str, object]) -> Interceptor:
+    """Returns a `len` that can give a symbolic size, which the builtin would make a number."""
+
+    def length(stock: Callable[..., object], args: tuple[object, ...], _: object) -> object:
+        (value,) = args
+        return value.size(0) if type(value) is Tensor and value.dim() else stock(value)
+
+    return Interceptor(_Globals(namespace), "len", length)
 
 
 @contextlib.contextmanager

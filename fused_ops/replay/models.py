@@ -8,6 +8,7 @@ import functools
 import inspect
 import sys
 import types
+import weakref
 from typing import TYPE_CHECKING, ClassVar, SupportsIndex
 
 import torch
@@ -19,6 +20,7 @@ from fused_ops.replay.guard import trusted
 from fused_ops.replay.replayer import Replayer
 
 _REPLAYER = "_fused_ops_replayer"
+_classes = weakref.WeakValueDictionary[type, type]()  # so that a copy has its original's
 
 
 class Captured:
@@ -26,7 +28,7 @@ class Captured:
     if TYPE_CHECKING:
         uncaptured_class: ClassVar[type[nn.Module]]
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         call = super().__call__  # type: ignore[misc]
         if not _may_replay(self):
             return call(*args, **kwargs)
@@ -110,6 +112,10 @@ def _uncaptured(model: Captured) -> nn.Module:
 
 
 def _captured_class(kind: type[Model]) -> type[Model]:
+    return _classes.get(kind) or _classes.setdefault(kind, _new_captured_class(kind))
+
+
+def _new_captured_class(kind: type[Model]) -> type[Model]:
     # TorchScript finds a model's overloads of `forward` in the source that these lead to.
     origin = ("__module__", "__firstlineno__", "__doc__")
     namespace = {name: vars(kind)[name] for name in origin if name in vars(kind)}

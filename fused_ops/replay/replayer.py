@@ -27,8 +27,9 @@ _MOST_VARIANTS, _MOST_KEYS, _MOST_ARENAS = 8, 32, 4
 _MOST_IMPURE, _MOST_FRUITLESS = 2, 8
 _FIRST_PAUSE, _LONGEST_PAUSE = 127, 8191  # calls; odd, so that no cycle of steps hides a part
 # Observing or recording costs as much as many eager calls, so only replays earn the right to more.
-_CREDIT, _EARNED, _CREDIT_AFTER_A_PAUSE = 40, 1 / 128, 4
+_CREDIT, _EARNED, _CREDIT_AFTER_A_PAUSE = 40, 1 / 32, 4
 _ON_THE_CPU = GraphBreak("nothing is replayed on the CPU", "")
+_GROWING = GraphBreak("its sizes keep growing", "use batches of similar sizes")
 _OBSERVED = "it was being observed"
 
 
@@ -49,6 +50,9 @@ class _Fallback:
         self.calls_left, self.impure, self.fruitless = self.next_pause, 0, 0
         self.next_pause = min(4 * self.next_pause + 3, _LONGEST_PAUSE)
 
+    def end(self) -> None:
+        self.graph_break, self.impure, self.fruitless, self.next_pause = None, 0, 0, _FIRST_PAUSE
+
 
 class Replayer:
     def __init__(self, name: str = "", is_part: bool = False) -> None:
@@ -60,6 +64,8 @@ class Replayer:
         self.calls, self.tally, self.has_warned = 0, Tally(), False
         self.has_done_work = False
         self._is_part, self._credit = is_part, float(_CREDIT)
+        # A function that builds a model and trains it has other parts at each call.
+        self._makes_its_parts, self._last_loop = False, -1
         self._fallbacks = _Fallback(), _Fallback()  # without grad mode, and with it
         self._histories: dict[Hashable, SizeHistory] = {}
         self._arenas: list[cuda_graphs.Arena] = []
@@ -149,7 +155,7 @@ class Replayer:
             elif variant.is_recorded(bucket, arena) or self._record(
                 fallback, variant, bucket, arena, arguments, counts
             ):
-                fallback.graph_break, fallback.impure, fallback.fruitless = None, 0, 0
+                fallback.end()
                 self._credit = min(self._credit + _EARNED, _CREDIT)
                 for stage in variant.stages:
                     self.tally.add(stage, "replayed")
@@ -178,7 +184,7 @@ class Replayer:
         """Returns whether there is a recording now. If not, the fallback has begun."""
         if self._credit < 1:
             if not fallback.calls_left:
-                fallback.begin(GraphBreak("its sizes keep growing", "use batches of similar sizes"))
+                fallback.begin(_GROWING if variant.recordings else self._miss)
             return False
         self._credit -= 1
         try:
@@ -215,7 +221,7 @@ class Replayer:
             def on_loop(observation: Observation) -> None:
                 self.parts.update(observation)
                 stack.enter_context(self.parts.intercepted())
-                fallback.impure = _MOST_IMPURE
+                fallback.impure, self._last_loop = _MOST_IMPURE, self.calls
 
             self._credit, fallback.fruitless = self._credit - 1, fallback.fruitless + 1
             observation = Observation(function, arguments, device, on_loop)
@@ -224,6 +230,8 @@ class Replayer:
             self._learn(fallback, key, observation)
             self._count_eager(fallback.reason if fallback.calls_left else _OBSERVED)
             self._warn_if_nothing_is_replayed(fallback)
+            if self._makes_its_parts and self._last_loop == self.calls:
+                fallback.calls_left, self._credit = 0, self._credit + 1
         return result
 
     def _learn(self, fallback: _Fallback, key: Hashable, observation: Observation) -> None:
@@ -264,8 +272,11 @@ class Replayer:
         calls = parts.module_calls()
         with parts.intercepted():
             result = function(*args, **kwargs)
-        if parts.modules and parts.module_calls() == calls and self._credit > _CREDIT / 2:
+        calls = parts.module_calls() - calls
+        self._credit = min(self._credit + calls * _EARNED, _CREDIT)
+        if parts.modules and not calls and self._credit > _CREDIT_AFTER_A_PAUSE:
             fallback.calls_left = 0  # it may have moved on to another model, as for a new fold
+            self._makes_its_parts = self._last_loop == self.calls - 1
         else:
             self._warn_if_nothing_is_replayed(fallback)
         return result

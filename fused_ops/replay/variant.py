@@ -26,6 +26,7 @@ from fused_ops.replay.record.recording import Recording, WholeRecording
 from fused_ops.replay.trace import Dim, Function, GraphBreak, Value, evaluate, first_line
 
 _STAGES = {"backward": "backward", "optimizer": "update"}
+_KEEP_IT = "keep that the same from call to call"
 _grad = operator.attrgetter("grad")
 
 
@@ -81,10 +82,11 @@ class Variant:
         if sizes != [size if type(size) is int else counts[size] for size in self._pattern]:  # type: ignore[index]
             return GraphBreak("its shapes keep changing", "vary the numbers of rows alone")
         if (label := self._reach.snapshot.change()) is not None:
-            remedy = "hold it in a tensor, and write that in place"
+            is_a_setting = "'s " in label  # of an optimizer
+            remedy = _KEEP_IT if is_a_setting else "hold it in a tensor, and write that in place"
             return GraphBreak(f"`{label}` keeps changing", remedy, line_of(label, self._lines))
         if (changed := self._change(function, arguments)) is not None:
-            return GraphBreak(f"{changed} keeps changing", "keep that the same from call to call")
+            return GraphBreak(f"{changed} keeps changing", _KEEP_IT)
         self._require_no_watchers(arguments)
 
         def look_up(term: Dim | Value) -> object:
@@ -144,9 +146,10 @@ class Variant:
     ) -> object:
         self.replays += 1
         tensors = self.recordings[bucket][arena](self._inputs(arguments), counts)
+        result = self._outputs.build(tensors, arguments, counts)
         for scheduler in self._schedulers:
             scheduler.step()
-        return self._outputs.build(tensors, arguments, counts)
+        return result
 
     def _inputs(self, arguments: Arguments) -> list[Tensor]:
         """The inputs are a trace's first values."""
@@ -154,7 +157,7 @@ class Variant:
 
     def _reached_among(self, arguments: Arguments) -> list[int | None]:
         """An argument that the call also reaches by another way was traced as that very object."""
-        ids = map(id, (*arguments.tensors, *arguments.containers))
+        ids = map(id, (*arguments.tensors, *arguments.containers, *arguments.extras.values()))
         return [each if each in self._reach.objects else None for each in ids]
 
     def _change(self, function: Function, arguments: Arguments) -> str | None:

@@ -52,7 +52,7 @@ class Arguments:
             key.append(value)
         elif id(value) in self._seen:
             key += "again", self._seen[id(value)]
-        elif kind is Tensor and cast("Tensor", value).layout is torch.strided:
+        elif kind is Tensor and _is_dense(cast("Tensor", value)):
             self._read_tensor(cast("Tensor", value))
         elif trusted.is_scalar(value):
             key += kind, repr(value)
@@ -196,11 +196,15 @@ class Unreadable:
         return Unreadable.stop(self)
 
     def stop(self, *_: object) -> NoReturn:
-        cause = f"it reads the batch's `{vars(self)['name']}`, which is no tensor"
-        raise Stop(GraphBreak(cause, "make that a tensor"))
+        cause = f"it reads the batch's `{vars(self)['name']}`, which is no plain tensor"
+        raise Stop(GraphBreak(cause, "make that a plain tensor"))
 
     __bool__ = __eq__ = __ne__ = __hash__ = __repr__ = __format__ = __setattr__ = stop
     __iter__ = __len__ = __getitem__ = __contains__ = __call__ = __float__ = __index__ = stop
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _is_tuple(value: object) -> bool:
@@ -208,7 +212,13 @@ def _is_tuple(value: object) -> bool:
     return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 
+def _is_plain_key(key: object) -> bool:
+    return all(map(_is_plain_key, key)) if type(key) is tuple else trusted.is_scalar(key)
+
+
 def _holders_of(value: object) -> list[Holder]:
+    if type(value) is dict and not all(map(_is_plain_key, value)):
+        return []
     if type(value) in (list, dict):
         return [cast("Holder", value)] if len(cast("Holder", value)) <= _LONGEST else []
     stores = _pyg.stores_of(value)

@@ -9,7 +9,10 @@ from collections import defaultdict
 
 _GLOBAL = ["LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"]
 _STORES = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("GLOBAL", "ATTR", "DEREF")}
+_FIELDS = re.compile(r"\.(\w+)")  # of a format, such as "{0.kind}"
+_PLAIN_LOADS = "LOAD_CONST", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF"
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
+_METHODS_BY_NAME = {"__getattr__", "__setattr__", "__delattr__"}
 _EVERY_ATTRIBUTE = {
     *("vars", "dir", "attrgetter", "methodcaller"),
     *("__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"),
@@ -33,6 +36,7 @@ class Names:
     cells: set[str] = dataclasses.field(default_factory=set)
     stored: set[str] = dataclasses.field(default_factory=set)  # of all those kinds
     is_reflective: bool = False  # it may use an attribute that it does not name
+    reflects_on_self: bool = False  # but only one of `self`
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,6 +54,7 @@ def names_by_line(code: types.CodeType, file: str) -> dict[int | None, Names]:
         elif instruction.opcode in dis.hasconst:
             constants = value if isinstance(value, (tuple, frozenset)) else [value]
             strings = {each for each in constants if isinstance(each, str)}
+            strings.update(*[_FIELDS.findall(each) for each in strings if "{" in each])
             names.attributes |= strings
             names.loaded |= strings
         elif instruction.opname == "IMPORT_NAME":
@@ -62,9 +67,12 @@ def names_by_line(code: types.CodeType, file: str) -> dict[int | None, Names]:
                 (names.loaded_from_self if is_of_self else names.loaded).add(value)
             if value in ("setattr", "delattr"):
                 names.stored.update(each.argval for each in following if type(each.argval) is str)
-            names.is_reflective |= value in _EVERY_ATTRIBUTE or (
-                value in _BY_NAME and not _takes_a_literal_name(following)
-            )
+            is_computed = value in _BY_NAME and not _takes_a_literal_name(following)
+            is_computed |= value in _METHODS_BY_NAME - {code.co_name}  # or it calls `super`'s
+            if is_computed and value in ("getattr", "hasattr") and _takes_self(following):
+                names.reflects_on_self = True
+            else:
+                names.is_reflective |= is_computed or value in _EVERY_ATTRIBUTE
     return dict(found)
 
 
@@ -72,6 +80,12 @@ def _loads_self(previous: dis.Instruction, instruction: dis.Instruction) -> bool
     *_, last = (None, *previous.argval) if type(previous.argval) is tuple else [previous.argval]
     is_a_variable = "LOAD_FAST" in previous.opname or previous.opname == "LOAD_DEREF"
     return is_a_variable and last == "self" and not instruction.is_jump_target
+
+
+def _takes_self(following: list[dis.Instruction]) -> bool:
+    """Tells whether `self` itself is the first argument, and a string or a variable comes next."""
+    first, second, *_ = *following, following[0]
+    return _loads_self(first, second) and second.opname in _PLAIN_LOADS
 
 
 def _tests_for_none(following: list[dis.Instruction]) -> bool:

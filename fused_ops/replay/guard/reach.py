@@ -11,71 +11,26 @@ it goes on holding, another call would do the same.
 import collections
 import functools
 import importlib
-import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
+from typing import NoReturn
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fused_ops._torch import capturing
 from fused_ops.graph import Graph
-from fused_ops.replay.guard import trusted
+from fused_ops.replay.guard import objects, trusted
 from fused_ops.replay.guard.bytecode import Names
+from fused_ops.replay.guard.objects import AttributeNames
 from fused_ops.replay.guard.snapshot import Entry, Namespace, Snapshot
 from fused_ops.replay.guard.stores import Stores
 from fused_ops.replay.guard.trusted import Trust
 from fused_ops.replay.trace import OUTSIDE, GraphBreak
 
 _MOST_PLACES, _MOST_ARRAY_BYTES = 30_000, 1 << 16  # beyond these a check costs more than a call
-_CONTAINERS = dict, list, set, collections.deque
-_IMMUTABLE = tuple, frozenset
-# The attributes in which native objects hold others for good.
-_HOLDERS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    types.MethodWrapperType: ("__self__",),
-    types.MethodDescriptorType: ("__objclass__",),
-    types.WrapperDescriptorType: ("__objclass__",),
-    types.ClassMethodDescriptorType: ("__objclass__",),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget", "fset", "fdel"),
-    classmethod: ("__func__",),
-    staticmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-    type(collections.namedtuple("Pair", "field").field): (),  # type: ignore[attr-defined]
-}
-# Native base classes that hide nothing from what follows.
-_TRANSPARENT = {
-    *(object, int, float, str, *_CONTAINERS, *_IMMUTABLE, types.SimpleNamespace, torch.Size),
-    *(collections.OrderedDict, collections.defaultdict, capturing.TensorBase),
-}
-
-
-class _Attributes:
-    """The names that some code has used, and what waits for the others."""
-
-    def __init__(self) -> None:
-        self.used: set[str] = set()
-        self._waiting = collections.defaultdict[str, list[Callable[[], None]]](list)
-
-    def when_used(self, name: str, follow: Callable[[], None]) -> None:
-        if name in self.used:
-            follow()
-        else:
-            self._waiting[name].append(follow)
-
-    def use(self, names: Iterable[str]) -> None:
-        for name in {*names} - self.used:
-            self.used.add(name)
-            for follow in self._waiting.pop(name, ()):
-                follow()
-
-    def use_all(self) -> None:
-        """Uses all but special names such as `__loader__`, which lead out into the interpreter."""
-        self.use([name for name in self._waiting if not _is_special(name)])
 
 
 class Reach:
@@ -84,11 +39,12 @@ class Reach:
         self.objects: dict[int, object] = {}  # all that are reached, by id
         self.had_grad: set[int] = set()  # the tensors that had a gradient when they were reached
         self.is_reflective = False
-        self._by_any_code, self._by_untrusted_code = _Attributes(), _Attributes()
-        self._of_libraries = _Attributes()  # of torch and the like, whose attributes are legion
+        self._by_any_code, self._by_untrusted_code = AttributeNames(), AttributeNames()
+        self._of_libraries = AttributeNames()  # of torch and the like, whose attributes are legion
         self._strings: set[str] = set()
         self._stored, self._stores = set[str](), Stores()
         self._instances: set[int] = set()  # the ids of their dicts
+        self._reflected: set[int] = set()  # the modules that `_follow_all_of` has been given
         self._entries: set[tuple[int, str]] = set()
         self._functions = collections.defaultdict[int, list[types.FunctionType]](list)  # by code
         self._codes: dict[int, types.CodeType] = {}  # that have run
@@ -131,12 +87,16 @@ class Reach:
             self._by_untrusted_code.use(names.attributes)
             self._of_libraries.use(names.attributes)
             self.is_reflective |= names.is_reflective
+            if not trusted.FILE_ACCESS.isdisjoint(names.attributes | names.globals):
+                raise GraphBreak("it reads or writes a file", OUTSIDE)
+            if names.reflects_on_self:
+                self._follow_all_of(frame.f_locals.get("self"))
             for name in names.globals:
                 self._follow(name, frame.f_globals, name)
                 if name not in frame.f_globals:
                     self._follow(name, frame.f_builtins, name)
             for name in names.imports:
-                self._pending += _imported(name, frame.f_globals)
+                self._pending += objects.imported(name, frame.f_globals)
         elif trust is Trust.LIBRARY:
             for name in names.globals & frame.f_globals.keys():
                 self._follow_trusted(name, frame.f_globals, name, names.attributes)
@@ -169,12 +129,29 @@ class Reach:
             self._entries.add(entry)
             self._pending.append((label, self.snapshot.add_entry(label, mapping, key)))
 
+    def _follow_all_of(self, owner: object) -> None:
+        """Follows every attribute of one object, as for `getattr(self, f"conv{index}")`."""
+        if not isinstance(owner, nn.Module):
+            self.is_reflective = True
+        elif id(owner) in self.objects and id(owner) not in self._reflected:
+            self._reflected.add(id(owner))
+            classes = (kind for kind in type(owner).__mro__ if trusted.is_users(kind.__module__))
+            names: set[str] = set()
+            for namespace in (vars(owner), *map(self.snapshot.namespace_of, classes)):
+                self.snapshot.add_namespace(type(owner).__name__, namespace, _is_no_cache)
+                names.update(name for name in namespace if not objects.is_special(name))
+            self._stores.add_loads(names)
+            for each in (self._by_any_code, self._by_untrusted_code):
+                each.use(names)
+
     def _follow_trusted(
         self, label: str, mapping: Namespace, key: str, attributes: set[str]
     ) -> None:
         """Guards a global of trusted code, which only the user's objects can make impure."""
         value = mapping[key]
-        if isinstance(value, (*_CONTAINERS, types.FunctionType)) or _is_custom_function(value):
+        if isinstance(
+            value, (*objects.CONTAINERS, types.FunctionType)
+        ) or objects.is_custom_function(value):
             self._follow(label, mapping, key)
         elif isinstance(value, types.ModuleType):
             for name in attributes & vars(value).keys():
@@ -185,8 +162,8 @@ class Reach:
 
     def _open(self, label: str, value: object) -> None:
         kind = type(value)
-        if kind in _HOLDERS:
-            for name in _HOLDERS[kind]:
+        if kind in objects.HOLDERS:
+            for name in objects.HOLDERS[kind]:
                 held = getattr(value, name)
                 self._pending.append((type(held).__name__ if name == "__self__" else label, held))
         elif kind is weakref.ref:
@@ -201,7 +178,7 @@ class Reach:
                 self._open_function(value)
             else:
                 self._functions[id(value.__code__)].append(value)
-        elif isinstance(value, types.BuiltinFunctionType) or _is_native_and_pure(value):
+        elif isinstance(value, types.BuiltinFunctionType) or objects.is_native_and_pure(value):
             owner = getattr(value, "__self__", None)
             if not trusted.is_pure_builtin(value):
                 if owner is None or isinstance(owner, types.ModuleType) or value.__module__:
@@ -213,13 +190,18 @@ class Reach:
             is_users = trusted.is_users(name := vars(value).get("__name__") or label)
             names = self._by_untrusted_code if is_users else self._of_libraries
             self._open_namespace(name, vars(value), names)
+            if is_users:  # Python calls it without naming it
+                self._follow(f"{name}.__getattr__", vars(value), "__getattr__")
         elif isinstance(value, np.ndarray):
             if value.nbytes > _MOST_ARRAY_BYTES or value.dtype.hasobject or kind is not np.ndarray:
-                raise _opaque(label, "large array")
+                _refuse(label, "large array")
             self.snapshot.add_array(label, value)
         elif (operator := capturing.operator_name(value)) is not None:
             if not capturing.is_pure_operator(operator):
                 raise GraphBreak(f"it calls `{operator}`, which may do anything", OUTSIDE)
+        elif objects.is_output_file(value):
+            for name in (name for name in dir(kind) if not name.startswith("_")):
+                self._by_any_code.when_used(name, functools.partial(_refuse, label, "file"))
         elif kind is Graph:  # its other attributes are caches
             for name in [name for name, held in vars(value).items() if isinstance(held, Tensor)]:
                 self._follow(label, vars(value), name)
@@ -240,11 +222,11 @@ class Reach:
                 self._pending.append((name, snapshot.add_cell(name, cell)))
 
     def _open_class(self, kind: type) -> None:
-        if _is_custom_function(kind):
+        if objects.is_custom_function(kind):
             raise GraphBreak(f"it uses {kind.__name__}, a custom autograd Function", _USE_TORCH)
         if trusted.is_native(kind):
             if not trusted.is_pure_type(kind):
-                raise _opaque(kind.__name__, "class that is written in C")
+                _refuse(kind.__name__, "class that is written in C")
             return
         metaclass = () if trusted.is_native(type(kind)) else (type(kind),)
         self._pending += ((kind.__name__, each) for each in (*kind.__bases__, *metaclass))
@@ -253,27 +235,29 @@ class Reach:
         members = self.snapshot.namespace_of(kind)
         self._open_namespace(kind.__name__, members, self._by_any_code)
         for name, member in members.items():  # Python calls these without naming them
-            if _is_special(name) and isinstance(member, (types.FunctionType, staticmethod)):
+            if objects.is_special(name) and isinstance(member, (types.FunctionType, staticmethod)):
                 self._follow(f"{kind.__name__}.{name}", members, name)
 
     def _open_instance(self, label: str, value: object) -> None:
         kind, snapshot = type(value), self.snapshot
-        if any(base not in _TRANSPARENT and trusted.is_native(base) for base in kind.__mro__):
-            raise _opaque(label, kind.__name__)
-        if isinstance(value, _CONTAINERS):
+        if any(
+            base not in objects.TRANSPARENT and trusted.is_native(base) for base in kind.__mro__
+        ):
+            _refuse(label, kind.__name__)
+        if isinstance(value, objects.CONTAINERS):
             snapshot.add_contents(label, value)
         if isinstance(value, dict):
             if isinstance(value, collections.defaultdict):
                 self._pending.append((label, value.default_factory))
             for key, item in dict.items(value):
                 self._pending += (label, key), (key if type(key) is str else label, item)
-        elif isinstance(value, (*_CONTAINERS, *_IMMUTABLE)):
+        elif isinstance(value, (*objects.CONTAINERS, *objects.IMMUTABLE)):
             self._pending += ((label, item) for item in value)
-        if kind in _TRANSPARENT and kind is not types.SimpleNamespace:
+        if kind in objects.TRANSPARENT and kind is not types.SimpleNamespace:
             return
 
         self._pending.append((label, kind))
-        for name in _slots(kind):
+        for name in objects.slots(kind):
             follow = functools.partial(self._follow_slot, f"{label}.{name}", value, name)
             self._by_any_code.when_used(name, follow)
         attributes: dict[str, object] = vars(value) if kind.__dictoffset__ else {}
@@ -316,7 +300,7 @@ class Reach:
         self,
         label: str,
         mapping: Namespace,
-        names: _Attributes,
+        names: AttributeNames,
     ) -> None:
         """Follows each attribute once it is named, and guards against new ones."""
         self.snapshot.add_namespace(label, mapping, self._may_be_read)
@@ -329,46 +313,16 @@ class Reach:
         self._pending.append((label, self.snapshot.add_attribute(label, holder, name)))
 
     def _may_be_read(self, key: str) -> bool:
-        return key not in capturing.CACHES and (self.is_named(key) or _is_special(key))
+        return _is_no_cache(key) and (self.is_named(key) or objects.is_special(key))
 
 
-_PASS_IT = "pass what it needs as an argument"
+_PASS_IT = "use that outside the call, and pass the result"
 _USE_TORCH = "write it with torch's functions"
 
 
-def _opaque(label: str, kind: str) -> GraphBreak:
-    return GraphBreak(f"it uses `{label}`, a {kind}, whose state cannot be guarded", _PASS_IT)
+def _refuse(label: str, kind: str) -> NoReturn:
+    raise GraphBreak(f"it uses `{label}`, a {kind}, whose state cannot be guarded", _PASS_IT)
 
 
-def _is_special(name: object) -> bool:
-    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
-
-
-def _is_native_and_pure(value: object) -> bool:
-    """Asks no object of the user's for its name, since its `__getattr__` may do anything."""
-    is_python = isinstance(value, type) and not trusted.is_native(value)
-    return trusted.is_native(type(value)) and not is_python and trusted.is_pure_builtin(value)
-
-
-def _is_custom_function(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, torch.autograd.Function)
-
-
-def _slots(kind: type) -> list[str]:
-    return [
-        name
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
-
-
-def _imported(name: str, importer: Mapping[str, object]) -> list[tuple[str, object]]:
-    """Returns the modules that an import of `name` may give, be it absolute or relative."""
-    package = str(importer.get("__package__") or "").split(".")
-    parents = (".".join(package[:length]) for length in range(1, len(package) + 1))
-    candidates = name, name.partition(".")[0], *(f"{each}.{name}".strip(".") for each in parents)
-    if (found := [(each, sys.modules[each]) for each in candidates if each in sys.modules]) == []:
-        raise GraphBreak(f"it imports `{name}`", "import that at the top of the file")
-    return [*found]
+def _is_no_cache(key: str) -> bool:
+    return key not in capturing.CACHES

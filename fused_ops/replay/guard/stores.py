@@ -29,6 +29,9 @@ class Stores:
                 else:
                     self._loaded.add(name)
 
+    def add_loads(self, names: set[str]) -> None:
+        self._loaded |= names
+
     def is_overwritten(self, name: str, old: object) -> bool:
         """Tells whether the call can have learnt no more of `old` than whether it is None."""
         is_read = name in self._loaded or any(seen is old for seen in self._seen.get(name, ()))

@@ -72,6 +72,7 @@ _PURE_BUILTINS = words("""
     abs all any ascii bin callable chr delattr dir divmod format getattr hasattr hex isinstance
     issubclass iter len max min next oct ord pow repr round setattr sorted sum vars
 """)
+FILE_ACCESS = words("tofile fromfile dump memmap")  # by builtins of NumPy's, which are else pure
 _PURE_MODULES = words("math cmath itertools _operator _functools _bisect _heapq numpy")
 _PURE_TYPES = words("builtins collections itertools operator functools types typing numbers")
 _SCALARS = type(None), bool, int, float, complex, str, bytes, range, np.generic

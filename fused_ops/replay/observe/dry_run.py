@@ -1,7 +1,7 @@
 """Runs a call that was shown to be pure once more, to trace it, and throws its results away.
 
 Only this run meets stand-ins: copies of the tensors, and symbolic sizes. It must take the very
-lines that the real call took, so it can do nothing that was not shown to be pure.
+branches that the real call took, so it can do nothing that was not shown to be pure.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from fused_ops.replay.guard import trusted
 from fused_ops.replay.guard.bytecode import Names
 from fused_ops.replay.guard.history import Pattern
 from fused_ops.replay.guard.trusted import Trust
-from fused_ops.replay.interception import Handler, Interceptor, bypassed, installed
+from fused_ops.replay.interception import Handler, Interceptor, bypassed, following_len, installed
 from fused_ops.replay.observe import omitted_sizes
 from fused_ops.replay.observe.lines import LineTracer, users_line
 from fused_ops.replay.observe.observation import Observation, stepped_by
@@ -42,20 +42,20 @@ class DryRun(LineTracer):
         self._observation, self._path = observation, iter(observation.path)
         self._tracer = Tracer(observation.device, self.reach)
         self.trace, self.copy_of = self._tracer.trace, self._tracer.copy_of
+        self._first_break: GraphBreak | None = None  # the user's code may catch its `Stop`
         self.schedulers: list[LRScheduler] = []
         extras = observation.arguments.extras
         self.extras = {  # that the call may have read
             field: value
             for field, value in extras.items()
-            if trusted.is_scalar(value) and self.reach.is_named(str(field[1]))
+            if (trusted.is_scalar(value) or id(value) in self.reach.objects)
+            and self.reach.is_named(str(field[1]))
         }
-        if observation.reads_types and any(isinstance(size, Dim) for size in pattern):
-            raise GraphBreak("it calls `type`, which would not know a size", "use `isinstance`")
         try:
             with _one_at_a_time, self._leaving_no_trace():
                 self.outputs = self._run(pattern)
         except Stop as stopped:
-            raise stopped.graph_break from None
+            raise self._first_break or stopped.graph_break from None
         except GraphBreak:
             raise
         except Exception as error:
@@ -63,6 +63,8 @@ class DryRun(LineTracer):
             raise GraphBreak(
                 f"it could not be traced ({first_line(error)})", OUTSIDE, line
             ) from None
+        finally:
+            self._tracer.forget()
 
     def _run(self, pattern: Pattern) -> Outputs:
         observation, tracer = self._observation, self._tracer
@@ -84,7 +86,7 @@ class DryRun(LineTracer):
         with installed(steps), tracer, self.following():
             result = observation.function(*args, **kwargs)
             is_intact = self.is_intact()
-        if not is_intact or next(self._path, None) is not None:
+        if self._first_break or not is_intact or next(self._path, None) is not None:
             stop(*_ANOTHER_WAY)
         for value, before in zip(self.trace.inputs, attributes, strict=True):
             if [*map(id, vars(tracer.copy_of(value)).values())] != [*map(id, before.values())]:
@@ -133,6 +135,9 @@ class DryRun(LineTracer):
                 stop(f"{label}.step is given an argument", OUTSIDE)
             if isinstance(stepped, LRScheduler):
                 is_read = any(id(group) in self.reach.objects for group in optimizer.param_groups)
+                is_read |= any(
+                    map(self.reach.is_named, vars(stepped).keys() - {"optimizer", "step"})
+                )
                 if is_read or type(stepped).__module__ != LRScheduler.__module__:
                     stop(
                         f"it steps {label}, and may read the new rate", "step that outside the call"
@@ -169,14 +174,23 @@ class DryRun(LineTracer):
         omitted_sizes.note_result(self._tracer, frame, result)
 
     def on_users_line(self, frame: types.FrameType, names: Names) -> None:
-        if next(self._path, None) != (id(frame.f_code), frame.f_lineno):
-            raise GraphBreak(*_ANOTHER_WAY)
+        self.on_users_instruction(frame)
+        if "len" in names.globals and "len" not in frame.f_globals:
+            self.intercept(following_len(frame.f_globals))
+
+    def on_users_instruction(self, frame: types.FrameType) -> None:
+        if next(self._path, None) != (id(frame.f_code), frame.f_lasti):
+            raise Stop(GraphBreak(*_ANOTHER_WAY, users_line(frame)))
+
+    def on_exception(self, error: BaseException, frame: types.FrameType) -> None:
+        if isinstance(error, Stop) and self._first_break is None:
+            self._first_break = error.graph_break.at(users_line(frame))
 
     def on_break(self, graph_break: GraphBreak) -> None:
         raise Stop(graph_break)
 
 
-_ANOTHER_WAY = "it takes other lines when it runs again", "decide with `torch.where`"
+_ANOTHER_WAY = "it branches on the type of a size, or on which object it is given", OUTSIDE
 
 
 def _frames_of(error: Exception) -> Iterator[types.FrameType]:

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import gc
 import inspect
+import os
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from torch import nn
 
@@ -41,7 +43,8 @@ class LineTracer:
     def __init__(self, reach: Reach) -> None:
         self.reach, self.is_following = reach, True
         self._skipped: types.FrameType | None = None  # with all that it calls
-        self.uncompiled: dict[nn.Module, Interceptor] = {}
+        self.uncompiled: set[nn.Module] = set()
+        self._interceptors: list[Interceptor] = []
         self._thread, self._is_collecting = threading.get_ident(), False
 
     def on_call(self, frame: types.FrameType, trust: Trust) -> Trust:
@@ -51,10 +54,16 @@ class LineTracer:
     def on_return(self, frame: types.FrameType, result: object) -> None:
         """Is called for each frame whose lines are followed, or that `wants_return`."""
 
+    def on_exception(self, error: BaseException, frame: types.FrameType) -> None:
+        """Is called for each followed frame that an exception reaches."""
+
     def wants_return(self, frame: types.FrameType) -> bool:
         return False
 
     def on_users_line(self, frame: types.FrameType, names: Names) -> None:
+        raise NotImplementedError
+
+    def on_users_instruction(self, frame: types.FrameType) -> None:
         raise NotImplementedError
 
     def on_break(self, graph_break: GraphBreak) -> None:
@@ -65,6 +74,8 @@ class LineTracer:
         try:
             gc.callbacks.append(self._after_collection)
             gc.callbacks.insert(0, self._before_collection)
+            for is_asked in (True, False):  # Python 3.12 reports instructions only once it is asked
+                sys._getframe().f_trace_opcodes = is_asked
             sys.settrace(self._on_call)
             yield
         finally:
@@ -74,11 +85,16 @@ class LineTracer:
         self.is_following = False
         if sys.gettrace() == self._on_call:  # or else the code has started a debugger
             sys.settrace(None)
-        for interceptor in self.uncompiled.values():
+        for interceptor in self._interceptors:
             interceptor.uninstall()
         for callback in (self._before_collection, self._after_collection):
             if callback in gc.callbacks:
                 gc.callbacks.remove(callback)
+
+    def intercept(self, interceptor: Interceptor) -> None:
+        """Installs it until the tracer stops."""
+        self._interceptors.append(interceptor)
+        interceptor.install()
 
     def is_intact(self) -> bool:
         """Tells whether every line so far was seen. An exception in a trace function unsets it."""
@@ -92,7 +108,12 @@ class LineTracer:
         self._is_collecting &= phase == "start"
 
     def _on_call(self, frame: types.FrameType, event: str, _: object) -> TraceFunction | None:
-        if self._skipped is not None or self._is_collecting:
+        if self._is_collecting:
+            return None
+        if self._skipped is not None:
+            if self.is_following and self._skipped.f_code is _MODE and _is_a_hook(frame):
+                cause = "a hook runs in its backward pass"
+                self.on_break(GraphBreak(cause, "remove the hook", users_line(frame)))
             return None
         if (compiled := capturing.compiled_module(frame)) is not None:
             self._run_uncompiled(compiled)
@@ -105,6 +126,7 @@ class LineTracer:
         elif self.is_following:
             self._follow(frame, trust, None)
         if trust is not Trust.BLIND and trust is not Trust.INTERNAL and self.is_following:
+            frame.f_trace_opcodes = trusted.is_users(module_of(frame))
             return self._on_event
         frame.f_trace_lines = False
         return self._on_event if trust is Trust.BLIND or self.wants_return(frame) else None
@@ -112,10 +134,15 @@ class LineTracer:
     def _run_uncompiled(self, module: nn.Module) -> None:
         """Has this thread call what is inside a compiled module, where its lines can be seen."""
         handler = functools.partial(capturing.call_uncompiled, module)
-        self.uncompiled.setdefault(module, Interceptor(module, "forward", handler)).install()
+        self.uncompiled.add(module)
+        self.intercept(Interceptor(module, "forward", handler))
 
     def _on_event(self, frame: types.FrameType, event: str, result: object) -> TraceFunction:
-        if event == "line" and self.is_following:
+        if event == "exception":
+            self.on_exception(cast("tuple[type, BaseException]", result)[1], frame)
+        elif event == "opcode" and self.is_following:
+            self.on_users_instruction(frame)
+        elif event == "line" and self.is_following:
             trust = trusted.trust_in_code(frame.f_code, module_of(frame))
             self._follow(frame, trust, frame.f_lineno)
         elif event == "return":
@@ -151,6 +178,24 @@ def graph_break_for(error: Exception) -> GraphBreak:
 
 # All that runs inside a torch function is torch's own.
 _MODE = Mode.__torch_function__.__code__
+
+
+def _is_a_hook(frame: types.FrameType) -> bool:
+    """Tells whether the frame is the user's, and runs inside a backward pass."""
+    if not (capturing.is_in_a_backward_pass() and trusted.is_users(module := module_of(frame))):
+        return False
+    return trusted.trust_in_code(frame.f_code, module) is Trust.NONE and not _handles_a_signal(
+        frame
+    )
+
+
+def _stop_after_a_fork() -> None:
+    """A loader's worker may be forked in the middle of a call, which it never ends."""
+    if isinstance(tracer := getattr(sys.gettrace(), "__self__", None), LineTracer):
+        tracer.stop()
+
+
+os.register_at_fork(after_in_child=_stop_after_a_fork)
 
 
 def _handles_a_signal(frame: types.FrameType) -> bool:

@@ -26,7 +26,7 @@ from fused_ops.replay.observe.modes import Repeatable
 from fused_ops.replay.trace import OUTSIDE, Function, GraphBreak, Line
 
 LEAST_WORK = 6  # torch functions; fewer run faster than a replay's own copies and checks
-_MOST_LINES = 100_000
+_MOST_INSTRUCTIONS = 500_000
 # A call that has come to a part or an optimizer so often holds a loop, such as a whole epoch.
 _LOOP_CALLS, _LOOP_STEPS = 16, 2
 
@@ -51,8 +51,7 @@ class Observation(LineTracer):
         self.function, self.arguments, self.device = function, arguments, device
         self.mirror = Mirror(arguments)
         self.graph_break: GraphBreak | None = None
-        self.path: list[tuple[int, int]] = []  # the user's lines, as they ran
-        self.reads_types = False
+        self.path: list[tuple[int, int]] = []  # the user's instructions, as they ran
         self.overwritten: list[snapshot.Entry] = []
         self.parts: dict[tuple[int, str], Entry] = {}  # the outermost
         self.stepped: dict[int, Optimizer | LRScheduler] = {}
@@ -81,7 +80,8 @@ class Observation(LineTracer):
         try:
             bypassed.set(True)
             self._mode.__enter__()
-            with self.following():
+            # Hooks in a backward pass are seen only on this thread.
+            with torch.autograd.set_multithreading_enabled(False), self.following():
                 result = self.function(*arguments.args, **arguments.kwargs)
                 if not self.is_intact():
                     self.on_break(GraphBreak("it sets a trace function", OUTSIDE))
@@ -105,19 +105,25 @@ class Observation(LineTracer):
         self.graph_break, self.is_following = self.graph_break or graph_break, False
 
     def on_users_line(self, frame: types.FrameType, names: Names) -> None:
-        self.path.append((id(frame.f_code), frame.f_lineno))
-        if len(self.path) > _MOST_LINES:
+        self.on_users_instruction(frame)
+        if len(self.path) > _MOST_INSTRUCTIONS:
             raise GraphBreak("it runs too many lines", "capture one step, and not the loop")
-        self.reads_types |= "type" in names.globals
         self._stored |= names.stored
         used = (names.globals | names.attributes | names.cells) - self._stored | names.stored
         self.last_line = users_line(frame)
         self.lines.update(dict.fromkeys(used, self.last_line))
 
+    def on_users_instruction(self, frame: types.FrameType) -> None:
+        self.path.append((id(frame.f_code), frame.f_lasti))
+
     def on_call(self, frame: types.FrameType, trust: Trust) -> Trust:
         if capturing.enters_compiled_code(frame):  # the compiler must meet neither mode nor tracer
             cause = "it calls compiled code"
             self.on_break(GraphBreak(cause, "leave out `torch.compile`", users_line(frame)))
+            self.stop()
+        elif capturing.enters_nested_tensors(frame):
+            cause, remedy = "it may use nested tensors", "pass `enable_nested_tensor=False`"
+            self.on_break(GraphBreak(cause, remedy, users_line(frame)))
             self.stop()
         elif (stepped := stepped_by(frame)) is not None:
             self.stepped[id(stepped)] = stepped
@@ -143,6 +149,8 @@ class Observation(LineTracer):
         self._entered[key := (id(entry.owner), entry.method)] += 1
         if self._entered[key] > most and self.graph_break is not None:
             self.stop()
+            remedy = "capture the loop's body"
+            self.graph_break = GraphBreak("it runs a loop of steps", remedy, users_line())
             self._on_loop(self)
 
     def _entry_of(self, frame: types.FrameType, trust: Trust) -> Entry | None:

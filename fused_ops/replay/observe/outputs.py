@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fused_ops import _torch
+from fused_ops._torch import capturing
 from fused_ops.replay.guard.arguments import DELETED, Arguments, Mirror
 from fused_ops.replay.guard.snapshot import Entry
 from fused_ops.replay.observe.tracer import Tracer
@@ -57,6 +58,8 @@ class Outputs:
             if isinstance(value, (list, dict)) and not is_same_object(value):
                 if id(value) in met:
                     raise GraphBreak("it hands back one list or dict twice", "return a copy")
+                if getattr(value, "__dict__", None):
+                    raise GraphBreak("it returns a dict that has attributes", "return a plain dict")
                 met[id(value)] = value
             return is_same_object(value)
 
@@ -67,7 +70,7 @@ class Outputs:
                 return leaf
             described, trace = tracer.describe(leaf), self._trace
             if isinstance(leaf, Tensor) and described not in (*trace.inputs, *trace.state):
-                _require_plain(leaf)
+                _require_plain(leaf, trace.is_step())
             return described
 
         self._fields, self._attributes = [*updates], [(each.mapping, each.key) for each in stored]
@@ -143,12 +146,15 @@ class Outputs:
         return [*bases.values()]
 
 
-def _require_plain(result: Tensor) -> None:
+def _require_plain(result: Tensor, is_step: bool) -> None:
     """A replay hands back values, and nothing else that a tensor may hold."""
     if vars(result):
         raise GraphBreak("it sets an attribute of a tensor that it returns", "return both")
     if result.is_leaf and result.requires_grad:
         raise GraphBreak("it returns a new leaf that wants a gradient", "make that outside")
+    if is_step and result.requires_grad and not capturing.has_freed_graph(result):
+        cause = "it deals with gradients, and also returns a tensor that may need its own"
+        raise GraphBreak(cause, "detach that tensor")
 
 
 def host_size(dim: int | Dim, dims: Mapping[Dim, int]) -> int:

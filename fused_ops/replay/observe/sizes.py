@@ -124,7 +124,7 @@ def value_of(term: object, dims: Mapping[Dim, int]) -> object:
 
 
 def _becomes_a_number(*_: object) -> NoReturn:
-    stop("a size that varies becomes a plain number, as in `len(x)` or `range(n)`", _PLAIN_SIZES)
+    stop("a size that varies becomes a plain number, as in `int(n)` or `range(n)`", _PLAIN_SIZES)
 
 
 def _apply(size: Symbolic, function: Function, *operands: object) -> object:

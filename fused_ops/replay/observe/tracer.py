@@ -71,6 +71,10 @@ class Tracer(Mode):
         self.trace.inputs.append(value)
         return copy
 
+    def forget(self) -> None:
+        """Drops the weak references to the user's tensors, which `swap_tensors` would refuse."""
+        self._known.clear()
+
     def copy_of(self, value: Value) -> Tensor:
         return self._copies[value]
 
@@ -193,7 +197,7 @@ class Tracer(Mode):
         return result
 
     def _add_state(self, tensor: Tensor) -> Value:
-        if not _torch.is_ordinary(tensor) or tensor.layout is not torch.strided:
+        if not _torch.is_ordinary(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
             kind = type(tensor).__name__ if tensor.layout is torch.strided else tensor.layout
             stop(f"it uses a {kind}", "use plain dense tensors")
         if id(tensor) not in self._reach.objects:

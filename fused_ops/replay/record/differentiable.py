@@ -21,7 +21,13 @@ from fused_ops.replay.pad.sizes import Sizes
 from fused_ops.replay.record import cuda_graphs
 from fused_ops.replay.record.dependencies import Dependencies
 from fused_ops.replay.record.effects import Effects
-from fused_ops.replay.record.recording import Bundle, Recording, copy_into_padded, live_part
+from fused_ops.replay.record.recording import (
+    SECOND_TIME,
+    Bundle,
+    Recording,
+    copy_into_padded,
+    live_part,
+)
 from fused_ops.replay.trace import GraphBreak, Value
 
 Grads = Sequence[Tensor | None]
@@ -138,6 +144,12 @@ class DifferentiableRecording(Recording):
                 grads[at] = live_part(grad, value, counts)
         return grads
 
+    def copy_weights(self) -> dict[Value, Tensor]:
+        """Returns copies of the parameters, which `.data` or a fused optimizer can write unseen."""
+        values = self.sources[len(self._input_sources) :]
+        copies = Bundle(dict(enumerate(self._parameters))).copies()
+        return {value: copies[at] for at, value in enumerate(values)}
+
     def as_before(self) -> dict[Value, Tensor]:
         """Returns new leaves for all that the last forward pass was given."""
         self.arena.enter()
@@ -166,6 +178,7 @@ class ForwardPass:
         self._generator = cuda_graphs.backend.generator(recording.arena.device)
         self._draws, self._has_activations = self._generator.get_state(), True
         self._versions: list[int] = []
+        self._weights: dict[Value, Tensor] = {}  # as they were, if another pass may follow
         self._first_seeds: set[int] | None = None
         self._spent: set[int] = set()  # the results whose graph a backward pass has freed
         self._input_versions = [each.requires_grad and capturing.version(each) for each in tensors]
@@ -208,7 +221,9 @@ class ForwardPass:
                 found = recording.unpadded(_gradients(results, grads, sources, self), self.counts)
             else:
                 found = recording.replay_backward(grads, self.counts)
-            if not capturing.retains_graph():
+            if capturing.retains_graph():
+                self._weights = self._weights or recording.copy_weights()
+            else:
                 self._spent.update(grads)
                 if not backwards.dependencies.leave_a_graph(self._spent):
                     recording.arena.holder, self.tensors = cuda_graphs.no_holder, []
@@ -229,10 +244,7 @@ class ForwardPass:
         """Returns the state that has been written since, and raises what autograd would."""
         recording = self.recording
         if recording.arena.holder() is not self:
-            raise RuntimeError(
-                "Trying to backward through the graph of a captured model a second time. Specify "
-                "retain_graph=True if you need to."
-            )
+            raise RuntimeError(SECOND_TIME)
         now = [*map(capturing.version, recording.watched.values())]
         if now == self._versions:
             return _Changed([], False)
@@ -250,6 +262,8 @@ class ForwardPass:
             if value not in recording.backwards.copied or (makes_a_graph and value.requires_grad):
                 raise RuntimeError(_MODIFIED)
         given = recording.as_before()
+        weights = {} if makes_a_graph or changed.saved else self._weights
+        given |= {value: each.clone().requires_grad_() for value, each in weights.items()}
         with torch.enable_grad():
             if makes_a_graph:
                 given |= self._joined_to_the_graph(given)
@@ -258,6 +272,8 @@ class ForwardPass:
                 results = program.run(dict(given), recording.capacities)
             finally:
                 self._generator.set_state(now)
+        for value in weights:  # eager code has the old activations, and the weights as they are now
+            given[value].data.copy_(program.state[value].data)
         return [given[value] for value in recording.sources], results
 
     def _joined_to_the_graph(self, given: Mapping[Value, Tensor]) -> dict[Value, Tensor]:

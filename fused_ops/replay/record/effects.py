@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, UntypedStorage, nn
 
 from fused_ops.replay.record.optimizers import RecordedUpdate
-from fused_ops.replay.trace import Call, GraphBreak, Trace, Value, values_in
+from fused_ops.replay.trace import OUTSIDE, Call, GraphBreak, Trace, Value
 
 _GRADIENT_ACCESS = "grad", "set_grad", "set_requires_grad", "retain_grad"
 
@@ -31,7 +31,10 @@ class Effects:
         # A recording has their addresses.
         self.held = [*state.values()]
         for update in self.updates:
-            self.held += update.prepare(trace.device)
+            moments = update.prepare(trace.device)
+            if not {*map(id, moments)}.isdisjoint(map(id, state.values())):
+                raise GraphBreak("it reads the state of an optimizer that it steps", OUTSIDE)
+            self.held += moments
         memories = {value.memory for call in calls for value in call.writes}
         self._written_addresses = _addresses(
             state[each] for each in state if each.memory in memories
@@ -98,10 +101,14 @@ def _reads_grad_of(parameter: Value, calls: Sequence[Call], used: set[Value]) ->
 def _check(trace: Trace) -> None:
     inputs = {value.memory for value in trace.inputs}
     outliving = {value.memory for value in (*trace.inputs, *trace.state, *trace.result)}
+    owners: dict[int, object] = {}  # of gradients, by memory
     for call in trace.calls:
         if call.name in ("grad", "set_grad") and call.args[0] in trace.state:
             grads = (*call.results, *call.operands()[1:])
-            if any(value.memory in outliving for value in grads):
+            is_shared = any(
+                owners.setdefault(each.memory, call.args[0]) is not call.args[0] for each in grads
+            )
+            if is_shared or any(value.memory in outliving for value in grads):
                 raise GraphBreak(
                     "a parameter's gradient is also kept elsewhere", "use a clone", call.line
                 )
@@ -120,9 +127,6 @@ def _check(trace: Trace) -> None:
         raise GraphBreak("it returns a tensor on the host", "make that outside the call")
     if not trace.is_step():
         return
-    if _returns_a_graph(trace):
-        cause = "it deals with gradients, and also returns a tensor that may need its own"
-        raise GraphBreak(cause, "detach that tensor")
     are_leaves = all(tensor.is_leaf for tensor in trace.state.values())
     if not are_leaves or any(value.requires_grad for value in trace.inputs):
         cause = "its backward pass reaches an argument, or a tensor that was computed outside"
@@ -132,15 +136,3 @@ def _check(trace: Trace) -> None:
 def _reshapes_state(call: Call, trace: Trace) -> bool:
     in_place = "t", "transpose", "squeeze", "unsqueeze", "as_strided", "detach", "swapaxes"
     return call.name in in_place and any(value in trace.state for value in call.writes)
-
-
-def _returns_a_graph(trace: Trace) -> bool:
-    """A result that a backward pass has been through has none, so it may come detached."""
-    spent: set[Value] = set()
-    for call in reversed(trace.calls):
-        keeps_its_graph = any(map(call.kwargs.get, ("retain_graph", "create_graph")))
-        if call.name == "backward" and not keeps_its_graph:
-            spent.update(values_in(call.args[0]))
-        elif spent.intersection(call.results):
-            spent.update(call.operands())
-    return any(value.requires_grad and value not in spent for value in trace.result)

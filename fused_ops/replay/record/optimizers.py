@@ -124,7 +124,9 @@ class RecordedUpdate:
                     [state.get(each, _NO_STATE) for each, _ in pairs],
                 )
                 if not _can_fuse(group, stepped, grads, states, rate.device):
-                    raise RuntimeError("a parameter is complex or strided, or has no state yet")
+                    raise RuntimeError(
+                        "a parameter is complex, strided or listed twice, or has no state yet"
+                    )
                 _update({**group, "lr": rate}, stepped, grads, states)
 
 
@@ -139,6 +141,8 @@ def _can_fuse(
     tensors = *parameters, *grads
     (dtype, place), *others = {*map(_kind, tensors)}
     if others or dtype not in _FLOATS or place != device or any(each.is_sparse for each in grads):
+        return False
+    if len({*map(id, parameters)}) < len(parameters):  # torch steps such a one twice, in turn
         return False
     if not {*map(type, tensors)} <= {Tensor, torch.nn.Parameter}:
         return False

@@ -5,7 +5,7 @@ Whatever the user is given is a copy, so it outlasts the next replay.
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ from fused_ops.replay.record.effects import Effects
 from fused_ops.replay.trace import Dim, Value
 
 copy_into_padded = torch.ops.fused_ops.copy_into_padded.default
+SECOND_TIME = (
+    "Trying to backward through the graph of a captured call a second time. Specify "
+    "retain_graph=True if you need to."
+)
 _ALIGNMENT = 16  # elements; as in a tensor of its own, or an optimizer's loads would be narrow
 
 
@@ -121,6 +125,8 @@ class WholeRecording(Recording):
         program, effects = self.program, self.effects
         values = [value for value in effects.parameters if value in program.state]
         self._parameters = [program.state[value] for value in values]
+        self._spent = [at for at, value in enumerate(program.results) if value.requires_grad]
+        self._anchor = torch.empty(0, requires_grad=True)
         self._found = {
             at: torch.zeros_like(program.state[value])
             for at, value in enumerate(values)
@@ -163,4 +169,19 @@ class WholeRecording(Recording):
         ):
             parameter.grad = grad
         torch.autograd.graph.increment_version(self.effects.written)
+        for at in self._spent:
+            with torch.enable_grad():
+                results[at] = _Spent.apply(self._anchor, [results[at]])
         return results
+
+
+class _Spent(torch.autograd.Function):
+    """Makes a result want a gradient, as a loss still does after its backward pass."""
+
+    @staticmethod
+    def forward(ctx: object, anchor: Tensor, boxed: list[Tensor]) -> Tensor:
+        return boxed[0]  # in a list, or autograd would make it a view
+
+    @staticmethod
+    def backward(ctx: object, *_: Tensor) -> NoReturn:
+        raise RuntimeError(SECOND_TIME)
