@@ -37,6 +37,18 @@ struct LeakyGrads : Scoring {
   Matrix grad, grad_own, grad_attr, att_terms;
 };
 
+// terms[side][row] = att[side] . x[row], for each head, and for the two sides of an edge. Every
+// array is contiguous. In the backward pass `terms` holds their gradients, and the rows are taken
+// in chunks, each of which leaves two rows of `shares`: its part of the gradients of `att`.
+struct HeadTerms {
+  static constexpr int64_t kChunk = 64;
+
+  int64_t rows, heads, width;
+  Dtype accumulator;
+  Matrix x, att[2], terms[2];
+  Matrix grad_x, shares;
+};
+
 // out = the softmax of `values` over each row's edges. With `weights`, the result of that, `values`
 // is its gradient, and out = weights * (values - the row's sum of weights * values).
 struct RowSoftmax {

@@ -37,10 +37,10 @@ Matrix Heads::view(const OptionalTensor& operand, const char* name, int64_t rows
           count > 1 ? tensor.stride(1) : 0};
 }
 
-Matrix Heads::per_edge(const Tensor& operand, const char* name, int64_t num_edges,
-                       ScalarType accumulator) const {
+Matrix Heads::per_row(const Tensor& operand, const char* name, int64_t rows,
+                      ScalarType accumulator) const {
   float_dtype(operand.scalar_type(), name);
-  require_shape(operand, name, {num_edges, count});
+  require_shape(operand, name, {rows, count});
   const Tensor& tensor = call_.hold(call_.contiguous(call_.cast(operand, accumulator)));
   return {call_.elements(tensor, name), *to_dtype(accumulator), count, 1, 1};
 }

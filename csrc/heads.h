@@ -20,9 +20,9 @@ class Heads {
 
   Shape shape(int64_t rows) const;
   Matrix view(const OptionalTensor& tensor, const char* name, int64_t rows) const;
-  // [E, H] in the accumulator's type. Its batches are the heads too.
-  Matrix per_edge(const Tensor& tensor, const char* name, int64_t num_edges,
-                  ScalarType accumulator) const;
+  // [rows, H] in the accumulator's type. Its batches are the heads too.
+  Matrix per_row(const Tensor& tensor, const char* name, int64_t rows,
+                 ScalarType accumulator) const;
 
   int64_t count, width;
 

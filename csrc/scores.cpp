@@ -105,7 +105,7 @@ std::tuple<Tensor, Tensor, Tensor> leaky_scores_backward(
   const Tensor grad_attr =
       call.allocate(heads.shape(with_attr ? num_edges : 0), attr.value_or(own).scalar_type());
   const Tensor att_terms = call.allocate(heads.shape(with_att ? num_rows : 0), accumulator);
-  const LeakyGrads job{scoring, heads.per_edge(grad, "grad", num_edges, accumulator),
+  const LeakyGrads job{scoring, heads.per_row(grad, "grad", num_edges, accumulator),
                        heads.view(grad_own, "grad_own", num_rows),
                        with_attr ? heads.view(grad_attr, "grad_attr", num_edges) : Matrix{},
                        with_att ? heads.view(att_terms, "att_terms", num_rows) : Matrix{}};

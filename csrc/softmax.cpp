@@ -57,11 +57,11 @@ Tensor normalize_into_new(const Tensor& values, const char* name, const Optional
   const ScalarType accumulator = accumulator_for({values, weights});
   RowSoftmax job{view_csr_with_ids(call, edges, num_cols), heads.count, {}, {}, {}};
   const int64_t num_edges = job.csr.num_edges;
-  job.values = heads.per_edge(values, name, num_edges, accumulator);
-  if (weights) job.weights = heads.per_edge(*weights, "weights", num_edges, accumulator);
+  job.values = heads.per_row(values, name, num_edges, accumulator);
+  if (weights) job.weights = heads.per_row(*weights, "weights", num_edges, accumulator);
   Tensor out = call.allocate(heads.shape(num_edges), accumulator);
   if (out.numel() == 0) return out;
-  job.out = heads.per_edge(out, "out", num_edges, accumulator);
+  job.out = heads.per_row(out, "out", num_edges, accumulator);
   if (call.gpu()) {
     gpu::row_softmax(call, job);
   } else {

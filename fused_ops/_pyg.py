@@ -67,9 +67,9 @@ def stated_size(
     return rows, cols
 
 
-def keep_weights(layer: "MessagePassing", weights: "Tensor") -> None:
-    """Leaves attention weights where `TransformerConv.forward` looks for them."""
-    layer._alpha = weights
+def returns_weights_for_false(kind: type["MessagePassing"]) -> bool:
+    """Tells whether any bool asks an attention layer for its weights, as in some releases."""
+    return "bool" in kind.forward.__code__.co_names
 
 
 class GeneratesForStockClass:

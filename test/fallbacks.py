@@ -19,7 +19,7 @@ def _note(reason):
 @contextlib.contextmanager
 def forbidden():
     """Fails if anything falls back outside `expect_fallback`. Every test runs under this."""
-    from fused_ops.pyg import attention, propagate
+    from fused_ops.pyg import layers, propagate
     from fused_ops.replay import replayer
     from fused_ops.replay.guard import trusted
 
@@ -37,7 +37,7 @@ def forbidden():
     trusted.CONSTANT_FUNCTIONS.add(record.__code__)  # or `capture` would take it for the user's
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(propagate, "record", record)
-        patch.setattr(attention, "record", record)
+        patch.setattr(layers, "record", record)
         patch.setattr(replayer.Replayer, "_count_eager", count_eager)
         yield
     assert not _reasons, (

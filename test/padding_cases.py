@@ -373,6 +373,9 @@ CASES |= {
         lambda t, how=how: fused_ops.pool(t.x * t.w, t.group, GROUPS, how)
         for how in ("sum", "mean", "max")
     ],
+    "fused_ops::head_terms": [
+        lambda t: torch.ops.fused_ops.head_terms(_heads(t.x), _heads(t.w), _heads(t.m[0])),
+    ],
     "fused_ops::leaky_scores": [
         lambda t: fused_ops.gat_scores((t.x, t.y * t.w), t.edges, t.e),
         lambda t: fused_ops.gatv2_scores(_heads(t.x), t.edges, t.w.view(2, 2), _heads(t.e)),

@@ -83,6 +83,28 @@ def test_values_and_gradients_are_rounded_once(name, dtype, device, data):
     assert_right_in_both_passes(data.draw(calls(name, dtype, device)), slack)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@given(
+    rows=one_of(70, 0, 1, 64, 200, interpreted_up_to=70),
+    row=st.sampled_from([(2, 4), (3, 3)] if INTERPRETED else [(4, 32), (1, 7), (2, 260), (2, 0)]),
+    layout=st.sampled_from(LAYOUTS),
+)
+def test_the_terms_of_gat_are_rounded_once(dtype, rows, row, layout, device):
+    operands = [laid_out(dyadic(n, *row, dtype=dtype, device=device), layout) for n in (rows, 1, 1)]
+    leaves = [x.detach().requires_grad_() for x in operands]
+    x, *vectors = wide = [x.detach().double().requires_grad_() for x in operands]
+    terms = torch.stack(torch.ops.fused_ops.head_terms(*leaves))
+    exact = torch.stack([(x * vector).sum(-1) for vector in vectors])
+    assert_rounded_once(terms, exact, torch.promote_types(dtype, torch.float32))
+    grad = dyadic(*terms.shape, dtype=terms.dtype, device=device)
+    grads = (
+        torch.autograd.grad(terms, leaves, grad),
+        torch.autograd.grad(exact, wide, grad.double()),
+    )
+    for found, expected in zip(*grads, strict=True):
+        assert_rounded_once(found, expected, dtype)
+
+
 def hubs(device, count):
     """Two hubs in each order of the edges, between short rows and empty ones."""
     edges = random_edges(30, 30, count, device)

@@ -42,6 +42,8 @@ def operator_samples(device, layout):
         "dot_scores": (x_dst, x_src, edges, attr),
         "edge_softmax": (scores, edges, 5),
         "aggregate_heads": (x_src, edges, scores, attr, 5),
+        "head_terms": (x_src, att, floats(1, 2, 4)),
+        "head_terms_backward": (floats(6, 2), floats(6, 2), x_src, att, floats(1, 2, 4)),
         "head_sums": (x_src, scores, attr, *graph, 5, "float64"),
         "head_dots": (x_dst, x_src, attr, *graph, 0.5),
         "leaky_scores": (x_dst, x_src, attr, att, *graph, 0.2),

@@ -20,12 +20,10 @@ from test_patch_attention import OldGat, each_layer
 from torch.nn import functional
 
 import fused_ops
-from fused_ops.pyg import edge_features
 
 
 @pytest.fixture(autouse=True)
-def _replaying(device, monkeypatch):
-    monkeypatch.setattr(edge_features, "_adds_by_atomics", torch.is_tensor)  # as on a GPU
+def _replaying(device):
     with replaying_on(device), no_warnings():
         yield
 

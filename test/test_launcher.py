@@ -67,6 +67,7 @@ def attention():
     x, att = (torch.ones(rows, 4, 32, requires_grad=True) for rows in (9, 1))
     scores = fused_ops.gatv2_scores(x.bfloat16(), graph, att) + fused_ops.dot_scores(x, x, graph)
     fused_ops.edge_softmax(scores, graph).backward(scores.detach())
+    sum(ops.head_terms(x, att, att)).sum().backward()
 
 
 WORKLOADS = aggregations, attention, layers, columns, batches

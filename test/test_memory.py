@@ -45,6 +45,7 @@ def soak_calls():
         lambda: fused_ops.lookup(edges.t(), [x, attr]),
         lambda: fused_ops.gin_layer(x.detach(), edges, square, square[0], square, None),
         lambda: fused_ops.gat_scores(x, edges, attr),
+        lambda: ops.head_terms(x[None], x[None], x[None])[0],
         lambda: fused_ops.edge_softmax(attr, edges, 9),
         lambda: fused_ops.aggregate_heads(x.unsqueeze(-1), edges, attr),
     ]

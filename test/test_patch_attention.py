@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -19,7 +20,8 @@ from torch_geometric.explain import AttentionExplainer, Explainer, GNNExplainer
 from torch_geometric.utils import softmax, to_torch_csr_tensor
 
 from fused_ops import Graph, _pyg, explain, patch, unpatch
-from fused_ops.pyg import edge_features
+from fused_ops.graph import sharing
+from fused_ops.pyg import attention_inputs, edge_features
 
 LAYERS = pyg.GATConv, pyg.GATv2Conv, pyg.TransformerConv
 each_layer = pytest.mark.parametrize("kind", LAYERS, ids=lambda kind: kind.__name__)
@@ -96,7 +98,7 @@ def test_every_option_matches_stock(kind, form, device, data):
         attr = features(count, options["edge_dim"], device=device).requires_grad_(
             either(True, False)
         )
-    keywords = {"return_attention_weights": either(None, True)}
+    keywords = {"return_attention_weights": either(None, True, False)}
     keywords |= {"size": size} if sides == "sources only" else {}
     if form == "EdgeIndex":
         edges = EdgeIndex(edges, sparse_size=size).sort_by("col")[0]
@@ -105,10 +107,7 @@ def test_every_option_matches_stock(kind, form, device, data):
 
 @pytest.mark.parametrize("kind", LAYERS[:2])
 @pytest.mark.parametrize("fill_value", ["mean", "add"])
-def test_the_features_of_self_loops_are_summed_without_atomics(
-    kind, fill_value, device, monkeypatch
-):
-    monkeypatch.setattr(edge_features, "_adds_by_atomics", lambda attr: True)
+def test_the_features_of_self_loops_are_summed_without_atomics(kind, fill_value, device):
     stock = kind(4, 3, heads=2, edge_dim=3, fill_value=fill_value).to(device).double()
     check(stock, *inputs(device, 3))
     with operator_calls() as calls:
@@ -129,10 +128,71 @@ def test_a_bipartite_graph_tells_its_size():
     torch.testing.assert_close(out, stock(x, edges, size=(9, 5)))
 
 
-def test_self_loops_are_never_left_out_of_a_graph():
-    x, edges = inputs()
-    with expect_fallback(), pytest.raises(ValueError, match="only supports integer tensors"):
-        patch(pyg.GATConv(4, 3).double()).forward(x, Graph(edges, 9))
+def test_the_stock_code_gets_the_edges_of_a_graph():
+    (x, edges), stock = inputs(), pyg.GATConv(4, 3, aggr="max").double()
+    with expect_fallback():
+        check(stock, x, edges, graph=Graph(edges, 9), fused=(0, 0), return_attention_weights=True)
+
+
+@each_layer
+@pytest.mark.parametrize("form", ["tensor", "Graph"])
+def test_many_edges_are_renumbered_unless_their_order_shows(kind, form, device, monkeypatch):
+    monkeypatch.setattr(attention_inputs, "LEAST_TO_RENUMBER", 1)
+    stock, (x, edges) = kind(4, 3, heads=2, dropout=0.5).to(device).double(), inputs(device)
+    graph = Graph(edges, 9) if form == "Graph" else None
+    ours = patch(copy.deepcopy(stock))
+    with operator_calls() as calls, torch.no_grad():
+        ours.eval()(x, graph or edges)
+    assert calls["sort_edges"] == calls["snapshot_edges"] == 1
+    check(stock.eval(), x, edges, graph=graph)
+    check(stock, x, edges, graph=graph, return_attention_weights=True)
+    check(stock.train(), x, edges, graph=graph)
+
+
+def test_edges_that_are_written_unseen_get_their_loops_again(device):
+    stock, (x, edges) = pyg.GATConv(4, 3).to(device).double(), inputs(device)
+    ours = patch(copy.deepcopy(stock))
+    check(stock, x, edges, ours=ours)
+    edges.data[1, :5] = edges[0, :5]
+    check(stock, x, edges, ours=ours)
+
+
+def test_the_edges_with_loops_are_freed_with_the_given_ones():
+    layer, (x, edges) = patch(pyg.GATConv(4, 3).double()), inputs()
+    layer(x, edges)
+    (held,) = sharing._by_layer[layer].held
+    graph = weakref.ref(held[1])
+    del held, edges
+    assert graph() is None
+
+
+@each_layer
+def test_hooks_on_the_layer_and_its_linears_see_what_they_see_in_stock(kind):
+    stock, seen = kind(4, 3, heads=2).double(), []
+    ours = patch(copy.deepcopy(stock))
+    for layer in (ours, stock):
+        seen.append(log := [])
+        for module in layer.modules():
+            if module is not layer.aggr_module:
+                module.register_forward_hook(lambda _, args, out, log=log: log.append((args, out)))
+    given = inputs()
+    ours(*given), stock(*given)
+    torch.testing.assert_close(*seen)
+
+
+@each_layer
+def test_torch_func_and_second_derivatives(kind):
+    stock, (x, edges) = kind(4, 3, heads=2).double(), inputs()
+
+    def derivatives(layer):
+        def loss(x, parameters):
+            return torch.func.functional_call(layer, parameters, (x, edges)).sin().sum()
+
+        point = x.detach(), {name: value.detach() for name, value in layer.named_parameters()}
+        slopes = torch.func.grad(loss, (0, 1))
+        return torch.func.jvp(slopes, point, point), torch.func.vjp(slopes, *point)[1](point)
+
+    torch.testing.assert_close(derivatives(patch(copy.deepcopy(stock))), derivatives(stock))
 
 
 @each_layer
@@ -232,8 +292,14 @@ class WritesAfterwards(pyg.GATv2Conv):
         return h.add_(self.propagate(edge_index, x=(h, h), alpha=alpha))
 
 
+class Wrapped(pyg.TransformerConv):
+    def forward(self, x, edge_index):
+        return super().forward(x, edge_index).tanh()
+
+
 def test_subclasses_are_fused_as_far_as_their_methods_are_stock():
-    check(WritesAfterwards(4, 3, heads=2).double(), *inputs())
+    check(Wrapped(4, 3, heads=2).double(), *inputs())
+    check(WritesAfterwards(4, 3, heads=2).double(), *inputs(), fused=(0, 1))
     with expect_fallback():
         check(Sharper(4, 3, heads=2).double(), *inputs(), fused=(0, 1))
 
@@ -305,8 +371,7 @@ def test_a_hand_written_layer_may_gather_terms_of_its_scores(device):
 
 @each_layer
 @pytest.mark.parametrize("edge_dim", [None, 2])
-def test_a_patched_layer_compiles(kind, edge_dim, device, fresh_compiler, monkeypatch):
-    monkeypatch.setattr(edge_features, "_adds_by_atomics", lambda attr: True)
+def test_a_patched_layer_compiles(kind, edge_dim, device, fresh_compiler):
     stock = kind(4, 3, heads=2, edge_dim=edge_dim).to(device).double()
     whole = kind is pyg.TransformerConv  # the others remove self loops by a mask
     ours = torch.compile(patch(copy.deepcopy(stock)), backend="aot_eager", fullgraph=whole)
@@ -345,6 +410,6 @@ def test_the_private_names_of_pyg():
     layer.register_edge_update_forward_hook(print)
     assert [len(vars(layer)[name]) for name in _pyg.EDGE_UPDATE_HOOKS] == [1, 1]
     assert _pyg.is_stock_method(pyg.GATConv.edge_updater)
-    names = set(vars(layer := pyg.TransformerConv(4, 3)))
-    _pyg.keep_weights(layer, torch.ones(1))
-    assert set(vars(layer)) == names
+    for kind in LAYERS:
+        out = kind(4, 3).double()(*inputs(), return_attention_weights=False)
+        assert _pyg.returns_weights_for_false(kind) == isinstance(out, tuple)

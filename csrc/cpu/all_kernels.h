@@ -8,6 +8,7 @@
 #include "col_sum.h"
 #include "edge_gate.h"
 #include "gin_layer.h"
+#include "head_terms.h"
 #include "lookup.h"
 #include "row_dot.h"
 #include "scores.h"
@@ -23,6 +24,8 @@
     row_dot, \
     scores, \
     leaky_grads, \
+    head_terms, \
+    head_terms_backward, \
     sum_moments, \
     sum_gradients, \
     normalize, \

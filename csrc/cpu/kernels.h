@@ -89,6 +89,8 @@ struct Kernels {
   // Each run is a whole row, which is stored. Or else one run is a piece, and `partials` gets its
   // share of grad_own and then of att_terms.
   void (*leaky_grads)(const LeakyGrads&, const Run* runs, int64_t count, double* partials);
+  void (*head_terms)(const HeadTerms&, int64_t row_begin, int64_t row_end);
+  void (*head_terms_backward)(const HeadTerms&, int64_t chunk_begin, int64_t chunk_end);
   // Two rows of sums: of d and d * d, where d = x - x[0]; and of g and g * (x - mean).
   void (*sum_moments)(const BatchNorm&, Tile, Matrix out);
   void (*sum_gradients)(const BatchNorm&, Tile, Matrix out);

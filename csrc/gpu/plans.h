@@ -35,6 +35,8 @@ void merge_pieces(Call&, const Aggregation&, int64_t batches, int64_t vec, const
 void edge_gate(Call&, const EdgeGate&, int64_t batches, int64_t num_edges);
 void row_dot(Call&, const RowDot&, int64_t batches, int64_t num_pairs);
 
+void head_terms(Call&, const HeadTerms&);
+void head_terms_backward(Call&, const HeadTerms&);
 void scores(Call&, const Scores&);
 void leaky_grads(Call&, const LeakyGrads&);
 void row_softmax(Call&, const RowSoftmax&);

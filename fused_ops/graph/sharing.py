@@ -7,7 +7,7 @@ memory is freed, or the last layer that used it moves on to another.
 
 import contextvars
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +27,19 @@ class _Entry:
         self.memory, self.stamp = weakref.ref(memory), stamp
 
 
+class _Derived:
+    __slots__ = ("__weakref__", "held", "watch")
+
+    def __init__(self, source: Tensor, graph: Graph) -> None:
+        self.held = held = [(source.clone(), graph)]
+        self.watch = weakref.ref(source.untyped_storage(), lambda _: held.clear())
+
+
 # The edges that the running layer was called with, from which it may have built others.
 origin: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("origin", default=None)
 _by_sizes: weakref.WeakValueDictionary[Hashable, _Entry] = weakref.WeakValueDictionary()
-_by_layer: weakref.WeakKeyDictionary[nn.Module, _Entry] = weakref.WeakKeyDictionary()
+_derived: weakref.WeakValueDictionary[Hashable, _Derived] = weakref.WeakValueDictionary()
+_by_layer: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
 
 
 def shared_graph(
@@ -64,6 +73,26 @@ def shared_graph(
         graph = graph or sort_to_keep(edge_index, size, with_ids, sorted_axis)
         outer = origin.get()
         entry = _by_sizes[key] = _Entry(graph, memory, stamp, given if outer is None else outer)
+    _by_layer[layer] = entry
+    return graph
+
+
+def derived_graph(
+    layer: nn.Module, edge_index: Tensor, derive: Callable[..., Graph], *options: Hashable
+) -> Graph:
+    """Returns `derive(edge_index, *options)`, made anew only if the edges differ from the last.
+
+    The host compares them, so this waits for a GPU. The caller must have asked `can_keep`.
+    """
+    stream, is_inference = _torch.current_stream(edge_index), torch.is_inference_mode_enabled()
+    key = derive, options, edge_index.shape, edge_index.dtype, stream, is_inference
+    entry = _derived.get(key)
+    for source, graph in entry.held[:] if entry else ():
+        if torch.equal(source, edge_index):
+            break
+    else:
+        graph = derive(edge_index, *options)
+        entry = _derived[key] = _Derived(edge_index, graph)
     _by_layer[layer] = entry
     return graph
 

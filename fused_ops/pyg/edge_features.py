@@ -25,7 +25,7 @@ from fused_ops.pyg.mlp import first_linear
 
 # A chunk of projected features may always have this many elements, and else twice the nodes'.
 LEAST_CHUNK = 1 << 23
-_SUMS = "mean", "sum", "add"
+SUMS = "mean", "sum", "add"  # among the values of `fill_value`
 
 
 def _plain_weight(lin: nn.Module, like: Tensor) -> Tensor | None:
@@ -35,20 +35,14 @@ def _plain_weight(lin: nn.Module, like: Tensor) -> Tensor | None:
     return nn_modules.tensor(lin, "weight").view(*like.shape[-2:], -1)
 
 
-def _adds_by_atomics(attr: Tensor) -> bool:
-    return attr.is_cuda
-
-
-def with_repeatable_loops(attr: Tensor, graph: Graph, fill_value: object) -> Tensor:
-    """Finds the features of a GAT layer's self loops again, where stock's vary in the last bits."""
-    if not (isinstance(fill_value, str) and fill_value in _SUMS and _adds_by_atomics(attr)):
-        return attr
+def with_summed_loops(attr: Tensor, graph: Graph, is_mean: bool) -> Tensor:
+    """Gives each self loop the sum or the mean of its node's other edges, without atomics."""
     edge_index = Edges.of(graph).edge_index
     is_loop = (edge_index[0] == edge_index[1]).unsqueeze(1)
     terms = functional.pad(attr, (0, 1), value=1).masked_fill(is_loop, 0)  # the last one counts
     nodes = Nodes(zero_features(attr, (graph.size[0], terms.shape[1])), graph.size, None, 0.0)
     sums = reduce_neighbours(nodes, graph, Message(attr=terms), "sum", exact_dtype(attr))
-    fills = sums[:, :-1] / sums[:, -1:].clamp(min=1) if fill_value == "mean" else sums[:, :-1]
+    fills = sums[:, :-1] / sums[:, -1:].clamp(min=1) if is_mean else sums[:, :-1]
     # Each node has one loop, so the atomics of this gather's gradient add only zeros to it.
     return torch.where(is_loop, fills.to(attr.dtype).index_select(0, edge_index[1]), attr)
 

@@ -19,43 +19,34 @@ from fused_ops.graph import Graph, sharing
 from fused_ops.pyg import attention, gin
 from fused_ops.pyg.aggregation import stock_edges
 from fused_ops.pyg.propagate import propagate
-from fused_ops.pyg.report import record_call
+from fused_ops.pyg.report import record, record_call
 
 Method = Callable[..., Tensor]
 
 
-class _Replaced:
-    """Ours on an instance. On the class, where PyG and TorchScript look, it is the stock method."""
-
-    def __init__(self, name: str, ours: Method) -> None:
-        self.name, self.ours = name, ours
+class _Propagate:
+    """Ours on an instance. On the class, where PyG and TorchScript look, it is the stock one."""
 
     def __get__(self, layer: "pyg.MessagePassing | None", kind: "type[Patched]") -> Method:
         if layer is None:
-            return getattr(kind.stock_class, self.name)
-        stock = getattr(layer.stock_class, self.name)  # Dynamo in torch 2.11 cannot follow `kind`
-        own = layer.__dict__.get(self.name) or functools.partial(stock, layer)
-        return functools.partial(_ours_if_patched, self.ours, layer, own)
+            return kind.stock_class.propagate
+        stock = layer.stock_class.propagate  # the Dynamo of torch 2.11 cannot follow `kind`
+        own = layer.__dict__.get("propagate") or functools.partial(stock, layer)
+        return functools.partial(_propagate_if_patched, layer, own)
 
     def __set__(self, layer: pyg.MessagePassing, method: Method) -> None:
-        layer.__dict__[self.name] = method
+        layer.__dict__["propagate"] = method
 
     def __delete__(self, layer: pyg.MessagePassing) -> None:
-        del layer.__dict__[self.name]
+        del layer.__dict__["propagate"]
 
 
-def _ours_if_patched(
-    ours: Method,
-    layer: nn.Module,
-    stock: Method,
-    /,
-    edge_index: Tensor,
-    *args: object,
-    **kwargs: object,
+def _propagate_if_patched(
+    layer: nn.Module, stock: Method, /, edge_index: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
     """A method of ours that was kept outlasts `unpatch`."""
     if isinstance(layer, Patched):
-        return ours(layer, stock, edge_index, args, kwargs)
+        return propagate(layer, stock, edge_index, args, kwargs)
     return stock(edge_index, *args, **kwargs)
 
 
@@ -63,7 +54,7 @@ class Patched(_pyg.GeneratesForStockClass):
     # TorchScript reads the annotations of the first base that has any, which must be the layer's.
     if TYPE_CHECKING:
         stock_class: ClassVar[type[pyg.MessagePassing]]
-    propagate = _Replaced("propagate", propagate)
+    propagate = _Propagate()
 
 
 class _AnyLayer(Patched):
@@ -82,20 +73,6 @@ class _AnyLayer(Patched):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """This class is made at run time, so pickle could not find it by name."""
         return new_patched, (self.stock_class,), *super().__reduce_ex__(2)[2:]
-
-
-class _AttentionLayer(_AnyLayer):
-    propagate = _Replaced("propagate", attention.propagate)
-    edge_updater = _Replaced("edge_updater", attention.edge_updater)
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        """The stock `forward` adds self loops to a tensor only, and returns weights beside one."""
-        asks_for_weights = len(args) > 3 or kwargs.get("return_attention_weights") is not None
-        if asks_for_weights or vars(self).get("add_self_loops"):
-            graph = args[1] if len(args) > 1 else kwargs.get("edge_index")
-            if isinstance(graph, Graph):
-                args, kwargs = attention.with_edge_index(self, graph, args, kwargs)
-        return super().__call__(*args, **kwargs)
 
 
 def _find_edge_index(values: tuple[object, ...]) -> Tensor | None:
@@ -154,6 +131,40 @@ class GINEConv(Patched, pyg.GINEConv):
         return pyg.GINEConv.forward(self, x, edge_index, edge_attr, size)
 
 
+def _attention_base(stock: type[pyg.MessagePassing], run: Callable[..., object]) -> type:
+    """Returns a subclass whose `forward` tries `run`. To TorchScript it is still the stock one."""
+    own = stock.forward
+
+    def try_ours(
+        layer: nn.Module, x: object, edges: object, *args: object, **kwargs: object
+    ) -> object:
+        out = run(layer, x, edges, *args, **kwargs) if isinstance(layer, Patched) else _UNPATCHED
+        if not isinstance(out, Refusal):
+            return out
+        record(layer, "stock", out.reason)
+        if isinstance(edges, (Graph, list)):
+            edges, size = stock_edges(edges, kwargs.get("size"))  # type: ignore[arg-type]
+            kwargs |= {"size": size} if stock is pyg.GATConv and len(args) < 2 else {}
+        return stock.forward(layer, x, edges, *args, **kwargs)
+
+    def forward(
+        self: nn.Module, x: object, edge_index: object, *args: object, **kwargs: object
+    ) -> object:
+        return try_ours(self, x, edge_index, *args, **kwargs)
+
+    # TorchScript compiles the source that `__wrapped__` leads to, with the globals of the wrapper.
+    wrapper = types.FunctionType(forward.__code__, own.__globals__, closure=forward.__closure__)
+    return type(stock.__name__, (stock,), {"forward": functools.update_wrapper(wrapper, own)})
+
+
+_ATTENTION = {
+    stock: _attention_base(stock, run)
+    for stock, run in (
+        (pyg.GATConv, attention.run_gat),
+        (pyg.GATv2Conv, attention.run_gatv2),
+        (pyg.TransformerConv, attention.run_transformer),
+    )
+}
 _ORIGIN = "__module__", "__firstlineno__", "__doc__"
 # It grows with each class that is patched.
 FUSED: dict[type, type] = {pyg.GINConv: GINConv, pyg.GINEConv: GINEConv}
@@ -168,8 +179,10 @@ def patched_class(kind: type) -> type:
         # TorchScript finds a layer's overloads of `forward` in the source that these lead to.
         origin = {name: vars(kind)[name] for name in _ORIGIN if name in vars(kind)}
         namespace = {"stock_class": kind, "__qualname__": kind.__qualname__, **origin}
-        base = _AttentionLayer if issubclass(kind, attention.LAYERS) else _AnyLayer
-        FUSED[kind] = type(kind.__name__, (base, kind), namespace)
+        # An attention base comes straight before PyG's class, where a subclass's `super()` finds it.
+        ours = [base for stock, base in _ATTENTION.items() if issubclass(kind, stock)]
+        bases = ours if kind in _ATTENTION else (kind, *ours)
+        FUSED[kind] = type(kind.__name__, (_AnyLayer, *bases), namespace)
     return FUSED[kind]
 
 

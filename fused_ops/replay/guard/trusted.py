@@ -39,7 +39,7 @@ _PACKAGES = {
         torch_geometric.nn.conv.message_passing torch_geometric.experimental
     """,
     Trust.HELPER: """
-        fused_ops.pyg fused_ops._pyg abc collections _collections_abc contextlib copy copyreg enum
+        fused_ops.pyg abc collections _collections_abc contextlib copy copyreg enum
         functools numbers typing weakref _weakrefset
     """,
     Trust.INTERNAL: f"""

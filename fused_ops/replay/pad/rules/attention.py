@@ -47,6 +47,16 @@ def _scores(padder: Padder, call: Call) -> None:
     return padder.masking_gradients(with_fields(padded, attr=attr))
 
 
+@rule("fused_ops::head_terms")
+def _terms(padder: Padder, call: Call) -> None:
+    x, *vectors = values_in([fields(call)[name] for name in ("x", "att_src", "att_dst")])
+    if any(dims_in(x.shape[1:])):
+        raise mixes_rows(call)
+    if not any(map(padder.wants_gradient, vectors)):  # which are sums over the rows
+        return padder.append(call)
+    return padder.masking_gradients(with_fields(call, x=padder.filled(x, 0)))
+
+
 @rule("fused_ops::row_softmax", shares_sorts=True)
 def _softmax(padder: Padder, call: Call) -> None:
     sizes = fields(call)["num_cols"], fields(call)["num_rows"]
