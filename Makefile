@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-CPP := $(wildcard csrc/*.cpp csrc/*.h csrc/cpu/*)
+CPP := $(wildcard csrc/*.cpp csrc/*.h csrc/cpu/* csrc/gpu/*)
 LIBRARY := fused_ops/_C.abi3.so
 INSTALLED := .venv/installed
 

@@ -210,7 +210,10 @@ def test_a_process_that_is_forked_during_a_call_is_not_observed(device):
 
     def step(batch):
         if (child := os.fork()) == 0:
-            os._exit(sys.gettrace() is not None or bool(tracers.function_modes()))
+            try:
+                os._exit(sys.gettrace() is not None or bool(tracers.function_modes()))
+            finally:
+                os._exit(2)  # or the child would go on to run the other tests
         statuses.append(os.waitpid(child, 0)[1])
         return script.loss(batch)
 

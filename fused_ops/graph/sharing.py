@@ -87,9 +87,9 @@ def derived_graph(
     stream, is_inference = _torch.current_stream(edge_index), torch.is_inference_mode_enabled()
     key = derive, options, edge_index.shape, edge_index.dtype, stream, is_inference
     entry = _derived.get(key)
-    for source, graph in entry.held[:] if entry else ():
-        if torch.equal(source, edge_index):
-            break
+    held = entry.held[:] if entry else []  # a copy, since freeing the source empties it
+    if held and torch.equal(held[0][0], edge_index):
+        graph = held[0][1]
     else:
         graph = derive(edge_index, *options)
         entry = _derived[key] = _Derived(edge_index, graph)

@@ -179,7 +179,7 @@ def patched_class(kind: type) -> type:
         # TorchScript finds a layer's overloads of `forward` in the source that these lead to.
         origin = {name: vars(kind)[name] for name in _ORIGIN if name in vars(kind)}
         namespace = {"stock_class": kind, "__qualname__": kind.__qualname__, **origin}
-        # An attention base comes straight before PyG's class, where a subclass's `super()` finds it.
+        # An attention base comes just before PyG's class, where a subclass's `super()` finds it.
         ours = [base for stock, base in _ATTENTION.items() if issubclass(kind, stock)]
         bases = ours if kind in _ATTENTION else (kind, *ours)
         FUSED[kind] = type(kind.__name__, (_AnyLayer, *bases), namespace)
