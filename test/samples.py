@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
@@ -199,3 +200,13 @@ def run_python(*arguments, check=True, cwd=ROOT, **environment):
     )
     assert not check or done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     return done
+
+
+def messages(calls):
+    """Returns the error that each call raises, one to a line."""
+    lines = []
+    for call in calls:
+        with pytest.raises((TypeError, ValueError, IndexError)) as caught:
+            call()
+        lines.append(f"{caught.type.__name__}: {caught.value}")
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Every private torch interface that the package uses. test/test_torch.py pins their behaviour.
+"""Every private interface of torch that the package uses. test/test_private_torch.py pins them.
 
 This module has those of tensors and streams.
 """

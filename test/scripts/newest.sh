@@ -9,4 +9,4 @@ python -m venv "$work"
   'torch<2.16' torch_geometric expecttest hypothesis pytest pytest-xdist
 "$work/bin/python" -c 'import torch; print("== torch", torch.__version__)'
 OMP_NUM_THREADS=1 "$work/bin/python" -m pytest -q -n auto --maxprocesses 8 --dist worksteal \
-  test/test_capture_*.py test/test_padding_rules.py test/test_device_sizes.py test/test_torch.py
+  test/replay test/test_private_*.py

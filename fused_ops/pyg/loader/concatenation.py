@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data
 from torch_geometric.data.data import BaseData
 
-from fused_ops.pyg.loader import internals
+from fused_ops._pyg import data as pyg_data
 from fused_ops.pyg.loader.gatherer import Integers
 
 Joined = tuple[object, object, object]  # an attribute's value, slices and increments
@@ -22,27 +22,27 @@ def concatenate(
     if columns is None:
         return None
     joiner = _Joiner(graphs, columns)
-    batch = internals.batch_maker(graphs[0])()
+    batch = pyg_data.batch_maker(graphs[0])()
     (store,), (first,) = batch.stores, graphs[0].stores
-    attributes = internals.attributes_in(store)
-    slices: internals.ByKey = {}
-    incs: internals.ByKey = {}
+    attributes = pyg_data.attributes_in(store)
+    slices: pyg_data.ByKey = {}
+    incs: pyg_data.ByKey = {}
     for key, values in columns.items():
         if key in exclude or key == "ptr":
             continue
         if key == "num_nodes":
-            internals.set_node_counts(store, values)
+            pyg_data.set_node_counts(store, values)
             continue
         attributes[key], slices[key], incs[key] = joiner.join(key, values)
         if key in follow:
-            store[f"{key}_batch"], store[f"{key}_ptr"] = internals.batch_and_ptr(slices[key])
+            store[f"{key}_batch"], store[f"{key}_ptr"] = pyg_data.batch_and_ptr(slices[key])
     if first.can_infer_num_nodes:
         counts = joiner.node_counts()
         if not _are_counts(counts):
             return None
         attributes["batch"] = torch.from_numpy(np.arange(len(graphs)).repeat(counts))
         attributes["ptr"] = torch.from_numpy(_sums(counts))
-    internals.set_parts(batch, len(graphs), slices, incs)
+    pyg_data.set_parts(batch, len(graphs), slices, incs)
     return batch
 
 
@@ -51,7 +51,7 @@ def _columns(graphs: Sequence[BaseData]) -> dict[str, list] | None:
     kind, *others = {*map(type, graphs)}
     if others or issubclass(kind, Batch) or getattr(kind, "stores", None) is not Data.stores:
         return None
-    rows = [*map(internals.attributes_of, graphs)]
+    rows = [*map(pyg_data.attributes_of, graphs)]
     on_host = all(value.is_cpu for value in rows[0].values() if isinstance(value, Tensor))
     if len({*map(tuple, rows)}) > 1 or not on_host or torch.get_default_device().type != "cpu":
         return None
@@ -62,12 +62,12 @@ class _Joiner:
     def __init__(self, graphs: Sequence[Data], columns: dict[str, list]) -> None:
         self._graphs, self._columns = graphs, columns
         self._stores = [graph.stores[0] for graph in graphs]
-        self._has_stock_rules = internals.has_stock_rules(type(graphs[0]))
+        self._has_stock_rules = pyg_data.has_stock_rules(type(graphs[0]))
         self._node_counts: list | None = columns.get("num_nodes")
 
     def node_counts(self) -> list:
         if self._node_counts is None:
-            key = next(filter(internals.NODE_KEYS.__contains__, self._columns), None)
+            key = next(filter(pyg_data.NODE_KEYS.__contains__, self._columns), None)
             if key and self._has_stock_rules and _are_dense(self._columns[key]):
                 self._node_counts = [value.size(0) for value in self._columns[key]]
             else:
@@ -76,7 +76,7 @@ class _Joiner:
 
     def join(self, key: str, values: list) -> Joined:
         joined = self._join_tensors(key, values) if _are_dense(values) else None
-        return joined or internals.collate_attribute(key, values, self._graphs, self._stores, True)
+        return joined or pyg_data.collate_attribute(key, values, self._graphs, self._stores, True)
 
     def _join_tensors(self, key: str, values: list[Tensor]) -> Joined | None:
         steps = self._steps(key, values)
@@ -106,7 +106,7 @@ class _Joiner:
 def _are_dense(values: list[object]) -> bool:
     """PyG judges them by the first, and torch refuses to join it to another layout."""
     first = values[0]
-    return type(first) is Tensor and internals.is_dense(first) and len({*map(type, values)}) == 1
+    return type(first) is Tensor and pyg_data.is_dense(first) and len({*map(type, values)}) == 1
 
 
 def _are_counts(values: list[object]) -> bool:

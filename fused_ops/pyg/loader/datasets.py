@@ -12,7 +12,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.data.separate import separate
 from torch_geometric.data.storage import recursive_apply
 
-from fused_ops.pyg.loader.internals import cache_of, shallow_copy, whole_of
+from fused_ops._pyg.data import cache_of, shallow_copy, whole_of
 
 # These depend only on the graph and on their own attributes, and write to neither.
 PURE_TRANSFORMS = frozenset(

@@ -12,12 +12,12 @@ from torch_geometric.data.data import BaseData
 from tqdm import tqdm
 
 from fused_ops._library import check_gpu
-from fused_ops.pyg.loader import internals
+from fused_ops._pyg import data as pyg_data
+from fused_ops._pyg.data import attributes_in, key_of
 from fused_ops.pyg.loader.collation import collate
 from fused_ops.pyg.loader.columns import Column, Unpackable
 from fused_ops.pyg.loader.datasets import has_transform, without_caching
 from fused_ops.pyg.loader.gatherer import Gatherer, Recipes
-from fused_ops.pyg.loader.internals import attributes_in, key_of
 from fused_ops.pyg.loader.stores import PackedStore
 from fused_ops.pyg.loader.tensors import Tensors
 
@@ -57,7 +57,7 @@ class Pack:
                 raise Unpackable(str(error)) from error
             if not self._stores:
                 self._stores = [PackedStore(store, follow, exclude) for store in graphs[0].stores]
-                self._new_batch = internals.batch_maker(graphs[0])
+                self._new_batch = pyg_data.batch_maker(graphs[0])
             for place, store in enumerate(self._stores):
                 store.add(graphs, collated, place)
             self._bytes += sum(column.parts[-1].nbytes for column in self._tensors())
@@ -112,7 +112,7 @@ class Pack:
         incs: dict[Hashable, object] = {}
         for store, packed in zip(batch.stores, self._stores, strict=True):
             packed.fill(store, slices, incs, graphs, gathered)
-        internals.set_parts(batch, len(graphs), slices, incs)
+        pyg_data.set_parts(batch, len(graphs), slices, incs)
         if self._moves:
             return batch.to(self.target, non_blocking=self.target.type == "cuda")
         return batch

@@ -10,7 +10,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
 from fused_ops import _torch
-from fused_ops.pyg.loader import internals
+from fused_ops._pyg import data as pyg_data
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column, Unpackable
 from fused_ops.pyg.loader.containers import Objects, column_for
 from fused_ops.pyg.loader.gatherer import Recipes
@@ -18,7 +18,7 @@ from fused_ops.pyg.loader.gatherer import Recipes
 
 class PackedStore:
     def __init__(self, first: BaseStorage, follow: set[str], exclude: set[str]) -> None:
-        self._key = internals.key_of(first)
+        self._key = pyg_data.key_of(first)
         self._follow = follow
         # PyG drops `ptr`.
         self._attributes = [key for key in first if key not in exclude and key != "ptr"]
@@ -28,8 +28,8 @@ class PackedStore:
     def add(self, graphs: list[BaseData], collated: Batch, place: int) -> None:
         """Takes in store number `place` of a chunk."""
         stores, joined = [graph.stores[place] for graph in graphs], collated.stores[place]
-        slices, incs = internals.parts_of(collated)
-        has_stock_rules = internals.has_stock_rules(type(graphs[0]))
+        slices, incs = pyg_data.parts_of(collated)
+        has_stock_rules = pyg_data.has_stock_rules(type(graphs[0]))
         if self._key is not None:
             slices, incs = slices.get(self._key, {}), incs.get(self._key, {})
 
@@ -39,7 +39,7 @@ class PackedStore:
             triples = zip(graphs, values, stores, strict=False)
             return [graph.__cat_dim__(key, value, store) for graph, value, store in triples]
 
-        rows = [*map(internals.attributes_in, stores)]
+        rows = [*map(pyg_data.attributes_in, stores)]
         made = {f"{key}_{end}" for key in self._follow for end in ("batch", "ptr") if key in joined}
         if "ptr" in joined:
             made.add("batch")
@@ -90,12 +90,10 @@ class PackedStore:
         """Fills a store of an empty batch, and its part of the batch's slices and increments."""
         if self._key is not None and self._columns.keys() - {"num_nodes"}:
             slices, incs = slices.setdefault(self._key, {}), incs.setdefault(self._key, {})
-        values = internals.attributes_in(store)
+        values = pyg_data.attributes_in(store)
         for key, column in self._columns.items():
             if key == "num_nodes":
-                internals.set_node_counts(
-                    store, cast("list[int]", column.take(graphs, gathered)[0])
-                )
+                pyg_data.set_node_counts(store, cast("list[int]", column.take(graphs, gathered)[0]))
                 continue
             values[key], slices[key], incs[key] = column.take(graphs, gathered)
             if key in self._followed:

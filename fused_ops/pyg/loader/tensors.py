@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fused_ops._pyg.data import is_dense
 from fused_ops.ops.gather_segments import INTEGERS, GatherSegments
 from fused_ops.pyg.loader.columns import Allocate, Chunk, Column
 from fused_ops.pyg.loader.gatherer import Recipes
-from fused_ops.pyg.loader.internals import is_dense
 
 _TRAITS = "dtype", "ndim", "device", "layout", "requires_grad"
 

@@ -19,8 +19,8 @@ from torch_geometric.data.storage import BaseStorage
 from torch_geometric.transforms import BaseTransform
 
 from fused_ops import _torch
+from fused_ops._pyg.data import attributes_of, is_dense
 from fused_ops.pyg.loader.datasets import Contents
-from fused_ops.pyg.loader.internals import attributes_of, is_dense
 
 _ops = torch.ops.fused_ops
 

@@ -259,7 +259,7 @@ def _is_extra(name: object, value: object) -> bool:
 def _items(holder: Holder, is_batch: bool) -> Iterator[tuple[object, object]]:
     if isinstance(holder, list):
         return enumerate(holder)
-    if is_batch and "_mapping" in holder:
+    if is_batch and _pyg.is_store(holder):
         return (item for item in holder.items() if item[0] not in _pyg.LINKS)
     return iter(holder.items())
 

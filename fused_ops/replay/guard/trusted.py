@@ -15,6 +15,7 @@ import typing
 import numpy as np
 import torch
 
+from fused_ops import _pyg
 from fused_ops._torch import capturing
 
 
@@ -39,8 +40,8 @@ _PACKAGES = {
         torch_geometric.nn.conv.message_passing torch_geometric.experimental
     """,
     Trust.HELPER: """
-        fused_ops.pyg abc collections _collections_abc contextlib copy copyreg enum
-        functools numbers typing weakref _weakrefset
+        fused_ops.pyg fused_ops._pyg.data abc collections _collections_abc contextlib copy copyreg
+        enum functools numbers typing weakref _weakrefset
     """,
     Trust.INTERNAL: f"""
         fused_ops fused_ops.pyg.lazy torch.compiler torch.onnx torch.overrides
@@ -101,15 +102,13 @@ def trust_in_code(code: types.CodeType, module: str) -> Trust:
 def _is_generated(code: types.CodeType, module: str) -> bool:
     """PyG writes these functions from a template, for each class of layer."""
     functions = "propagate", "collect", "edge_updater", "edge_collect"
-    return module.endswith(("_propagate", "_edge_updater")) and code.co_name in functions
+    return _pyg.is_generated(module) and code.co_name in functions
 
 
 def is_users(module: str) -> bool:
     libraries = "torch", "torch_geometric", "fused_ops", "triton_ops", "triton", "numpy"
     package = module.partition(".")[0]
-    is_generated = module.endswith(("_propagate", "_edge_updater")) or module.startswith(
-        "namedtuple_"
-    )
+    is_generated = _pyg.is_generated(module) or module.startswith("namedtuple_")
     return not (package in libraries or package in sys.stdlib_module_names or is_generated)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from fused_ops import _pyg
 from fused_ops._torch import capturing
 from fused_ops.replay.observe.lines import module_of
 from fused_ops.replay.observe.sizes import stop
@@ -20,11 +21,11 @@ from fused_ops.replay.trace import Dim, Formula, Value, tensors_in
 Variables = Mapping[str, object]
 # For each function, the tensor of indices, and the argument that defaults to its largest plus 1.
 _SIZED_BY_INDICES = {
-    "utils._scatter.scatter": ("index", "dim_size"),
-    "nn.aggr.base.__call__": ("index", "dim_size"),
-    "utils.num_nodes.maybe_num_nodes": ("edge_index", "num_nodes"),
-    (_DENSE_BATCH := "utils._to_dense_batch.to_dense_batch"): ("batch", "batch_size"),
-    (_DENSE_ADJACENCY := "utils._to_dense_adj.to_dense_adj"): ("batch", "batch_size"),
+    _pyg.SCATTER: ("index", "dim_size"),
+    _pyg.AGGREGATION: ("index", "dim_size"),
+    _pyg.MAYBE_NUM_NODES: ("edge_index", "num_nodes"),
+    _pyg.TO_DENSE_BATCH: ("batch", "batch_size"),
+    _pyg.TO_DENSE_ADJ: ("batch", "batch_size"),
 }
 _LEAST_RATIO = 1e-3  # whose product with 1 is not rounded to 0, even in float16
 
@@ -45,7 +46,7 @@ def fill_in(tracer: Tracer, frame: types.FrameType) -> None:
             length = tracer.shapes.dims.size_after(largest, actual)
             found[size] = tracer.sizes.symbolic(length, actual)
         recipe = tracer.recipes.of(value)
-        is_dense = name in (_DENSE_BATCH, _DENSE_ADJACENCY)
+        is_dense = name in (_pyg.TO_DENSE_BATCH, _pyg.TO_DENSE_ADJ)
         if is_dense and given["max_num_nodes"] is None and recipe is not None:
             actual = _largest_graph(index) or stop("`batch` is not in order", "sort the nodes")
             dim = tracer.shapes.dims.measured(_measure(recipe), actual)
@@ -86,7 +87,7 @@ def _note_pooled_batch(tracer: Tracer, given: Variables, results: list[Value]) -
 
 _RESULTS = {
     "utils.functions.cumsum": _note_offsets,
-    _DENSE_BATCH: _note_dense_batch,
+    _pyg.TO_DENSE_BATCH: _note_dense_batch,
     "nn.pool.topk_pool.forward": _note_pooled_batch,
     "nn.pool.sag_pool.forward": _note_pooled_batch,
 }

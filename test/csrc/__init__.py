@@ -1,0 +1,1 @@
+"""Tests of the C++ library: its launcher, memory and instruction sets."""

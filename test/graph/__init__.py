@@ -1,0 +1,1 @@
+"""Tests of `Graph` and the sharing of its sort."""
