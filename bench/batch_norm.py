@@ -28,12 +28,12 @@ def inputs(rows: int, width: int, device: str) -> list[Tensor]:
     """x, the running mean and variance, weight, bias, and the result's gradient."""
     x, grad = torch.randn(2, rows, width, device=device)
     mean, var, weight, bias = torch.rand(4, width, device=device)
-    return [it.clone() for it in (x, mean, var, weight + 0.5, bias, grad)]
+    return [tensor.clone() for tensor in (x, mean, var, weight + 0.5, bias, grad)]
 
 
 def step(function: Callable[..., Tensor], *operands: Tensor) -> list[Tensor]:
     x, mean, var, weight, bias, grad = operands
-    leaves = [it.requires_grad_() for it in (x, weight, bias)]
+    leaves = [leaf.requires_grad_() for leaf in (x, weight, bias)]
     out = function(x, mean, var, weight, bias)
     return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
@@ -44,7 +44,7 @@ def main(bench: Benchmark) -> None:
         operands = inputs(rows, width, bench.device)
         # Where the ReLU's input is nearly 0, rounding decides its mask: keep gradients from there.
         operands[-1] *= plain(*operands[:-1]) > 1e-3
-        exact = step(plain, *(it.double() for it in operands))
+        exact = step(plain, *(operand.double() for operand in operands))
         for labels, _ in bench.settings(["fp32"]):
             functions = {
                 "ours": ours,
@@ -54,7 +54,7 @@ def main(bench: Benchmark) -> None:
             bench.compare(
                 "Batch norm and ReLU",
                 {"shape": f"{rows} × {width}"} | labels,  # noqa: RUF001
-                {name: partial(step, it, *operands) for name, it in functions.items()},
+                {name: partial(step, function, *operands) for name, function in functions.items()},
                 exact,
                 tolerance=1e-6,
                 replays=8,

@@ -47,7 +47,7 @@ def job(name: str, molecules: list[Data], device: str) -> tuple[nn.Module, list[
     return model.to(device), molecules, int(size)
 
 
-def stepper(model: nn.Module, wrap: Callable[..., Step] = lambda it: it) -> Step:
+def stepper(model: nn.Module, wrap: Callable[..., Step] = lambda unwrapped: unwrapped) -> Step:
     """With a rate of zero the work is the same, and each batch's loss can be checked."""
     model = copy.deepcopy(model)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.0, fused=True)
@@ -55,7 +55,7 @@ def stepper(model: nn.Module, wrap: Callable[..., Step] = lambda it: it) -> Step
 
 
 def over(step: Step, batches: Callable[[], Iterable[Batch]]) -> Callable[[], Tensor]:
-    return lambda: torch.stack([step(it).detach() for it in batches()])
+    return lambda: torch.stack([step(batch).detach() for batch in batches()])
 
 
 def first_calls(make: Callable[[], Step], batches: list[Batch]) -> tuple[float, int]:
@@ -71,9 +71,10 @@ def first_calls(make: Callable[[], Step], batches: list[Batch]) -> tuple[float, 
 def exact_losses(model: nn.Module, batches: Iterable[Batch]) -> Tensor:
     wide = copy.deepcopy(model).double()
     cast = (
-        it.clone().apply(lambda x: x.double() if x.is_floating_point() else x) for it in batches
+        batch.clone().apply(lambda x: x.double() if x.is_floating_point() else x)
+        for batch in batches
     )
-    return torch.stack([functional.cross_entropy(wide(it), it.y).detach() for it in cast])
+    return torch.stack([functional.cross_entropy(wide(batch), batch.y).detach() for batch in cast])
 
 
 def require_replays(captured: Callable[..., object], name: str = "") -> None:
@@ -98,7 +99,7 @@ def time_steps(
     # It records a graph for each shape. These batches come round again; an epoch's never do.
     overhead = functools.partial(torch.compile, dynamic=True, mode="reduce-overhead")
     steps["reduce-overhead"] = stepper(model, overhead)
-    rounds = {name: over(it, batches.__iter__) for name, it in steps.items()}
+    rounds = {name: over(stepping, batches.__iter__) for name, stepping in steps.items()}
     row = bench.compare(
         "A captured step", case, rounds, exact_losses(model, batches), 1e-4, per=len(batches)
     )
@@ -111,10 +112,10 @@ def time_steps(
         lambda: stepper(model, fused_ops.capture),
     )
     with turns.alone():
-        costs = [first_calls(it, batches) for it in makers]
+        costs = [first_calls(maker, batches) for maker in makers]
     (seconds, memory), *ours = costs
-    row["notes"]["seconds to record"] = ", ".join(f"{it - seconds:.1f}" for it, _ in ours)
-    row["notes"]["memory / eager"] = ", ".join(f"{it / memory:.2f}" for _, it in ours)
+    row["notes"]["seconds to record"] = ", ".join(f"{taken - seconds:.1f}" for taken, _ in ours)
+    row["notes"]["memory / eager"] = ", ".join(f"{peak / memory:.2f}" for _, peak in ours)
 
 
 def time_epochs(
@@ -125,7 +126,7 @@ def time_epochs(
         return (
             loader
             if isinstance(loader, fused_ops.DataLoader)
-            else (it.to(bench.device) for it in loader)
+            else (batch.to(bench.device) for batch in loader)
         )
 
     ours = fused_ops.DataLoader(
@@ -152,7 +153,7 @@ def main(bench: Benchmark) -> None:
         return
     molecules, _ = load_graphs(str(folder / "NCI1.npz"))
     kinds = ["step", "epoch"] if bench.device == "cuda" else ["epoch"]
-    for name in bench.cases(f"{it} {kind}" for kind in kinds for it in CASES):
+    for name in bench.cases(f"{case} {kind}" for kind in kinds for case in CASES):
         job_name, _, kind = name.rpartition(" ")
         model, graphs, size = job(job_name, molecules, bench.device)
         for labels, _ in bench.settings(["fp32"]):

@@ -37,7 +37,7 @@ def random_shapes(count: int = 30, seed: int = 2027) -> list[Shape]:
         elements = 2 ** generator.uniform(20, 30) / DTYPES[dtype].itemsize
         cols = int(2 ** generator.uniform(1, math.log2(elements) - 4))
         shapes.append((math.ceil(elements / cols), cols, dtype))
-    return sorted(shapes, key=lambda it: it[0] * it[1] * DTYPES[it[2]].itemsize)
+    return sorted(shapes, key=lambda shape: shape[0] * shape[1] * DTYPES[shape[2]].itemsize)
 
 
 def plain(x: Tensor) -> Tensor:

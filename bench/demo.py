@@ -78,7 +78,7 @@ def main() -> None:
     runs = ((device, *job) for device in devices for job in jobs(device, graph))
     rows = []
     for device, job, results in tqdm(runs, "compiling and timing", total=4 * len(devices)):
-        for name, result in ((it, results[it]) for it in _NAMES if it in results):
+        for name, result in ((key, results[key]) for key in _NAMES if key in results):
             speedup = results["eager"]["seconds"] / result["seconds"]
             cells = figure(result["seconds"] * 1e3), f"{speedup:.1f}", f"{result['error']:.1e}"
             rows.append((device, job, _NAMES[name], *cells))

@@ -28,8 +28,8 @@ def main(bench: Benchmark) -> None:
             ["fp32"] if name == "mid" and edges.is_cpu else ["fp32", "bf16"]
         ):
             layer = GINEConv(nn.Identity()).to(bench.device, dtype)
-            x, attr, grad = (it.to(dtype) for it in (features, attributes, features.cos()))
-            wide = [it.double().requires_grad_() for it in (x, attr)]
+            x, attr, grad = (tensor.to(dtype) for tensor in (features, attributes, features.cos()))
+            wide = [leaf.double().requires_grad_() for leaf in (x, attr)]
             exact = step(copy.deepcopy(layer).double(), wide[0], edges, wide[1], grad.double())
             del wide
             inputs = x.detach().requires_grad_(), edges, attr.detach().requires_grad_(), grad
@@ -43,7 +43,7 @@ def main(bench: Benchmark) -> None:
                 "GINE",
                 {"graph": name} | labels,
                 contenders,
-                [it.detach() for it in exact],
+                [tensor.detach() for tensor in exact],
                 tolerance,
                 2,
             )

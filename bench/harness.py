@@ -194,8 +194,8 @@ def measure(
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     with turns.alone():
         timers = {
-            name: _replay_timer(it, replays) if replays else _wall_timer(it, device)
-            for name, it in contenders.items()
+            name: _replay_timer(contender, replays) if replays else _wall_timer(contender, device)
+            for name, contender in contenders.items()
         }
         deadline = time.perf_counter() + seconds
         for finished in range(_MAX_ROUNDS):
@@ -278,9 +278,11 @@ class Benchmark:
         """
         self._progress.set_postfix(case)
         if self.options.no_peers:
-            contenders = {name: it for name, it in contenders.items() if name.startswith("ours")}
+            contenders = {
+                name: call for name, call in contenders.items() if name.startswith("ours")
+            }
         contenders = {
-            name: it for name, it in contenders.items() if name not in self.options.without
+            name: call for name, call in contenders.items() if name not in self.options.without
         }
         replays = replays if self.device == "cuda" else 0
         results = measure(contenders, exact, tolerance, self.device, self.options.seconds, replays)

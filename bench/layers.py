@@ -31,8 +31,12 @@ def main(bench: Benchmark) -> None:
             case = {"model": name, "graph": graph, "layers": depth} | labels
             # In float32 a maximum may fall on another neighbour than in float64.
             row = bench.compare("Other layers in training", case, steps, exact, 5e-3)
-            peaks = {name: it["memory"] for name, it in row["results"].items() if it["memory"]}
-            row["notes"] |= {f"MB, {name}": f"{it / 1e6:,.0f}" for name, it in peaks.items()}
+            peaks = {
+                name: result["memory"]
+                for name, result in row["results"].items()
+                if result["memory"]
+            }
+            row["notes"] |= {f"MB, {name}": f"{peak / 1e6:,.0f}" for name, peak in peaks.items()}
 
 
 if __name__ == "__main__":

@@ -62,8 +62,8 @@ def moving_epoch(loader: StockLoader, device: str) -> list[Tensor]:
 
 def last_batch(graphs: list[Data], device: str) -> list[Tensor]:
     *_, chosen = seeded(shuffled(StockLoader, range(len(graphs))))
-    batch = Batch.from_data_list([graphs[it] for it in chosen]).to(device)
-    return [it.double() for it in contents(batch)]
+    batch = Batch.from_data_list([graphs[index] for index in chosen]).to(device)
+    return [tensor.double() for tensor in contents(batch)]
 
 
 def bytes_in_use(device: str) -> int:
@@ -160,7 +160,7 @@ def main(bench: Benchmark) -> None:
         if case == "batches":
             time_batches(bench, name, graphs, with_stock=True)
         elif case == "many":  # the pack holds each repeat apart, but the check reads it once
-            many = [graphs[it % len(graphs)] for it in range(MANY)]
+            many = [graphs[index % len(graphs)] for index in range(MANY)]
             time_batches(bench, name, many, with_stock=False)
         else:
             timers = {"packing": time_packing, "transforms": time_transforms, "host": time_host}

@@ -61,7 +61,10 @@ def main(bench: Benchmark) -> None:
             bench.compare(
                 "Table lookups",
                 {"codes": f"{name}, {rows} × {len(sizes)}"} | labels,  # noqa: RUF001
-                {name: partial(step, it, codes, tables, grad) for name, it in functions.items()},
+                {
+                    name: partial(step, function, codes, tables, grad)
+                    for name, function in functions.items()
+                },
                 exact,
                 tolerance=1e-6,
                 replays=8,

@@ -69,7 +69,7 @@ def contenders(
 
         return frozen_step
 
-    steps = {"ours": stepping(fused_ops.patch), "eager": stepping(lambda it: it)}
+    steps = {"ours": stepping(fused_ops.patch), "eager": stepping(lambda stock: stock)}
     steps["compiled"] = compiled("default")
     if x.is_cuda:
         steps["reduce-overhead"] = compiled("reduce-overhead")
@@ -86,7 +86,7 @@ def captured(
     step = timed(model, x, edges, dtype, training)
     for _ in range(3):
         step()
-    if "replayed" not in [it.path for it in fused_ops.explain(model, x, edges)]:
+    if "replayed" not in [row.path for row in fused_ops.explain(model, x, edges)]:
         raise AssertionError(f"it was not replayed: {fused_ops.explain(model, x, edges)}")
     return {"ours, captured": step}
 
@@ -139,8 +139,8 @@ def tiny_layer(bench: Benchmark, mode: str) -> None:
     for labels, dtype in bench.settings(["fp32"]):
         for graph, turns in (("the same", [edges]), ("a new one", [edges, edges.flip(1)])):
             steps = {
-                name: rotating(stepper(it, x, dtype, training), turns)
-                for name, it in layers.items()
+                name: rotating(stepper(module, x, dtype, training), turns)
+                for name, module in layers.items()
             }
             case = {"mode": mode, "edge_index": graph} | labels
             bench.compare("One layer on 30 nodes", case, steps, exact, 1e-5)

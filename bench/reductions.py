@@ -32,7 +32,7 @@ def compare(
     x = x.detach().requires_grad_()
     for labels, _ in bench.settings(["fp32"]):
         every = functions | {"compiled": torch.compile(functions["eager"])}
-        contenders = {name: partial(step, it, x, grad) for name, it in every.items()}
+        contenders = {name: partial(step, function, x, grad) for name, function in every.items()}
         bench.compare(case.capitalize(), {"case": case} | labels, contenders, wanted, 1e-6, 10)
 
 

@@ -58,7 +58,7 @@ def draw_step(name: str, rows: list[Row], hardware: str) -> None:
     for part in ("loader", "forward", "backward", "optimizer", "replay"):
         bars = axes.barh(labels, milliseconds(part), 0.6, ends, label=part)
         ends = [end + more for end, more in zip(ends, milliseconds(part), strict=True)]
-    axes.bar_label(bars, [f"{it:.1f}" for it in ends], padding=4)
+    axes.bar_label(bars, [f"{end:.1f}" for end in ends], padding=4)
     axes.barh(labels, milliseconds("GPU busy"), 0.14, color="black", label="GPU busy")
     axes.set(xlabel="ms of the host", title=f"A step on 128 molecules: {hardware}")
     axes.invert_yaxis()
@@ -86,13 +86,19 @@ def write_page(name: str, machine: Machine) -> None:
 
 def write_headline(machines: dict[str, Machine]) -> None:
     def cell(machine: Machine, line: Headline) -> str:
-        rows = [it for it in rows_of(machine, line.table) if re.search(line.case, str(it["case"]))]
+        rows = [
+            row for row in rows_of(machine, line.table) if re.search(line.case, str(row["case"]))
+        ]
         ratios = [ratio for row in rows if (ratio := speedup(row, line.ours))]
         lowest = f" ({min(ratios):.2f})" if len(ratios) > 1 else ""
         return f"{statistics.geometric_mean(ratios):.2f}{lowest}" if ratios else ""
 
-    links = [f"[{SHORT_NAMES.get(it, it)}](docs/results/{it}.md)" for it in machines]
-    lines = [[line.label, *(cell(it, line) for it in machines.values())] for line in HEADLINES]
+    links = [
+        f"[{SHORT_NAMES.get(machine, machine)}](docs/results/{machine}.md)" for machine in machines
+    ]
+    lines = [
+        [line.label, *(cell(machine, line) for machine in machines.values())] for line in HEADLINES
+    ]
     table = tabulate(lines, ["", *links], "github", disable_numparse=True)
     readme, between = ROOT / "README.md", r"(?s)(?<=<!-- headline -->\n).*(?=<!-- /headline -->)"
     readme.write_text(re.sub(between, lambda _: f"{table}\n", readme.read_text()))

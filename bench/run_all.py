@@ -53,7 +53,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
         codes = list(pool.map(run, *zip(*runs, strict=True)))
-    if failed := {" on ".join(it) for it, code in zip(runs, codes, strict=True) if code}:
+    if failed := {" on ".join(failure) for failure, code in zip(runs, codes, strict=True) if code}:
         raise SystemExit(f"failed: {', '.join(sorted(failed))}")
 
 

@@ -63,8 +63,10 @@ def host_times(step: Parts, loader: StockLoader) -> dict[str, float]:
 def kernel_times(step: Parts, loader: StockLoader) -> list[float]:
     with torch.profiler.profile() as profile:
         host_times(step, loader)
-    on_device = (it for it in profile.events() if it.device_type == torch.profiler.DeviceType.CUDA)
-    return [it.device_time / 1e6 / _STEPS for it in on_device if not it.is_user_annotation]
+    on_device = (
+        event for event in profile.events() if event.device_type == torch.profiler.DeviceType.CUDA
+    )
+    return [event.device_time / 1e6 / _STEPS for event in on_device if not event.is_user_annotation]
 
 
 def main(bench: Benchmark) -> None:
@@ -95,7 +97,7 @@ def main(bench: Benchmark) -> None:
                     host[name] = host_times(parts, loader)
             for name, (parts, loader, _) in ways.items():
                 kernels = kernel_times(parts, loader)
-                results = {part: Result(seconds=it) for part, it in host[name].items()}
+                results = {part: Result(seconds=seconds) for part, seconds in host[name].items()}
                 results["GPU busy"] = {"seconds": sum(kernels)}
                 row = bench.add("Where a step's time goes", {"code": name}, results)
                 row["notes"]["kernels"] = str(round(len(kernels) / _STEPS))

@@ -69,7 +69,9 @@ def measured(path: Path) -> set[str]:
     with open(path) as file:
         fcntl.flock(file, fcntl.LOCK_SH)  # another script may be saving
         tables = _read_tables(file).values()
-    return {row["name"] for it in tables for row in it["rows"] if row.get("code") == fingerprint()}
+    return {
+        row["name"] for table in tables for row in table["rows"] if row.get("code") == fingerprint()
+    }
 
 
 def add_rows(path: Path, record: Record, name: str) -> None:
@@ -79,11 +81,11 @@ def add_rows(path: Path, record: Record, name: str) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
         saved = _read_tables(file)
         for title, table in record["tables"].items():
-            kept = [it for it in saved.get(title, table)["rows"] if it.get("name", name) != name]
-            rows = kept + [it for it in table["rows"] if it["name"] == name]
-            saved[title] = table | {"rows": sorted(rows, key=lambda it: it["place"])}
+            kept = [row for row in saved.get(title, table)["rows"] if row.get("name", name) != name]
+            rows = kept + [row for row in table["rows"] if row["name"] == name]
+            saved[title] = table | {"rows": sorted(rows, key=lambda row: row["place"])}
         text = json.dumps(record | {"tables": saved})
-        rounded = json.loads(text, parse_float=lambda it: float(f"{float(it):.4g}"))
+        rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.4g}"))
         file.truncate(0)
         file.write(json.dumps(rounded).replace('{"case"', '\n{"case"') + "\n")
 
@@ -91,7 +93,9 @@ def add_rows(path: Path, record: Record, name: str) -> None:
 def speedup(row: Row, ours: str = "ours") -> float | None:
     """The fastest peer's time over ours."""
     times = {name: result["seconds"] for name, result in row["results"].items()}
-    peers = [it for name, it in times.items() if name != "limit" and not name.startswith("ours")]
+    peers = [
+        time for name, time in times.items() if name != "limit" and not name.startswith("ours")
+    ]
     return min(peers) / times[ours] if peers and ours in times else None
 
 
@@ -107,7 +111,7 @@ def as_markdown(table: Table) -> str:
     for row in rows:
         results, ratio = row["results"], speedup(row)
         line = {**row["case"]}
-        line |= {name: figure(it["seconds"] * scale) for name, it in results.items()}
+        line |= {name: figure(result["seconds"] * scale) for name, result in results.items()}
         if ratio is not None:
             line["speed-up"] = f"{ratio:.2f}" if ratio >= 0.995 else f"**{ratio:.2f}**"
         if "ours" in results:

@@ -56,8 +56,8 @@ def train_fold(
         fused_ops.capture(model)
     while True:
         model.train()
-        batches = (it.to(device) for it in loader) if run == "stock" else loader
-        torch.stack([step(it).detach() for it in batches]).tolist()  # waits for the device
+        batches = (batch.to(device) for batch in loader) if run == "stock" else loader
+        torch.stack([step(batch).detach() for batch in batches]).tolist()  # waits for the device
         seconds = time.perf_counter() - start
         schedule.step()
         with torch.no_grad():
@@ -74,8 +74,8 @@ def train_folds(
     torch.manual_seed(0)
     models = [Classifier(*sizes, settings.dropout, not labelled).to(settings.device) for _ in folds]
     trainings = [
-        train_fold(it, graphs, held_out, settings, run)
-        for it, held_out in zip(models, folds, strict=True)
+        train_fold(network, graphs, held_out, settings, run)
+        for network, held_out in zip(models, folds, strict=True)
     ]
     epochs, deadline = [], time.perf_counter() + settings.seconds
     for _ in trange(settings.epochs, desc=run, unit=" epochs"):

@@ -18,7 +18,7 @@ def chain_or_star(label: int) -> Data:
 
 torch.manual_seed(0)
 device = "cuda" if torch.cuda.is_available() else "cpu"
-graphs = [chain_or_star(it % 2) for it in range(640)]
+graphs = [chain_or_star(index % 2) for index in range(640)]
 training = fused_ops.DataLoader(graphs[:512], batch_size=32, shuffle=True, device=device)
 testing = fused_ops.DataLoader(graphs[512:], batch_size=32, device=device)
 model = fused_ops.patch(GIN(1, 32, num_layers=3, out_channels=2, norm="batch_norm")).to(device)

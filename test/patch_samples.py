@@ -37,7 +37,7 @@ def compare(stock, path, *inputs, patched=None, graph=None, tolerance=1e-4, **ke
         results.append([out := model(*arguments, **keywords)])
         tensors = [*torch.utils._pytree.tree_leaves(inputs), *model.parameters()]
         if out.requires_grad:
-            leaves = [it for it in tensors if torch.is_tensor(it) and it.requires_grad]
+            leaves = [leaf for leaf in tensors if torch.is_tensor(leaf) and leaf.requires_grad]
             results[-1] += torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
@@ -56,6 +56,6 @@ def trained_norm(width):
 def operands(device="cpu", leading=(), edges=E):
     shapes = (*leading, N, F), (edges,), (edges, F)
     x, w, e = (
-        torch.randn(it, dtype=torch.float64, device=device).requires_grad_() for it in shapes
+        torch.randn(shape, dtype=torch.float64, device=device).requires_grad_() for shape in shapes
     )
     return x, random_edges(N, N, edges, device), w, e

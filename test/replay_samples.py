@@ -114,11 +114,11 @@ def molecule(atoms, dtype):
 
 def batch_of(nodes, device, graphs=4, dtype=torch.float64):
     sizes = [nodes // graphs + (at < nodes % graphs) for at in range(graphs)]
-    return Batch.from_data_list([molecule(it, dtype) for it in sizes]).to(device)
+    return Batch.from_data_list([molecule(atoms, dtype) for atoms in sizes]).to(device)
 
 
 def batches(device, sizes=(30, 41, 35, 52, 28, 47, 33), **options):
-    return [batch_of(it, device, **options) for it in sizes]
+    return [batch_of(nodes, device, **options) for nodes in sizes]
 
 
 class Paper(nn.Module):
@@ -130,22 +130,24 @@ class Paper(nn.Module):
 
         widths = WIDTH, width, width
         self.layers = nn.ModuleList(
-            GINConv(nn.Sequential(*block(it), *block(width))) for it in widths[:-1]
+            GINConv(nn.Sequential(*block(before), *block(width))) for before in widths[:-1]
         )
-        self.readouts = nn.ModuleList(nn.Linear(it, 2) for it in widths)
+        self.readouts = nn.ModuleList(nn.Linear(before, 2) for before in widths)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, batch):
         states = [batch.x]
         for layer in self.layers:
             states.append(layer(states[-1], batch.edge_index))
-        pooled = (global_add_pool(it, batch.batch, batch.num_graphs) for it in states)
-        return sum(self.dropout(out(it)) for out, it in zip(self.readouts, pooled, strict=True))
+        pooled = (global_add_pool(state, batch.batch, batch.num_graphs) for state in states)
+        return sum(
+            self.dropout(out(features)) for out, features in zip(self.readouts, pooled, strict=True)
+        )
 
 
 class Encoder(nn.ModuleList):
     def __init__(self, kinds):
-        super().__init__(nn.Embedding(it, WIDTH) for it in kinds)
+        super().__init__(nn.Embedding(kind, WIDTH) for kind in kinds)
 
     def forward(self, codes):
         total = 0
@@ -220,7 +222,9 @@ def copies(tree):
 
 
 def state_of(model):
-    return model.state_dict() | {f"{name}.grad": it.grad for name, it in model.named_parameters()}
+    return model.state_dict() | {
+        f"{name}.grad": parameter.grad for name, parameter in model.named_parameters()
+    }
 
 
 def assert_alike(actual, expected, tolerance=1e-9):

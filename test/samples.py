@@ -37,7 +37,9 @@ ROUNDING = {
 
 def one_of(*values, interpreted_up_to):
     """Triton's interpreter is slow, so it gets only the smaller values."""
-    return st.sampled_from([it for it in values if not INTERPRETED or it <= interpreted_up_to])
+    return st.sampled_from(
+        [value for value in values if not INTERPRETED or value <= interpreted_up_to]
+    )
 
 
 def dyadic(*shape, dtype=torch.float32, device="cpu"):

@@ -37,7 +37,7 @@ def run_page(name, folder):
     return printed, done.stdout
 
 
-@pytest.mark.parametrize("name", [it for it in PAGES if "```python" in PAGES[it].read_text()])
+@pytest.mark.parametrize("name", [name for name in PAGES if "```python" in PAGES[name].read_text()])
 def test_examples(name, tmp_path):
     printed, served = run_page(name, tmp_path)
     if name == "compiling.md":

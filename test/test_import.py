@@ -53,10 +53,11 @@ def test_imports_run_one_way():
 
 def test_no_modules_import_each_other_in_a_circle():
     paths = [*ROOT.glob("fused_ops/**/*.py"), *ROOT.glob("triton_ops/*.py")]
-    modules = {".".join(it.relative_to(ROOT).with_suffix("").parts): it for it in paths}
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
     modules = {name.removesuffix(".__init__"): path for name, path in modules.items()}
     needs = {
-        module: {it if it in modules else it.rpartition(".")[0] for it in imports(path)} - {module}
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        - {module}
         for module, path in modules.items()
     }
     assert len(list(graphlib.TopologicalSorter(needs).static_order())) > len(modules)

@@ -48,7 +48,7 @@ def test_workers_give_the_same_bits_after_a_call_in_the_parent(method):
 
 
 def test_eight_threads_give_the_same_bits(device):
-    x, edges = (it.to(device) for it in inputs())
+    x, edges = (tensor.to(device) for tensor in inputs())
     expected, graph = results(x, edges), Graph(edges, NODES)
     with ThreadPoolExecutor(8) as pool:
         theirs = list(pool.map(results, [x] * 32, [edges, graph] * 16))
@@ -59,7 +59,7 @@ def check_ddp(rank):
     from torch_geometric.nn import GIN
 
     stock = GIN(4, 8, 2, train_eps=True)
-    batches = [(torch.randn(9 + it, 4), random_edges(9, 9, 30)) for it in range(2)]
+    batches = [(torch.randn(9 + extra, 4), random_edges(9, 9, 30)) for extra in range(2)]
     model = torch.nn.parallel.DistributedDataParallel(fused_ops.patch(copy.deepcopy(stock)))
     with operator_calls() as calls:
         model(batches[rank][0], Graph(batches[rank][1], 9 + rank)).sum().backward()
@@ -77,13 +77,15 @@ def check_sharding():
 
     def check(function, placement, *tensors, dim=1):
         """`function(namespace, *shards)` needs no communication, and is right."""
-        leaves = [it.clone().requires_grad_() for it in tensors]
-        shards = [distribute_tensor(it, mesh, [Shard(dim)]).requires_grad_() for it in tensors]
+        leaves = [tensor.clone().requires_grad_() for tensor in tensors]
+        shards = [
+            distribute_tensor(tensor, mesh, [Shard(dim)]).requires_grad_() for tensor in tensors
+        ]
         with CommDebugMode() as communication:
             out = function(fused_ops, *shards)
         assert (out.placements, communication.get_total_counts()) == ((placement,), 0)
         out, expected = out.full_tensor(), function(reference, *leaves)
-        grads = [it.full_tensor() for it in torch.autograd.grad(out.square().sum(), shards)]
+        grads = [grad.full_tensor() for grad in torch.autograd.grad(out.square().sum(), shards)]
         wanted = torch.autograd.grad(expected.square().sum(), leaves)
         torch.testing.assert_close((out, grads), (expected, list(wanted)))
 
@@ -112,13 +114,13 @@ def check_sharding():
 
     eps, weight = torch.tensor(0.5, requires_grad=True), dyadic(30).requires_grad_()
     outs = [
-        m.gin_aggregate(it, edges, eps, edge_weight=weight)
-        for m, it in ((fused_ops, shards), (reference, x))
+        m.gin_aggregate(features, edges, eps, edge_weight=weight)
+        for m, features in ((fused_ops, shards), (reference, x))
     ]
     torch.testing.assert_close(
         *(
-            torch.autograd.grad(it.square().sum(), (eps, weight))
-            for it in (outs[0].full_tensor(), outs[1])
+            torch.autograd.grad(out.square().sum(), (eps, weight))
+            for out in (outs[0].full_tensor(), outs[1])
         )
     )
 
@@ -139,4 +141,6 @@ def test_ddp_and_dtensor_on_two_ranks(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         ranks = list(pool.map(rank, range(2)))
-    assert [it.returncode for it in ranks] == [0, 0], "\n".join(it.stderr[-4000:] for it in ranks)
+    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(
+        rank.stderr[-4000:] for rank in ranks
+    )

@@ -26,7 +26,7 @@ def explain(model: nn.Module, run: Callable[[], object]) -> Report:
         # Compiled code records nothing.
         with _undone(model), torch.compiler.set_stance("force_eager"), recording() as calls:
             run()
-        rows = [row for name, it in model.named_modules() for row in _rows(name, it, calls)]
+        rows = [row for name, module in model.named_modules() for row in _rows(name, module, calls)]
         backend = sys.modules.get("fused_ops.compiler")
         if backend is not None and any(map(nn_modules.is_compiled, model.modules())):
             with _undone(model), backend.reporting() as decisions:
@@ -53,8 +53,10 @@ def _undone(model: nn.Module) -> Iterator[None]:
             stack.callback(_restore, vars(module), vars(module).copy())
             buffers = nn_modules.buffers(module)
             stack.callback(_restore, buffers, buffers.copy())
-            for name, it in buffers.items():
-                buffers[name] = it if it is None else copies.setdefault(id(it), it.clone())
+            for name, buffer in buffers.items():
+                buffers[name] = (
+                    buffer if buffer is None else copies.setdefault(id(buffer), buffer.clone())
+                )
         yield
 
 
@@ -77,7 +79,9 @@ def _rows(name: str, module: nn.Module, calls: Calls) -> list[Finding]:
         outcomes = [Outcome("stock", "it is not patched")]
     kind = module.stock_class if isinstance(module, Patched) else type(module)
     qualified = f"{kind.__module__}.{kind.__qualname__}"
-    return [_row(name or "(model)", type(module).__name__, qualified, it) for it in outcomes]
+    return [
+        _row(name or "(model)", type(module).__name__, qualified, outcome) for outcome in outcomes
+    ]
 
 
 def _row(name: str, layer: str, qualified_layer: str, outcome: Outcome) -> Finding:

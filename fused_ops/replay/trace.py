@@ -91,7 +91,7 @@ class Formula:
 
 def evaluate(term: object, look_up: Callable[[Dim | Value], object]) -> object:
     if isinstance(term, Formula):
-        return term.function(*[evaluate(it, look_up) for it in term.operands])
+        return term.function(*[evaluate(operand, look_up) for operand in term.operands])
     return look_up(term) if isinstance(term, (Dim, Value)) else term
 
 
@@ -111,7 +111,10 @@ class Call(NamedTuple):
     line: Line
 
     def __repr__(self) -> str:
-        given = [*map(repr, self.args), *(f"{name}={it!r}" for name, it in self.kwargs.items())]
+        given = [
+            *map(repr, self.args),
+            *(f"{name}={value!r}" for name, value in self.kwargs.items()),
+        ]
         results = ", ".join(map(repr, self.results))
         return (
             f"{results and results + ' = '}{self.name}{'_' * bool(self.writes)}({', '.join(given)})"
@@ -173,7 +176,9 @@ class Trace:
 
     def is_step(self) -> bool:
         """Whether it deals with gradients itself, or leaves that to its caller."""
-        return any(it.name in ("backward", "optimizer", "grad", "set_grad") for it in self.calls)
+        return any(
+            call.name in ("backward", "optimizer", "grad", "set_grad") for call in self.calls
+        )
 
     def new_value(self, like: Value) -> Value:
         value = dataclasses.replace(like, index=len(self.values), memory=len(self.values))
@@ -193,11 +198,11 @@ def leaves(tree: object) -> list[object]:
 
 
 def values_in(tree: object) -> list[Value]:
-    return [it for it in leaves(tree) if isinstance(it, Value)]
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Value)]
 
 
 def tensors_in(tree: object) -> list[Tensor]:
-    return [it for it in leaves(tree) if isinstance(it, Tensor)]
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def substitute(call: Call, changes: Mapping[Value, object]) -> Call:

@@ -23,7 +23,9 @@ def any_size(monkeypatch):
 
 def compare(function, *inputs, parameters=(), tolerance=1e-4, **options):
     """Checks values and gradients, and returns the operators that forward and backward ran."""
-    leaves = [it for it in (*inputs, *parameters) if torch.is_tensor(it) and it.requires_grad]
+    leaves = [
+        leaf for leaf in (*inputs, *parameters) if torch.is_tensor(leaf) and leaf.requires_grad
+    ]
     compiled = torch.compile(function, backend="fused_ops", **options)
 
     def results(function):
@@ -154,7 +156,7 @@ def test_near_misses_are_left_alone(device, any_size):
 
 def test_near_misses_have_the_right_gradients(device, any_size):
     differentiable = {
-        name: it for name, it in NEAR_MISSES.items() if name not in ("fewer columns", "alpha")
+        name: miss for name, miss in NEAR_MISSES.items() if name not in ("fewer columns", "alpha")
     }
     # Some have a gradient that is a plain neighbour sum.
     assert compare_all(differentiable, device, True)["aggregate"] < len(differentiable) / 2

@@ -150,7 +150,7 @@ def test_every_thread_flushes_denormals_if_the_caller_does():
             flushed = [fused_ops.gin_aggregate(x, graph) for _ in range(5)]
         finally:
             torch.set_flush_denormal(False)
-        assert not any(it.view(torch.int32).any() for it in flushed)
+        assert not any(tensor.view(torch.int32).any() for tensor in flushed)
         assert (x * 2).view(torch.int32).all()  # torch gets its threads back as they were
 
 

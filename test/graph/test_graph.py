@@ -21,7 +21,7 @@ def test_is_a_snapshot(device, dtype):
     mine.zero_()
     graph.edge_index.zero_()
     results = [
-        (out := gin_aggregate(x, it), torch.autograd.grad(out, x, x)) for it in (graph, edges)
+        (out := gin_aggregate(x, form), torch.autograd.grad(out, x, x)) for form in (graph, edges)
     ]
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert torch.equal(graph.edge_index, edges)

@@ -28,13 +28,17 @@ pytestmark = pytest.mark.kernel
 def run(function, x, vectors, grad, dtype=None, layout="dense", **options):
     """The result, the running statistics afterwards, and the gradients."""
     x, mean, var, weight, bias = (
-        None if it is None else it.detach().to(dtype or it.dtype) for it in (x, *vectors)
+        None if tensor is None else tensor.detach().to(dtype or tensor.dtype)
+        for tensor in (x, *vectors)
     )
-    mean, var = (None if it is None else laid_out(it.clone(), layout) for it in (mean, var))
-    leaves = [it.requires_grad_() for it in (x, weight, bias) if it is not None]
+    mean, var = (
+        None if statistic is None else laid_out(statistic.clone(), layout)
+        for statistic in (mean, var)
+    )
+    leaves = [leaf.requires_grad_() for leaf in (x, weight, bias) if leaf is not None]
     out = function(x, mean, var, weight, bias, **options)
     grads = torch.autograd.grad(out, leaves, grad.to(out.dtype))
-    return [it for it in (out, mean, var, *grads) if it is not None]
+    return [tensor for tensor in (out, mean, var, *grads) if tensor is not None]
 
 
 def columns(width, dtype, device):
@@ -179,7 +183,10 @@ def test_padding_never_shows(rows, live, training, device):
     exact = run(
         reference, x[:live], vectors, grad[:live], torch.float64, training=training, relu=True
     )
-    exact = [functional.pad(it, (0, 0, 0, rows - live)) if it.dim() == 2 else it for it in exact]
+    exact = [
+        functional.pad(tensor, (0, 0, 0, rows - live)) if tensor.dim() == 2 else tensor
+        for tensor in exact
+    ]
     actual = run(padded, x, vectors, grad)
     assert_near(actual, exact, torch.float32, rows)
     assert not actual[0][live:].any()

@@ -1,6 +1,7 @@
 """batch_norm and lookup under torch's transforms and tracers, their errors, and their GPU code."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def doubles(*shapes, device="cpu"):
 
 def test_schemas():
     assert_expected_inline(
-        "\n".join(str(getattr(OPS, it).default._schema) for it in NAMES),
+        "\n".join(str(getattr(OPS, name).default._schema) for name in NAMES),
         """\
 fused_ops::batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, float momentum, float eps, bool relu) -> (Tensor, Tensor)
 fused_ops::batch_norm_eval(Tensor x, Tensor? weight, Tensor? bias, Tensor? live_rows, Tensor running_mean, Tensor running_var, float eps, bool relu) -> (Tensor, Tensor)
@@ -40,7 +41,7 @@ fused_ops::lookup_backward(Tensor grad, Tensor codes, SymInt[] sizes) -> Tensor"
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(name, device):
     grad, x, weight, bias, table = doubles((5, 3), (3, 5), 3, 3, (3, 2), device=device)
-    x, table = (it.detach().T.requires_grad_() for it in (x, table))
+    x, table = (tensor.detach().T.requires_grad_() for tensor in (x, table))
     running = torch.rand(2, 3, dtype=torch.float64, device=device)
     (mean, var), (live, batches) = map(torch.clone, running), map(torch.tensor, (4, 0))
     first, codes = (x, weight, bias, live.to(device)), CODES.to(device)
@@ -103,7 +104,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms(name, device):
-    table, other = (it.detach() for it in doubles((3, 2), (2, 2), device=device))
+    table, other = (tensor.detach() for tensor in doubles((3, 2), (2, 2), device=device))
 
     def loss(embed, normalize):
         def function(table):
@@ -124,7 +125,9 @@ def test_vmap_over_codes(tables_too, device):
     codes = torch.stack((CODES, CODES.flip(0)), 2).to(device)
     tables = doubles((3, 4), (2, 2, 4) if tables_too else (2, 4), device=device)
     dims = 2, (None, 1 if tables_too else None)
-    actual, exact = (func.vmap(it, dims)(codes, tables) for it in (lookup, reference_lookup))
+    actual, exact = (
+        func.vmap(function, dims)(codes, tables) for function in (lookup, reference_lookup)
+    )
     torch.testing.assert_close(actual, exact)
 
 
@@ -164,7 +167,9 @@ def assert_trains_alike(traced, model, eager, device):
         expected.square().sum().backward()
         torch.testing.assert_close(out, expected)
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
-    torch.testing.assert_close(*([it.grad for it in m.parameters()] for m in (model, eager)))
+    torch.testing.assert_close(
+        *([parameter.grad for parameter in m.parameters()] for m in (model, eager))
+    )
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -204,7 +209,7 @@ def test_torchscript_traces_plain_operators_and_fx_keeps_ours(training):
 
 def test_checkpointing(device):
     model, eager = (Encoder().to(device).eval() for _ in range(2))
-    checkpointed = lambda it: torch.utils.checkpoint.checkpoint(model, it, use_reentrant=False)  # noqa: E731
+    checkpointed = partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=False)
     assert_trains_alike(checkpointed, model, eager, device)
 
 
@@ -271,8 +276,10 @@ def test_bad_values_on_the_cpu():
         lambda: lookup(-CODES, [x, x]),
         lambda: OPS.lookup_backward(x, CODES, [2, 2]),
         *(
-            lambda it=it: OPS.batch_norm(x, None, None, it, mean, var, None, 0.1, 0.1, False)
-            for it in torch.tensor([1, 6, -1])
+            lambda count=count: OPS.batch_norm(
+                x, None, None, count, mean, var, None, 0.1, 0.1, False
+            )
+            for count in torch.tensor([1, 6, -1])
         ),
     ]
     assert_expected_inline(

@@ -18,10 +18,10 @@ DTYPES = [
 
 def reference(source, dim, starts, offsets, increments, size):
     lengths = offsets.diff(append=offsets.new_tensor([size])).tolist()
-    parts = [source.narrow(dim, *it) for it in zip(starts.tolist(), lengths, strict=True)]
+    parts = [source.narrow(dim, *segment) for segment in zip(starts.tolist(), lengths, strict=True)]
     if increments is not None:
         shape = [*source.shape[:dim], 1, *source.shape[dim + 1 :]] if increments.dim() > 1 else []
-        steps = [it.reshape(shape).to(source.dtype) for it in increments]
+        steps = [increment.reshape(shape).to(source.dtype) for increment in increments]
         parts = [part + step for part, step in zip(parts, steps, strict=True)]
     return torch.cat([source.narrow(dim, 0, 0), *parts], dim)
 
@@ -29,7 +29,7 @@ def reference(source, dim, starts, offsets, increments, size):
 def arguments_for(source, dim, lengths, increments=None):
     lengths = torch.tensor(lengths, dtype=torch.int64)
     starts = ((source.size(dim) + 1 - lengths) * torch.rand(len(lengths))).long()
-    tables = [it.to(source.device) for it in (starts, lengths.cumsum(0) - lengths)]
+    tables = [index.to(source.device) for index in (starts, lengths.cumsum(0) - lengths)]
     return [source, dim, *tables, increments, int(lengths.sum())]
 
 
@@ -50,7 +50,8 @@ def test_against_narrow_and_cat(dtype, device, data):
         increments = laid_out(increments, data.draw(st.sampled_from(["dense", "sliced"])))
     arguments = arguments_for(source, len(before), lengths, increments)
     arguments[2:4] = (
-        laid_out(it, data.draw(st.sampled_from(["dense", "sliced"]))) for it in arguments[2:4]
+        laid_out(argument, data.draw(st.sampled_from(["dense", "sliced"])))
+        for argument in arguments[2:4]
     )
     out = gather_segments(*arguments)
     assert out.is_contiguous()
@@ -94,7 +95,10 @@ def sample(device="cpu", **changes):
     source = torch.arange(10, device=device).view(2, 5)
     arguments = {"source": source, "dim": 1, "starts": starts, "offsets": offsets}
     arguments |= {"increments": increments, "size": 3} | changes
-    return [it.to(device) if torch.is_tensor(it) else it for it in arguments.values()]
+    return [
+        argument.to(device) if torch.is_tensor(argument) else argument
+        for argument in arguments.values()
+    ]
 
 
 def test_the_schema():
@@ -131,8 +135,8 @@ def test_bad_arguments(changes, message, device):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        *[("starts", it) for it in ([4, 0], [0, -1], [0, 2**63 - 1])],
-        *[("offsets", it) for it in ([1, 2], [0, 4], [0, -(2**63)])],
+        *[("starts", starts) for starts in ([4, 0], [0, -1], [0, 2**63 - 1])],
+        *[("offsets", offsets) for offsets in ([1, 2], [0, 4], [0, -(2**63)])],
     ],
 )
 def test_a_segment_out_of_bounds_is_an_error(name, values):
@@ -157,5 +161,5 @@ def test_opcheck_compile_and_export(device, fresh_compiler):
 
 def test_gradients(device):
     source, *rest = sample(device, source=torch.randn(2, 5).double(), increments=None)
-    gather = lambda it: gather_segments(it, *rest)  # noqa: E731
+    gather = lambda source: gather_segments(source, *rest)  # noqa: E731
     assert torch.autograd.gradcheck(gather, source.requires_grad_(), check_forward_ad=True)

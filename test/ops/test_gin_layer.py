@@ -200,7 +200,7 @@ def test_wide_layers_use_the_product_of_torch():
 @pytest.mark.big
 def test_composes_the_other_operators_for_a_gradient(device):
     leaves = [torch.randn(9, 4), *parameters(4, 5, 3)]
-    x, w1, b1, w2, b2 = leaves = [it.to(device).double().requires_grad_() for it in leaves]
+    x, w1, b1, w2, b2 = leaves = [leaf.to(device).double().requires_grad_() for leaf in leaves]
     edges = random_edges(9, 9, 30, device)
     expected = linear(linear(gin_aggregate(x, edges), w1, b1).relu(), w2, b2)
     assert torch.equal(gin_layer(x, edges, w1, b1, w2, b2), expected)

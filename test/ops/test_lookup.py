@@ -80,7 +80,7 @@ def test_nan_and_infinity_reach_only_the_rows_that_were_looked_up(dtype, device)
     *tables, grad = (dyadic(size, 5, dtype=dtype, device=device) for size in (*sizes, 40))
     grad[3, 1], grad[20, 2], tables[0][8] = torch.nan, torch.inf, torch.nan
     assert_exact(codes, tables, grad)
-    assert [it.isnan().sum() for it in run(lookup, codes, tables, grad)[1:]] == [1, 1]
+    assert [gradient.isnan().sum() for gradient in run(lookup, codes, tables, grad)[1:]] == [1, 1]
 
 
 @pytest.mark.big

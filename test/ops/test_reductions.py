@@ -113,7 +113,9 @@ def test_hubs_in_both_directions_and_the_same_bits_on_any_threads(device, messag
     grad = torch.randn_like(inputs[0])
 
     def run(namespace, dtype):
-        x, weight, attr = leaves = [it.to(dtype, copy=True).requires_grad_() for it in inputs]
+        x, weight, attr = leaves = [
+            tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs
+        ]
         out = aggregate(message, reduce, x, edges, weight, attr, namespace)
         return out, *torch.autograd.grad(out, leaves, grad.to(dtype), materialize_grads=True)
 
@@ -133,7 +135,7 @@ def test_nothing_the_size_of_the_messages_is_made(device):
     with torch.autograd.profiler.profile(profile_memory=True, use_device=None) as profile:
         gine_aggregate(x, edges, attr, edge_weight=weight, reduce="max").sum().backward()
     largest = max(
-        max(it.cpu_memory_usage, it.device_memory_usage) for it in profile.function_events
+        max(event.cpu_memory_usage, event.device_memory_usage) for event in profile.function_events
     )
     assert 0 < largest < attr.nbytes / 4
 

@@ -65,7 +65,9 @@ class Model(torch.nn.Module):
 
 def inputs(nodes, device):
     count, size = 3 * nodes + 1, nodes // 3
-    x, weight, attr = (torch.randn(it, device=device) for it in ((nodes, 4), count, (count, 4)))
+    x, weight, attr = (
+        torch.randn(shape, device=device) for shape in ((nodes, 4), count, (count, 4))
+    )
     batch = torch.randint(size, (nodes,), device=device)
     return x, random_edges(nodes, nodes, count, device), weight, attr, batch, x.new_empty(size)
 

@@ -48,13 +48,13 @@ def test_a_trace_serves_other_sizes_and_gradients(name):
     traced = torch.jit.trace(lambda *args: CALLS[name](fused_ops, *args), inputs(3, 5))
     other = inputs(7, 20)
     outs = traced(*other), CALLS[name](reference, *other)
-    torch.testing.assert_close(*((it, torch.autograd.grad(it.sum(), other[0])) for it in outs))
+    torch.testing.assert_close(*((out, torch.autograd.grad(out.sum(), other[0])) for out in outs))
 
 
 def test_symbolic_trace_keeps_each_function_whole(monkeypatch):
     monkeypatch.delitem(CALLS, "a Graph")  # which must be made outside, and passed in
     traced, given = torch.fx.symbolic_trace(Everything(fused_ops)), inputs(7, 20)
-    assert {fused_ops.col_sum, fused_ops.gin_layer} <= {it.target for it in traced.graph.nodes}
+    assert {fused_ops.col_sum, fused_ops.gin_layer} <= {node.target for node in traced.graph.nodes}
     with operator_calls() as calls:
         torch.testing.assert_close(traced(*given), Everything(reference)(*given))
     assert calls["aggregate"] >= 6
@@ -81,12 +81,12 @@ def test_onnx(grad):
     with torch.set_grad_enabled(grad):
         program = torch.onnx.export(
             Everything(fused_ops).eval(),
-            tuple(it.detach() for it in inputs(5, 9)),
+            tuple(tensor.detach() for tensor in inputs(5, 9)),
             dynamic_shapes=({0: nodes}, {1: edges}, {0: edges}),
             dynamo=True,
             verbose=False,
         )
-    other = [it.detach() for it in inputs(7, 20)]
+    other = [tensor.detach() for tensor in inputs(7, 20)]
     torch.testing.assert_close(tuple(program(*other)), Everything(reference)(*other))
 
 

@@ -118,7 +118,7 @@ def operator_samples(device, layout):
         "gin_layer": (ops.gin_layer.default, *layer),
         "gin_layer in inference": (
             ops.gin_layer.default,
-            *(it.detach() if torch.is_tensor(it) else it for it in layer),
+            *(argument.detach() if torch.is_tensor(argument) else argument for argument in layer),
         ),
     }
 
@@ -128,7 +128,10 @@ def operator_samples(device, layout):
 def test_opcheck_and_meta(device, layout, name):
     op, *args = operator_samples(device, layout)[name]
     assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
-    real, meta = op(*args), op(*(it.to("meta") if torch.is_tensor(it) else it for it in args))
+    real, meta = (
+        op(*args),
+        op(*(argument.to("meta") if torch.is_tensor(argument) else argument for argument in args)),
+    )
     assert (meta.shape, meta.stride(), meta.dtype) == (real.shape, real.stride(), real.dtype)
 
 
@@ -156,7 +159,7 @@ def test_fifty_sizes_compile_once_forward_and_backward(device, prepared):
         rest = [
             torch.randn(shape, device=device) for shape in (1, edges.shape[1], (edges.shape[1], 4))
         ]
-        leaves = [it.double().requires_grad_() for it in (x, *rest)]
+        leaves = [leaf.double().requires_grad_() for leaf in (x, *rest)]
         out = compiled(
             fused_ops, leaves[0], Graph(edges, len(x)) if prepared else edges, *leaves[1:]
         )
@@ -172,7 +175,7 @@ def test_a_compiled_model_sorts_once(device, mode):
     compiled = compiled_once(model)
 
     def results(function, inputs):
-        outs = [function(*it) for it in inputs]
+        outs = [function(*given) for given in inputs]
         if mode == "training":
             outs += torch.autograd.grad(sum(out.mean() for out in outs), list(model.parameters()))
         return outs

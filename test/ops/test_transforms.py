@@ -54,7 +54,9 @@ def pooled(namespace, edges, x, reduce):
     return (pool if namespace is fused_ops else reference_pool)(x, edges[1], 6, reduce)
 
 
-FORMS = [(name, "tensor") for name in CASES] + [(it, "Graph") for it in CASES if "pool" not in it]
+FORMS = [(name, "tensor") for name in CASES] + [
+    (case, "Graph") for case in CASES if "pool" not in case
+]
 
 
 @pytest.fixture(params=FORMS, ids=str)
@@ -92,7 +94,7 @@ def test_torch_func(case):
         yield func.hessian(loss, every)(*inputs)
         yield func.jacfwd(func.jacfwd(loss, every), every)(*inputs)
         yield func.jacrev(func.jacrev(loss, every), every)(*inputs)
-        for batched in [every, *((it,) for it in every)]:
+        for batched in [every, *((tensor,) for tensor in every)]:
             dims = tuple(-1 if place in batched else None for place in every)
             args = [
                 torch.stack([x, x.cos()], -1) if d else x for x, d in zip(inputs, dims, strict=True)
@@ -115,7 +117,7 @@ def test_checkpointing(case, reentrant):
 def test_inference_mode(case):
     ours, theirs, inputs = case
     with torch.inference_mode():
-        torch.testing.assert_close(ours(*(it.clone() for it in inputs)), theirs(*inputs))
+        torch.testing.assert_close(ours(*(tensor.clone() for tensor in inputs)), theirs(*inputs))
 
 
 def test_a_direct_call_keeps_every_derivative(device):

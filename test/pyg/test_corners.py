@@ -109,7 +109,7 @@ def test_an_edge_index_overwritten_before_the_backward_pass(device):
     wrapped.copy_(random_edges(9, 9, 30, device))
     ours(x, wrapped)
     torch.testing.assert_close(
-        *(torch.autograd.grad(it.sum(), x) for it in (first, stock(x, edges)))
+        *(torch.autograd.grad(out.sum(), x) for out in (first, stock(x, edges)))
     )
 
 

@@ -81,8 +81,10 @@ NEED_OTHER_PACKAGES = {"DynamicEdgeConv", "FusedGATConv", "GravNetConv", "PANCon
 
 
 def test_the_table_has_every_layer():
-    shipped = {it for it in vars(pyg).values() if isinstance(it, type)} - {pyg.MessagePassing}
-    names = {it.__name__ for it in shipped if issubclass(it, pyg.MessagePassing)}
+    shipped = {value for value in vars(pyg).values() if isinstance(value, type)} - {
+        pyg.MessagePassing
+    }
+    names = {kind.__name__ for kind in shipped if issubclass(kind, pyg.MessagePassing)}
     assert names - NEED_OTHER_PACKAGES <= LAYERS.keys()
 
 
@@ -112,7 +114,9 @@ def test_patched_against_stock(device, name):
 
     def results(layer):
         (out,) = tree_leaves(layer(*inputs))
-        leaves = [it for it in (*tree_leaves(inputs), *layer.parameters()) if it.requires_grad]
+        leaves = [
+            leaf for leaf in (*tree_leaves(inputs), *layer.parameters()) if leaf.requires_grad
+        ]
         if not out.requires_grad:
             return [out]
         return out, torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)

@@ -111,12 +111,16 @@ def changed(change, **options):
 UNCOVERED = {
     "std": lambda: pyg.GINConv(mlp(), aggr="std"),
     "an aggregation module": lambda: pyg.GINConv(mlp(), aggr=pyg.aggr.SoftmaxAggregation()),
-    "message hook": lambda: changed(lambda it: it.register_message_forward_hook(doubled)),
-    "aggregate hook": lambda: changed(lambda it: it.register_aggregate_forward_hook(doubled)),
-    "propagate hook": lambda: changed(lambda it: it.register_propagate_forward_hook(doubled)),
-    "pre-hook": lambda: changed(lambda it: it.register_message_forward_pre_hook(lambda *_: None)),
-    "reduction hook": lambda: changed(lambda it: it.aggr_module.register_forward_hook(doubled)),
-    "own message": lambda: changed(lambda it: setattr(it, "message", lambda x_j: -x_j)),
+    "message hook": lambda: changed(lambda layer: layer.register_message_forward_hook(doubled)),
+    "aggregate hook": lambda: changed(lambda layer: layer.register_aggregate_forward_hook(doubled)),
+    "propagate hook": lambda: changed(lambda layer: layer.register_propagate_forward_hook(doubled)),
+    "pre-hook": lambda: changed(
+        lambda layer: layer.register_message_forward_pre_hook(lambda *_: None)
+    ),
+    "reduction hook": lambda: changed(
+        lambda layer: layer.aggr_module.register_forward_hook(doubled)
+    ),
+    "own message": lambda: changed(lambda layer: setattr(layer, "message", lambda x_j: -x_j)),
 }
 
 
@@ -139,7 +143,11 @@ def test_a_model_with_no_layer_gets_a_warning():
 def test_an_unusual_self_term_is_added_by_the_stock_code(device, inputs):
     x, edges = inputs
     check(pyg.GINConv(mlp()).to(device), AGGREGATION, (x, x[:, :1]), edges)
-    check(changed(lambda it: setattr(it, "eps", torch.randn(4))).to(device), AGGREGATION, *inputs)
+    check(
+        changed(lambda layer: setattr(layer, "eps", torch.randn(4))).to(device),
+        AGGREGATION,
+        *inputs,
+    )
 
 
 def test_broadcast_features_and_other_dtypes_run_stock_code(device, inputs):

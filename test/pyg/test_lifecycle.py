@@ -104,12 +104,17 @@ class TwoLayers(nn.Module):
 def test_heterogeneous_models(device, how):
     counts, relations = {"a": 9, "b": 5}, [("a", "to", "b"), ("b", "to", "a"), ("a", "to", "a")]
     x = {kind: torch.randn(count, 4, device=device) for kind, count in counts.items()}
-    edges = {it: random_edges(counts[it[0]], counts[it[2]], 20, device) for it in relations}
+    edges = {
+        relation: random_edges(counts[relation[0]], counts[relation[2]], 20, device)
+        for relation in relations
+    }
 
     def build(before, after):
         torch.manual_seed(1)
         if how == "HeteroConv":
-            return after(pyg.HeteroConv({it: pyg.GINConv(nn.Linear(4, 4)) for it in relations}))
+            return after(
+                pyg.HeteroConv({relation: pyg.GINConv(nn.Linear(4, 4)) for relation in relations})
+            )
         if how == "bases":
             return after(pyg.to_hetero_with_bases(TwoLayers(), (list(counts), relations), 2))
         return after(pyg.to_hetero(before(TwoLayers()), (list(counts), relations)))
@@ -197,7 +202,7 @@ def test_compiled_autograd_after_an_eager_forward_pass(models, x):
         torch.compile(lambda: ours.backward(), backend="aot_eager")()
     assert calls["aggregate"] >= 2  # tracing counts too
     theirs.backward()
-    grads = ([it.grad for it in model.parameters()] for model in models)
+    grads = ([parameter.grad for parameter in model.parameters()] for model in models)
     torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
 
 
@@ -222,14 +227,14 @@ def test_threads_share_a_model(models, x):
 @pytest.mark.parametrize("dropped", ["the edges", "the patch", "the model"])
 def test_nothing_keeps_a_graph_alive(x, dropped):
     def sorted_graphs():
-        return [weakref.ref(it) for it in gc.get_objects() if issubclass(type(it), Graph)]
+        return [weakref.ref(found) for found in gc.get_objects() if issubclass(type(found), Graph)]
 
     held = {"the model": patch(pyg.GIN(4, 4, 2).to(x.device))}
     held["the edges"] = random_edges(20, 20, 60, x.device)
     gc.collect()
     others = sorted_graphs()
     held["the model"](x, held["the edges"]).sum().backward()
-    (graph,) = [it for it in sorted_graphs() if it not in others]
+    (graph,) = [graph for graph in sorted_graphs() if graph not in others]
     unpatch(held["the model"]) if dropped == "the patch" else held.pop(dropped)
     if dropped == "the model":
         gc.collect()  # PyG's layers refer to themselves

@@ -167,7 +167,7 @@ def test_a_value_that_is_kept_is_the_real_tensor(device, kept):
             return values[2]
 
         out = change(Layer(function))(*inputs)
-        assert [type(it) for it in seen] == [Tensor]
+        assert [type(value) for value in seen] == [Tensor]
         return seen, torch.autograd.grad(out.sin().sum(), [*seen, inputs[0]])
 
     inputs = operands(device)
@@ -275,6 +275,6 @@ def test_a_call_leaves_no_garbage():
     gc.disable()
     try:
         layer(*inputs).sum().backward()
-        assert not [it for it in gc.get_objects() if type(it) in (lazy.Tape, lazy.Step)]
+        assert not [found for found in gc.get_objects() if type(found) in (lazy.Tape, lazy.Step)]
     finally:
         gc.enable()

@@ -83,9 +83,9 @@ TOOLS = {
     "trace": torch.jit.trace,
     "compile": lambda module, _: torch.compile(module, backend="aot_eager", fullgraph=True),
     "export": lambda module, inputs: torch.export.export(module, inputs).module(),
-    "strict export": lambda it, inputs: torch.export.export(it, inputs, strict=True).module(),
+    "strict export": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
     "onnx": onnx,
-    "vmap": lambda it, _: lambda x, *rest: torch.vmap(lambda x: it(x, *rest))(x[None])[0],
+    "vmap": lambda model, _: lambda x, *rest: torch.vmap(lambda x: model(x, *rest))(x[None])[0],
 }
 
 
@@ -93,7 +93,9 @@ TOOLS = {
 @pytest.mark.parametrize("tool", TOOLS)
 def test_other_tools_get_the_stock_code(ogb, tool):
     ours, stock, inputs = ogb
-    inputs = tuple(it.detach().float() if it.is_floating_point() else it for it in inputs)
+    inputs = tuple(
+        tensor.detach().float() if tensor.is_floating_point() else tensor for tensor in inputs
+    )
     with operator_calls() as calls, expect_fallback(when=tool != "script"):  # which runs no Python
         out = TOOLS[tool](ours.float(), inputs)(*inputs)
     torch.testing.assert_close(out, stock.float()(*inputs))
@@ -124,7 +126,10 @@ def test_layers_that_each_add_self_loops_share_a_sort(device, training):
 def test_to_hetero(device):
     counts, relations = {"a": 9, "b": 5}, [("a", "to", "b"), ("b", "to", "a")]
     x = {kind: torch.randn(count, F, device=device) for kind, count in counts.items()}
-    edges = {it: random_edges(counts[it[0]], counts[it[2]], 20, device) for it in relations}
+    edges = {
+        relation: random_edges(counts[relation[0]], counts[relation[2]], 20, device)
+        for relation in relations
+    }
     model = pyg.to_hetero(patch(pyg.GraphSAGE(F, F, 2)), (list(counts), relations)).to(device)
     assert {row.message for row in explain(model, x, edges)} == {"mean(x_j)"}
     torch.testing.assert_close(model(x, edges), unpatch(model)(x, edges))

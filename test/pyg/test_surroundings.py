@@ -29,9 +29,9 @@ def doubling(function):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        *((it, "forward") for it in (pyg.GINConv, pyg.SumAggregation, nn.Linear, nn.ReLU)),
-        *((it, "forward") for it in (nn.Sequential, nn.BatchNorm1d, nn.Dropout)),
-        *((pyg.GINConv, it) for it in ("propagate", "message", "aggregate", "update")),
+        *((kind, "forward") for kind in (pyg.GINConv, pyg.SumAggregation, nn.Linear, nn.ReLU)),
+        *((kind, "forward") for kind in (nn.Sequential, nn.BatchNorm1d, nn.Dropout)),
+        *((pyg.GINConv, method) for method in ("propagate", "message", "aggregate", "update")),
         (pyg.aggr.Aggregation, "reduce"),
     ],
 )
@@ -125,7 +125,7 @@ def test_fully_shard_before_and_after_patching(tmp_path):
 def test_eps_written_before_the_backward_pass(device):
     layer, (x, edges) = (
         patch(pyg.GINConv(nn.Identity())).to(device),
-        (it.to(device) for it in SMALL),
+        (tensor.to(device) for tensor in SMALL),
     )
     x = x.clone().requires_grad_()
     with operator_calls() as calls:
@@ -141,7 +141,7 @@ def test_the_edge_network_of_gine_runs_once(rows, path):
     for _ in range(2):
         with torch.autograd.profiler.profile() as profile, expect_fallback(when=path == "stock"):
             assert explain(layer, *SMALL, torch.ones(rows, 2))[0].path == path
-        assert [it.name for it in profile.function_events].count("aten::linear") == 2
+        assert [event.name for event in profile.function_events].count("aten::linear") == 2
         layer.lin.register_forward_hook(lambda *_: None)
 
 

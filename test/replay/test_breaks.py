@@ -347,5 +347,5 @@ def test_on_a_cpu_nothing_is_replayed():
     with no_warnings():
         assert_trains_alike(ours, stock, batches("cpu"))
     *layers, row = fused_ops.explain(ours, batches("cpu")[0])
-    assert {it.path for it in layers} == {"fused aggregation"}
+    assert {row.path for row in layers} == {"fused aggregation"}
     assert (row.path, row.reason, row.calls) == ("eager", "nothing is replayed on the CPU", 7)

@@ -43,18 +43,20 @@ def new_storage(model):
 
 
 CHANGES = {
-    "one part's mode": lambda it: it.layers[0].nn[1].eval(),
-    "an attribute": lambda it: setattr(it, "scale", 3.0),
-    "a part's attribute": lambda it: setattr(it.layers[1].nn[1], "momentum", 0.5),
-    "a setting": lambda it: setattr(it.options, "shift", 2.0),
-    "a list": lambda it: it.factors.insert(0, 5.0),
-    "a part": lambda it: it.layers[0].nn.__setitem__(2, nn.Tanh()),
-    "a parameter": lambda it: setattr(
-        it.readouts[0], "bias", nn.Parameter(it.readouts[1].bias + 1)
+    "one part's mode": lambda model: model.layers[0].nn[1].eval(),
+    "an attribute": lambda model: setattr(model, "scale", 3.0),
+    "a part's attribute": lambda model: setattr(model.layers[1].nn[1], "momentum", 0.5),
+    "a setting": lambda model: setattr(model.options, "shift", 2.0),
+    "a list": lambda model: model.factors.insert(0, 5.0),
+    "a part": lambda model: model.layers[0].nn.__setitem__(2, nn.Tanh()),
+    "a parameter": lambda model: setattr(
+        model.readouts[0], "bias", nn.Parameter(model.readouts[1].bias + 1)
     ),
     "storage": new_storage,
-    "a frozen layer": lambda it: it.layers[0].requires_grad_(False),
-    "values": lambda it: it.load_state_dict({k: v * 2 for k, v in it.state_dict().items()}),
+    "a frozen layer": lambda model: model.layers[0].requires_grad_(False),
+    "values": lambda model: model.load_state_dict(
+        {k: v * 2 for k, v in model.state_dict().items()}
+    ),
 }
 
 
@@ -131,7 +133,7 @@ def test_a_changed_step_is_recorded_again(change, device, monkeypatch):
 
     data = batches(device, range(30, 40))
     with no_warnings():
-        (step, actual), (_, expected) = train(fused_ops.capture), train(lambda it: it)
+        (step, actual), (_, expected) = train(fused_ops.capture), train(lambda model: model)
     assert_alike(actual, expected, 1e-6)
     assert calls(step, "replayed") >= 4
 
@@ -189,7 +191,7 @@ def test_an_argument_that_was_reached_in_two_ways(device):
 def test_a_heterogeneous_model(device):
     kind = "a", "to", "a"
     ours, stock = twins(pyg.to_hetero(pyg.GraphSAGE(WIDTH, 2, 2), (["a"], [kind])), device)
-    given = [({"a": it.x}, {kind: it.edge_index}) for it in batches(device)]
+    given = [({"a": batch.x}, {kind: batch.edge_index}) for batch in batches(device)]
     for inputs in given:
         assert_alike(ours(*inputs), stock(*inputs))
     assert calls(ours, "replayed") == 5

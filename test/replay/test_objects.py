@@ -61,7 +61,9 @@ def test_a_copy_is_captured_for_itself(duplicate, device):
 )
 def test_unpatch_and_pickle(make, device):
     ours, stock = twins(make(), device)
-    given = [(it,) if make is Paper else (it.x, it.edge_index) for it in batches(device)]
+    given = [
+        (batch,) if make is Paper else (batch.x, batch.edge_index) for batch in batches(device)
+    ]
     for model in (ours, pickle.loads(pickle.dumps(ours))):
         for inputs in given:
             assert_alike(model(*inputs), stock(*inputs))

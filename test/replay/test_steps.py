@@ -84,17 +84,19 @@ def test_a_step_with_clipping_and_a_scheduler(model, optimizer, device):
     step, kept = fused_ops.capture(ours.step), []
     for batch in batches(device, SIZES):
         results = step(batch), stock.step(batch)
-        grads = [[it.grad for it in each.model.parameters()] for each in (ours, stock)]
+        grads = [
+            [parameter.grad for parameter in each.model.parameters()] for each in (ours, stock)
+        ]
         kept.append([*zip(results, grads, strict=True)])
         ours.scheduler.step(), stock.scheduler.step()
         assert_alike(state_of(ours.model), state_of(stock.model), 1e-6)
     for actual, expected in kept:
         assert_alike(actual, expected, 1e-6)
     assert calls(step, "replayed") == len(SIZES) - 2
-    saved = [it.optimizer.state_dict() for it in (ours, stock)]
+    saved = [trainer.optimizer.state_dict() for trainer in (ours, stock)]
     assert saved[0]["param_groups"] == saved[1]["param_groups"]
     torch.testing.assert_close(saved[0]["state"], saved[1]["state"], check_device=False)
-    assert all(type(it).__module__ != "fused_ops.pyg.layers" for it in ours.model.modules())
+    assert all(type(module).__module__ != "fused_ops.pyg.layers" for module in ours.model.modules())
 
 
 def test_a_scheduler_inside_the_step(device):
@@ -197,7 +199,9 @@ def test_arguments_of_every_kind(device):
         )
         data.names = [str(at)]
         given = (batch.x, "text"), {"own": fused_ops.Graph(batch.edge_index, nodes)}
-        actual, expected = (it(*given, data=data, scale=2.0) for it in (captured, function))
+        actual, expected = (
+            version(*given, data=data, scale=2.0) for version in (captured, function)
+        )
         assert_alike(actual[:2], expected[:2])
         assert actual[2] == "text"
     assert calls(captured, "replayed") == 5
@@ -296,7 +300,7 @@ def test_a_parameter_that_is_written_before_the_backward_pass_is_an_error(device
 
 def test_recordings_are_bounded(device):
     ours, stock = twins(Paper(), device)
-    sizes = [int(20 * 1.5**it) for it in range(12)]
+    sizes = [int(20 * 1.5**power) for power in range(12)]
     assert_trains_alike(ours, stock, batches(device, sizes + sizes[:3]), 1e-8)
     (variant,) = ours._fused_ops_replayer.variants
     assert calls(ours, "replayed") == 13
@@ -321,9 +325,11 @@ def test_a_replay_is_one_graph_and_no_python():
         step(batch)
     with torch.profiler.profile() as profile:
         step(last)
-    names = [it.name for it in profile.events()]
+    names = [event.name for event in profile.events()]
     assert names.count("cudaGraphLaunch") == 1
-    assert not [it for it in names if it.startswith(("fused_ops::", "aten::addmm", "cuLaunch"))]
+    assert not [
+        name for name in names if name.startswith(("fused_ops::", "aten::addmm", "cuLaunch"))
+    ]
 
 
 @pytest.mark.cuda
@@ -340,8 +346,8 @@ def test_other_streams_and_threads():
     torch.cuda.synchronize()
     serve(range(len(SIZES)))
     workers = [threading.Thread(target=serve, args=[range(at, len(data), 3)]) for at in range(3)]
-    [it.start() for it in workers], [it.join() for it in workers]
-    assert_alike([found[at] for at in range(len(data))], [stock(it) for it in data])
+    [worker.start() for worker in workers], [worker.join() for worker in workers]
+    assert_alike([found[at] for at in range(len(data))], [stock(batch) for batch in data])
     assert calls(ours, "replayed") == 3 * len(SIZES) - 2
 
 

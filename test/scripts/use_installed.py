@@ -43,6 +43,6 @@ else:
         optimizer.step()
         return loss.detach()
 
-    losses = [step(it) for it in fused_ops.DataLoader([Data(x, edges)] * 40, batch_size=4)]
+    losses = [step(batch) for batch in fused_ops.DataLoader([Data(x, edges)] * 40, batch_size=4)]
     assert losses[-1] < losses[0]
 print("works on torch", torch.__version__)

@@ -18,7 +18,7 @@ def molecule(number):
 
 
 def molecules(count):
-    return [molecule(it) for it in range(count)]
+    return [molecule(index) for index in range(count)]
 
 
 class InMemory(InMemoryDataset):
@@ -66,10 +66,14 @@ def assert_same(ours, theirs, where="batch"):
     if isinstance(theirs, BaseData):
         for mine, other in zip(ours.stores, theirs.stores, strict=True):
             assert mine._parent() is ours
-            state = [dict(sorted(vars(it).items())) | {"_parent": None} for it in (mine, other)]
+            state = [
+                dict(sorted(vars(store).items())) | {"_parent": None} for store in (mine, other)
+            ]
             assert_same(*state, where)
     elif isinstance(theirs, torch.Tensor):
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=lambda it: f"{where}: {it}")
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=0, msg=lambda message: f"{where}: {message}"
+        )
         assert ours.requires_grad == theirs.requires_grad, where
     elif isinstance(theirs, dict):
         assert [*ours] == [*theirs], where
@@ -92,4 +96,4 @@ def assert_same_epoch(loader, *others):
         epochs.append(list(source))
     ours, theirs = epochs
     assert theirs
-    assert_same(ours, [it.to(loader.device) for it in theirs] if loader.device else theirs)
+    assert_same(ours, [batch.to(loader.device) for batch in theirs] if loader.device else theirs)

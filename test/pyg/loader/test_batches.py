@@ -48,7 +48,7 @@ ATTRIBUTES = {
     "precise": lambda n, e: np.float64(e / 7),
     "flag": lambda n, e: e > 2,
     "smiles": lambda n, e: "C" * n,
-    "tags": lambda n, e: [f"atom {it}" for it in range(n)],
+    "tags": lambda n, e: [f"atom {index}" for index in range(n)],
     "rings": lambda n, e: [[n, e], (e,)],
     "array": lambda n, e: np.arange(n),
     "views": lambda n, e: [torch.randn(n), torch.randn(e, 2), "text"],
@@ -99,7 +99,7 @@ def test_batches_are_those_of_pyg(container, device, data):
 
 def test_every_attribute_at_once_and_the_graphs_come_back(device):
     sizes = [(3, 4), (1, 0), (5, 9), (2, 2), (4, 1), (6, 6), (2, 3)]
-    graphs = [Data(**{key: make(*it) for key, make in ATTRIBUTES.items()}) for it in sizes]
+    graphs = [Data(**{key: make(*size) for key, make in ATTRIBUTES.items()}) for size in sizes]
     loader = packed(graphs, batch_size=4, follow_batch=[*ATTRIBUTES], device=device)
     assert_same_epoch(loader)
     for ours, theirs in zip(loader, stock(loader), strict=True):
@@ -216,16 +216,16 @@ def hetero(n, e):
 @given(sizes=SIZES, batch_size=st.integers(1, 5), exclude=st.sampled_from([None, ["code", "y"]]))
 def test_heterogeneous_graphs(device, sizes, batch_size, exclude):
     options = {"follow_batch": ["edge_attr"], "exclude_keys": exclude, "device": device}
-    graphs = [hetero(*it) for it in sizes]
+    graphs = [hetero(*size) for size in sizes]
     assert_same_epoch(*both_ways(graphs, batch_size=batch_size, shuffle=True, **options))
 
 
 def test_events_and_batches_of_batches(device):
     events = [
-        TemporalData(src=torch.arange(it), dst=torch.arange(it) + 1, t=torch.rand(it))
-        for it in range(1, 8)
+        TemporalData(src=torch.arange(count), dst=torch.arange(count) + 1, t=torch.rand(count))
+        for count in range(1, 8)
     ]
-    batches = [Batch.from_data_list(molecules(it)) for it in range(1, 8)]
+    batches = [Batch.from_data_list(molecules(count)) for count in range(1, 8)]
     for dataset in (events, batches):
         assert_same_epoch(*both_ways(dataset, batch_size=3, shuffle=True, device=device))
 
@@ -237,7 +237,7 @@ def test_excluded_attributes_may_be_irregular():
 
 
 def test_data_that_is_on_the_device_stays_there(device):
-    loader = packed([it.to(device) for it in molecules(9)], batch_size=4)
+    loader = packed([graph.to(device) for graph in molecules(9)], batch_size=4)
     assert loader.packed_on.type == device
     assert_same_epoch(loader)
 
@@ -252,8 +252,8 @@ def spoil(value):
     if isinstance(value, torch.Tensor | np.ndarray):
         value[...] = 1
     elif isinstance(value, dict | list | tuple):
-        for it in value.values() if isinstance(value, dict) else value:
-            spoil(it)
+        for item in value.values() if isinstance(value, dict) else value:
+            spoil(item)
         if not isinstance(value, tuple):
             value.clear()
 

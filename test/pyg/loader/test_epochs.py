@@ -54,8 +54,12 @@ WORKERS = {
 
 @pytest.mark.parametrize(
     ("options", "workers"),
-    [(it, "none") for it in OPTIONS]
-    + [(it, workers) for it in ("shuffled", "eager", "lazy") for workers in ("one", "persistent")],
+    [(option, "none") for option in OPTIONS]
+    + [
+        (option, workers)
+        for option in ("shuffled", "eager", "lazy")
+        for workers in ("one", "persistent")
+    ],
 )
 def test_the_random_stream_is_that_of_pygs_loader(options, workers):
     graphs, runs = molecules(COUNT), []
@@ -104,12 +108,14 @@ def test_a_trainer_can_make_it_again_with_another_sampler(device):
     loader = packed(molecules(COUNT), batch_size=2, shuffle=True, **options)
     assert isinstance(loader, data.DataLoader)
     names = {
-        name for it in (DataLoader, data.DataLoader) for name in inspect.signature(it).parameters
+        name
+        for kind in (DataLoader, data.DataLoader)
+        for name in inspect.signature(kind).parameters
     }
     arguments = {name: value for name, value in vars(loader).items() if name in names}
     again = type(loader)(**arguments | {"sampler": [4, 2, 7], "batch_sampler": None})
     assert again.why_not_packed is None
-    assert [(len(it), "y" in it, it.x_batch.device.type) for it in again] == [
+    assert [(len(batch), "y" in batch, batch.x_batch.device.type) for batch in again] == [
         (2, False, device),
         (1, False, device),
     ]
@@ -150,7 +156,7 @@ def test_a_split_packs_only_its_own_graphs_and_fills_no_cache():
     dataset[0]  # starts the cache, which splits share
     loader = packed(data.Subset(dataset[2:8], [0, 3]), batch_size=2)
     assert len(loader._packer.pack) == 2
-    assert sum(it is not None for it in dataset._data_list) == 1
+    assert sum(graph is not None for graph in dataset._data_list) == 1
 
 
 def test_a_batch_touches_nothing_as_long_as_the_data_set():
@@ -191,13 +197,13 @@ def test_it_never_waits_for_the_gpu(fits, monkeypatch):
     options = {"batch_size": 8, "follow_batch": ["edge_index"], "pin_memory": True}
     loader = packed(graphs, device="cuda", **options)
     assert loader.packed_on.type == ("cuda" if fits else "cpu")
-    expected = [it.cuda() for it in torch_geometric.loader.DataLoader(graphs, **options)]
+    expected = [batch.cuda() for batch in torch_geometric.loader.DataLoader(graphs, **options)]
     list(loader)  # compiles, and fills the allocators' caches
     torch.cuda._sleep(1 << 30)  # so that all batches are staged before the first is copied
     torch.cuda.set_sync_debug_mode("error")
     try:
         batches = list(loader)
-        assert [it.num_graphs for it in batches] == [8] * 25
+        assert [batch.num_graphs for batch in batches] == [8] * 25
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same(batches, expected)

@@ -70,7 +70,7 @@ def ruled(value, steps=(0,) * 6, dims=(0,) * 6):
 
 def ending(usual, last, key="odd"):
     """Six graphs, of which the last two differ from the others."""
-    return [Data(num_nodes=2, **{key: it}) for it in [usual] * 4 + [last] * 2]
+    return [Data(num_nodes=2, **{key: value}) for value in [usual] * 4 + [last] * 2]
 
 
 def always(value, key="odd"):
@@ -94,15 +94,15 @@ UNPACKABLE = {
     "Drawn has its own __getitem__": lambda: Drawn(range(6)),
     "Stream is a stream": Stream,
     "vary in class: Data and Ruled": lambda: always(ONES) + ruled(ONES),
-    "types of nodes and edges": lambda: [typed(it) for it in "aabb"],
+    "types of nodes and edges": lambda: [typed(kind) for kind in "aabb"],
     "order of their attributes": lambda: [Data(a=1, b=2)] * 2 + [Data(b=2, a=1)] * 2,
     "'odd' is missing from some": lambda: ending(None, ONES),
     "'odd' varies in dtype": lambda: ending(ONES, ONES.double()),
     "'odd' varies in type: float and int": lambda: ending(1, 0.5),
-    "'odd' varies in type: str and int": lambda: [Data(odd=it) for it in ("a", 1, 2, 3)],
+    "'odd' varies in type: str and int": lambda: [Data(odd=value) for value in ("a", 1, 2, 3)],
     "'odd' varies in ndim": lambda: ending(torch.ones(1, 2), torch.ones(0)),
     "'odd' varies in requires_grad": lambda: ending(ONES, ONES.clone().requires_grad_()),
-    "'odd' varies in its entries": lambda: [Data(odd=it) for it in ([], [ONES], [ONES])],
+    "'odd' varies in its entries": lambda: [Data(odd=value) for value in ([], [ONES], [ONES])],
     "varies in its entries: keys": lambda: ending({"a": 1, "b": 2}, {"a": 1}),
     "'odd'['a'] varies in dtype": lambda: ending({"a": ONES}, {"a": ONES.int()}),
     "'odd' varies in __cat_dim__": lambda: ruled(torch.ones(2, 2), dims=[0, 0, 0, 0, 1, 1]),
