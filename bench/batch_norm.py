@@ -25,7 +25,7 @@ def plain(*operands: Tensor) -> Tensor:
 
 
 def inputs(rows: int, width: int, device: str) -> list[Tensor]:
-    """x, the running mean and variance, weight, bias, and the result's gradient."""
+    """Returns x, the running mean and variance, weight, bias, and the result's gradient."""
     x, grad = torch.randn(2, rows, width, device=device)
     mean, var, weight, bias = torch.rand(4, width, device=device)
     return [tensor.clone() for tensor in (x, mean, var, weight + 0.5, bias, grad)]

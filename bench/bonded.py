@@ -10,7 +10,7 @@ ATOM_KINDS, BOND_KINDS = (119, 5, 12, 12, 10, 6, 6, 2, 2), (5, 6, 2)
 
 
 def with_codes(graph: Data) -> Data:
-    """The graph with random codes for its atoms and bonds, most of them low."""
+    """Returns the graph with random codes for its atoms and bonds, most of them low."""
 
     def codes(count: int, kinds: tuple[int, ...]) -> Tensor:
         return (torch.rand(count, len(kinds)) ** 4 * torch.tensor(kinds)).long()

@@ -36,7 +36,7 @@ class MeanPooled(nn.Module):
 
 
 def job(name: str, molecules: list[Data], device: str) -> tuple[nn.Module, list[Data], int]:
-    """The model, its graphs and the size of its batches."""
+    """Returns the model, its graphs and the size of its batches."""
     kind, size = name.split()
     if kind == "bonded":
         return Bonded(300, 2, dropout=0.0).to(device), [*map(with_codes, molecules)], int(size)
@@ -48,7 +48,10 @@ def job(name: str, molecules: list[Data], device: str) -> tuple[nn.Module, list[
 
 
 def stepper(model: nn.Module, wrap: Callable[..., Step] = lambda unwrapped: unwrapped) -> Step:
-    """With a rate of zero the work is the same, and each batch's loss can be checked."""
+    """Returns a training step on a copy of the model.
+
+    With a rate of zero the work is the same, and each batch's loss can be checked.
+    """
     model = copy.deepcopy(model)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.0, fused=True)
     return functools.partial(train_step, wrap(model), optimiser)
@@ -59,7 +62,7 @@ def over(step: Step, batches: Callable[[], Iterable[Batch]]) -> Callable[[], Ten
 
 
 def first_calls(make: Callable[[], Step], batches: list[Batch]) -> tuple[float, int]:
-    """The seconds and the peak bytes of a new model's first round."""
+    """Returns the seconds and the peak bytes of a new model's first round."""
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()  # so that each is counted with its own
     torch.cuda.reset_peak_memory_stats()

@@ -70,7 +70,7 @@ def synthetic_molecules(count: int = 4110, elements: int = 37) -> list[Data]:
 
 
 def load_graphs(source: str) -> tuple[list[Data], bool]:
-    """The graphs of an .npz file or a TUDataset, and whether their nodes have features or labels.
+    """Loads an .npz file or a TUDataset. Also tells whether its nodes have features or labels.
 
     Labels are one-hot, after any features. With neither, the features are one-hot degrees, or a
     constant where those would be huge.

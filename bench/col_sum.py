@@ -30,7 +30,7 @@ _ROTATED_BYTES = 150_000_000  # three times an H100's L2
 
 
 def random_shapes(count: int = 30, seed: int = 2027) -> list[Shape]:
-    """From 1 MB to 1 GB, with sizes and widths uniform in their logarithms."""
+    """Returns shapes from 1 MB to 1 GB, with sizes and widths uniform in their logarithms."""
     generator, shapes = random.Random(seed), []
     for _ in range(count):
         dtype = generator.choice(list(DTYPES))
@@ -45,7 +45,7 @@ def plain(x: Tensor) -> Tensor:
 
 
 def compiled(dynamic: bool) -> Callable[[Tensor], Tensor]:
-    """With a code object of its own, so that the two kinds do not share a cache."""
+    """Compiles a sum with a code object of its own, so that the two kinds share no cache."""
     return torch.compile(types.FunctionType(plain.__code__.replace(), globals()), dynamic=dynamic)
 
 

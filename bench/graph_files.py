@@ -153,7 +153,10 @@ class _File:
         return edges.reshape(2, 0) if not edges.size else edges if len(edges) == 2 else edges.T
 
     def _batch(self) -> Integers | None:
-        """Each node's graph. Without `batch`, `num_nodes` may have a count for each graph."""
+        """Returns each node's graph.
+
+        Without `batch`, `num_nodes` may have a count for each graph.
+        """
         if "batch" not in self:
             counts = self._counts("num_nodes") if "num_nodes" in self else ()
             return np.arange(len(counts)).repeat(counts) if len(counts) > 1 else None
@@ -186,7 +189,10 @@ class _File:
         self.refuse(f"edge_index[{row}, {column}] is {edges[row, column]}, for {limit} nodes")
 
     def _edges_of_set(self, edges: Integers, batch: Integers) -> Integers:
-        """They may number the nodes of the whole set, or with `num_edges` those of each graph."""
+        """Returns the edges of a set.
+
+        The file may number each graph's nodes apart, with `num_edges`.
+        """
         assert self._order is not None
         sizes, place = np.bincount(batch), self._order.argsort()
         owners = self._owners_of_edges(len(sizes), edges.shape[1])

@@ -79,7 +79,7 @@ def parse_options(description: str | None) -> Options:
 
 
 def hardware(device: str) -> tuple[str, str]:
-    """A name for files, and a description."""
+    """Returns a name for files, and a description."""
     if device == "cuda":
         name = torch.cuda.get_device_name()
         return re.sub(r"\W+", "-", name.removeprefix("NVIDIA ").lower()).split("-")[0], name
@@ -116,7 +116,7 @@ def _wall_timer(contender: Contender, device: str) -> Callable[[], float]:
 
 
 def _replay_timer(contender: Contender, calls: int) -> Callable[[], float]:
-    """Device time: a CUDA graph of several calls leaves the host's share out."""
+    """Returns a timer of the device alone: a CUDA graph of several calls leaves the host out."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     for _ in range(calls):
@@ -136,7 +136,7 @@ def _replay_timer(contender: Contender, calls: int) -> Callable[[], float]:
 
 
 def _with_peak_memory(contender: Contender, device: str) -> tuple[Output, int | None]:
-    """The result, and the most bytes that were held at once beyond the inputs."""
+    """Returns the result, and the most bytes that were held at once beyond the inputs."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -155,7 +155,10 @@ def _with_peak_memory(contender: Contender, device: str) -> tuple[Output, int | 
 
 
 def _steady_allocator() -> None:
-    """glibc adapts two thresholds as it goes, so that page faults fall on a contender by luck."""
+    """Fixes the thresholds of glibc's allocator.
+
+    glibc adapts two thresholds as it goes, so that page faults fall on a contender by luck.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # the most that it adapts to
@@ -170,7 +173,7 @@ def measure(
     seconds: float,
     replays: int = 0,
 ) -> dict[str, Result]:
-    """Median seconds, spread, error against `exact`, and peak memory, for each contender.
+    """Returns each contender's median seconds, spread, error against `exact`, and peak memory.
 
     Those whose names begin with "ours" must be within `tolerance`. "limit" computes nothing.
     With `replays`, the time is the device's, over that many calls.

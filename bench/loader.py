@@ -56,7 +56,7 @@ def first_epoch(dataset: Sequence[Data], device: str) -> list[Tensor]:
 
 
 def moving_epoch(loader: StockLoader, device: str) -> list[Tensor]:
-    """As most scripts have it: the loop moves each batch."""
+    """Returns an epoch in which the loop moves each batch, as in most scripts."""
     return contents(deque((batch.to(device) for batch in seeded(loader)), maxlen=1)[0])
 
 
@@ -75,7 +75,7 @@ def bytes_in_use(device: str) -> int:
 
 
 def time_batches(bench: Benchmark, name: str, graphs: list[Data], with_stock: bool) -> None:
-    """Whole epochs, so that shuffling and the check for changes count."""
+    """Times whole epochs, so that shuffling and the check for changes count."""
     before = bytes_in_use(bench.device)
     loader = shuffled(DataLoader, graphs, device=bench.device)
     held = bytes_in_use(bench.device) - before
@@ -96,7 +96,7 @@ def time_batches(bench: Benchmark, name: str, graphs: list[Data], with_stock: bo
 
 
 def time_transforms(bench: Benchmark, name: str, graphs: list[Data]) -> None:
-    """A transform of PyG's that we pack, and the same inside a function, which we cannot."""
+    """Times a transform of PyG's that we pack, and the same inside a function, which we cannot."""
     constant = Constant()
     exact = last_batch([*map(constant, graphs)], bench.device)
     for kind, transform in {"PyG's": constant, "the script's": partial(constant)}.items():
@@ -119,7 +119,7 @@ def time_transforms(bench: Benchmark, name: str, graphs: list[Data]) -> None:
 
 
 def time_host(bench: Benchmark, name: str, graphs: list[Data]) -> None:
-    """The host's time for the two parts of an epoch. `time_batches` checks the same batches."""
+    """Times the host in the two parts of an epoch. `time_batches` checks the same batches."""
     for holder, dataset in {"list": graphs, "InMemoryDataset": in_memory(graphs)}.items():
         loader = shuffled(DataLoader, dataset, device=bench.device)
         for labels, _ in bench.settings(["fp32"]):
@@ -138,7 +138,10 @@ def time_host(bench: Benchmark, name: str, graphs: list[Data]) -> None:
 
 
 def time_packing(bench: Benchmark, name: str, graphs: list[Data]) -> None:
-    """Each of our loaders meets a data set that has cached nothing; PyG's has had an epoch."""
+    """Times a first epoch.
+
+    Each of our loaders meets a data set that has cached nothing; PyG's has had an epoch.
+    """
     exact = last_batch(graphs, bench.device)
     for holder, dataset in {"list": graphs, "InMemoryDataset": in_memory(graphs)}.items():
         stock = shuffled(StockLoader, copy.copy(dataset))

@@ -20,7 +20,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 def stepper(
     model: nn.Module, x: Tensor, dtype: torch.dtype, training: bool
 ) -> Callable[[Edges], Output]:
-    """Inference gives the output; training, the gradients of the parameters."""
+    """Returns a step that gives the output in inference, and the gradients in training."""
     parameters = list(model.parameters())
 
     def step(edge_index: Edges) -> Output:
@@ -79,7 +79,7 @@ def contenders(
 def captured(
     model: nn.Module, x: Tensor, edges: Tensor, dtype: torch.dtype, training: bool
 ) -> dict[str, Contender]:
-    """On a GPU, and past the calls that are observed."""
+    """Returns the captured model on a GPU, past the calls that are observed."""
     if not x.is_cuda:
         return {}
     model = fused_ops.capture(copy.deepcopy(model))

@@ -26,7 +26,7 @@ def step(function: Function, x: Tensor, grad: Tensor) -> list[Tensor]:
 def compare(
     bench: Benchmark, case: str, x: Tensor, exact: Function, functions: dict[str, Function]
 ) -> None:
-    """`functions` has an "eager" one, which is also compiled."""
+    """Times `functions` against each other. Their "eager" one is also compiled."""
     grad = torch.randn_like(exact(x))
     wanted = step(exact, x.double().requires_grad_(), grad.double())
     x = x.detach().requires_grad_()

@@ -49,7 +49,7 @@ class Record(TypedDict):
 
 @functools.cache
 def fingerprint() -> str:
-    """Of the package's source, so that a result says which code it is of."""
+    """Returns a hash of the package's source, which tells what code a result is of."""
     root, digest = Path(__file__).parent.parent, hashlib.sha256()
     for pattern in ("fused_ops/**/*.py", "triton_ops/*.py", "csrc/**/*.cpp", "csrc/**/*.h"):
         for path in sorted(root.glob(pattern)):
@@ -63,7 +63,7 @@ def _read_tables(file: TextIO) -> dict[str, Table]:
 
 
 def measured(path: Path) -> set[str]:
-    """The cases that have a result for this very code."""
+    """Returns the cases that have a result for this very code."""
     if not path.exists():
         return set()
     with open(path) as file:
@@ -91,7 +91,7 @@ def add_rows(path: Path, record: Record, name: str) -> None:
 
 
 def speedup(row: Row, ours: str = "ours") -> float | None:
-    """The fastest peer's time over ours."""
+    """Returns the fastest peer's time over ours."""
     times = {name: result["seconds"] for name, result in row["results"].items()}
     peers = [
         time for name, time in times.items() if name != "limit" and not name.startswith("ours")

@@ -41,7 +41,7 @@ def stratified_folds(graphs: list[Data], count: int) -> list[set[int]]:
 def train_fold(
     model: Classifier, graphs: list[Data], held_out: set[int], settings: Settings, run: str
 ) -> Iterator[tuple[float, float]]:
-    """Validation accuracy, and seconds of training, for each epoch. The first has the packing."""
+    """Returns each epoch's validation accuracy and seconds of training, packing included."""
     device, start = settings.device, time.perf_counter()
     training = [graph for place, graph in enumerate(graphs) if place not in held_out]
     make = StockLoader if run == "stock" else functools.partial(fused_ops.DataLoader, device=device)
@@ -69,7 +69,10 @@ def train_fold(
 def train_folds(
     graphs: list[Data], labelled: bool, folds: list[set[int]], settings: Settings, run: str
 ) -> Tensor:
-    """[epochs, folds, 2]. The folds advance together, so that time may run out at any epoch."""
+    """Trains all folds together, so that time may run out at any epoch.
+
+    The result is [epochs, folds, 2].
+    """
     sizes = graphs[0].num_features, settings.hidden, 1 + max(int(graph.y) for graph in graphs)
     torch.manual_seed(0)
     models = [Classifier(*sizes, settings.dropout, not labelled).to(settings.device) for _ in folds]
@@ -86,7 +89,7 @@ def train_folds(
 
 
 def compare(graphs: list[Data], labelled: bool, folds: list[set[int]], settings: Settings) -> str:
-    """A table of accuracy and time: after as many epochs as all runs had, and after any more."""
+    """Tabulates accuracy and time, after as many epochs as all runs had and after any more."""
     runs = {run: train_folds(graphs, labelled, folds, settings, run) for run in settings.runs}
     rows = []
     for run, epochs in runs.items():

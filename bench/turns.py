@@ -14,7 +14,7 @@ _FOLDER, _MACHINE = "FUSED_OPS_BENCH_FOLDER", "FUSED_OPS_BENCH_MACHINE"
 
 
 def run(command: Sequence[str], folder: Path) -> int:
-    """The script inherits its lock, so that not even its imports disturb another."""
+    """Runs a script. It inherits its lock, so that not even its imports disturb another."""
     with open(folder / "machine", "a") as machine:
         _wait_for_the_queue(folder)
         fcntl.flock(machine, fcntl.LOCK_SH)
@@ -41,13 +41,13 @@ def alone() -> Iterator[None]:
 
 
 def _wait_for_the_queue(folder: Path) -> None:
-    """Or those who wait to be timed would wait for each one's next compilation too."""
+    """Lets those who wait to be timed go first, or they would wait for each next compilation."""
     with open(folder / "queue", "a") as queue:
         fcntl.flock(queue, fcntl.LOCK_EX)
 
 
 def claim(name: str) -> bool:
-    """Whether no other script has taken this case."""
+    """Takes this case, and tells whether no other script had taken it."""
     if _FOLDER not in os.environ:
         return True
     try:

@@ -35,7 +35,7 @@ def uniform(nodes: int, edges: int, width: int, device: str) -> Workload:
 
 
 def load(name: str, device: str, graphs: Path | None = None) -> Workload:
-    """With real graphs at hand, "molecules" is a batch of 128 of NCI1's."""
+    """Returns a workload. With real graphs at hand, "molecules" is a batch of 128 of NCI1's."""
     torch.manual_seed(0)
     if graphs and name in REAL:
         (edge_index, nodes, *_), width = read_graph(graphs / f"{name}.npz"), 128
@@ -52,7 +52,7 @@ def load(name: str, device: str, graphs: Path | None = None) -> Workload:
 
 
 def adjacency(edge_index: Tensor, nodes: int, dtype: torch.dtype, index: torch.dtype) -> Tensor:
-    """The CSR matrix that sums each node's neighbours; an edge that repeats has several entries."""
+    """Returns the CSR matrix that sums neighbours. A repeated edge has several entries."""
     targets, order = edge_index[1].sort(stable=True)
     rowptr = torch.searchsorted(targets, torch.arange(nodes + 1, device=targets.device))
     ones = torch.ones(len(order), dtype=dtype, device=targets.device)
@@ -63,7 +63,7 @@ def adjacency(edge_index: Tensor, nodes: int, dtype: torch.dtype, index: torch.d
 
 
 def exact_aggregate(x: Tensor, edge_index: Tensor) -> Tensor:
-    """In float64, a part of the edges at a time."""
+    """Aggregates in float64, a part of the edges at a time."""
     wide = x.double()
     out = wide.clone()
     for part in edge_index.split(max((1 << 27 if x.is_cuda else 1 << 20) // x.shape[1], 1), 1):

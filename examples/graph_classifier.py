@@ -10,7 +10,7 @@ import fused_ops
 
 
 def chain_or_star(label: int) -> Data:
-    """Put your own data set here."""
+    """Makes a graph. Put your own data set here."""
     later = torch.arange(1, int(torch.randint(10, 40, ())))
     edges = torch.stack([later, (later - 1) * label])
     return Data(torch.ones(len(later) + 1, 1), torch.cat([edges, edges.flip(0)], 1), y=label)

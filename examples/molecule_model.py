@@ -16,7 +16,10 @@ ATOM_KINDS, BOND_KINDS, WIDTH = (8, 4), (3, 2), 64
 
 
 def molecule() -> Data:
-    """Put your own data set here. The label says whether most bonds are of the first kind."""
+    """Makes a molecule.
+
+    Put your own data set here. The label says whether most bonds are of the first kind.
+    """
     later = torch.arange(1, int(torch.randint(8, 30, ())))
     edges = torch.stack([later, (later * torch.rand(len(later))).long()])
     atoms = (torch.rand(len(later) + 1, 2) * torch.tensor(ATOM_KINDS)).long()

@@ -65,7 +65,7 @@ def check_features(name: str, value: Tensor, device: torch.device | None = None)
 def check_operand(
     name: str, value: Tensor | None, x: Tensor, shape: Sequence[int]
 ) -> Refusal | None:
-    """`value` is absent, or floats of `shape`, with or without the leading dimensions of `x`."""
+    """Checks that `value` is None, or floats of `shape`, perhaps with the leading dims of `x`."""
     if value is None:
         return None
     return check_floats(name, value, x.device) or check_shape(name, value.shape, x, shape)

@@ -17,7 +17,7 @@ _REINSTALL = "Build it again with `pip install --force-reinstall --no-deps .` in
 
 
 def library_path() -> str:
-    """The shared library that defines the operators; a C++ program can load it without Python."""
+    """Returns the path of the operators' library, which a C++ program can load without Python."""
     return str(Path(__file__).with_name("_C.abi3.so"))
 
 
@@ -42,7 +42,7 @@ _load()
 
 @functools.cache  # torch leaks each string that an operator returns
 def cpu_capability() -> str:
-    """The instruction set of the CPU kernels: "avx512", "avx2" or "baseline".
+    """Returns the instruction set of the CPU kernels: "avx512", "avx2" or "baseline".
 
     It is the best that the CPU has, unless FUSED_OPS_CPU_CAPABILITY names a lower one.
     """
@@ -70,7 +70,7 @@ def require_pyg(purpose: str) -> None:
 
 @functools.cache
 def check_gpu(index: int) -> Refusal | None:
-    """Why our kernels cannot run on that CUDA device."""
+    """Returns why our kernels cannot run on that CUDA device, or None."""
     if torch.version.hip:
         return Refusal("fused_ops has no kernels for ROCm", RuntimeError)
     major, minor = torch.cuda.get_device_capability(index)

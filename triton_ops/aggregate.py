@@ -225,7 +225,7 @@ def sum_pieces(
     UNROLL: tl.constexpr,
     WITH_IDS: tl.constexpr,
 ) -> None:
-    """Each slot watches one piece, and finishes the long row that begins with it."""
+    """Finishes the long rows. Each slot watches one piece, and the row that begins with it."""
     # The first kernel lets this one start only once the csr is final, so it may be read early.
     audit(csr, num_rows, num_cols, num_edges, WITH_IDS, SLOTS * LANES)
     rowptr, marks, _, _ = unpack(csr, num_rows, num_edges)

@@ -17,7 +17,7 @@ _MERGE_DEPTH = tl.constexpr(2)  # chunks whose sums a thread loads at once
 
 @triton.jit
 def _start(live_rows: tl.tensor, rows: tl.tensor, width: tl.tensor, COLS: tl.constexpr) -> tl.tuple:
-    """The number of chunks, this one and its rows, its columns, and the count of live rows."""
+    """Returns the number of chunks, this one, its rows and columns, and the count of live rows."""
     tiles = tl.maximum(tl.cdiv(width, COLS), 1)
     chunks, chunk = tl.num_programs(0) // tiles, tl.program_id(0) // tiles
     cols = tl.program_id(0) % tiles * COLS + tl.arange(0, COLS)[None, :]
@@ -90,7 +90,10 @@ def _merge(
 
 @triton.jit
 def _enter(FIRST: tl.constexpr, MAP: tl.constexpr, OVERLAP: tl.constexpr) -> None:
-    """A second launch starts after the first has waited, so it may read the inputs at once."""
+    """Waits for the kernel before.
+
+    A second launch may read the inputs at once, as the first has.
+    """
     if OVERLAP and FIRST:
         gdc_wait()
         if not MAP:
@@ -214,7 +217,7 @@ def normalize(
 def _masked(
     grad: tl.tensor, centred: tl.tensor, scale: tl.tensor, shift: tl.tensor, RELU: tl.constexpr
 ) -> tl.tensor:
-    """The arithmetic is that of the forward pass, so the ReLU's mask is too."""
+    """Masks the gradient by the ReLU, with the very arithmetic of the forward pass."""
     grad = grad.to(centred.dtype)
     return tl.where(centred * scale + shift <= 0, 0.0, grad) if RELU else grad
 

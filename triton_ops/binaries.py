@@ -33,7 +33,7 @@ class Request(NamedTuple):
     architecture: int
 
     def parameters(self) -> list[str]:
-        """The type of each value that a launch passes."""
+        """Returns the type of each value that a launch passes."""
         return [kind for argument in self.arguments for kind in _members(argument)]
 
 
@@ -93,7 +93,7 @@ def compile_request(request: Request) -> CompiledKernel:
 
 
 def build(line: str) -> bytes:
-    """The binary for a request, as csrc/gpu/binaries.cpp reads it."""
+    """Returns the binary for a request, as csrc/gpu/binaries.cpp reads it."""
     request = parse(line)
     compiled = compile_request(request)
     metadata, image = compiled.metadata, compiled.asm["cubin"]

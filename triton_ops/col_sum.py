@@ -29,7 +29,7 @@ def sum_chunks(
     OVERLAP: tl.constexpr,
     RELEASE: tl.constexpr,
 ) -> None:
-    """out[line, chunk] = the sum of `ks` rows of x[line].
+    """Sums each chunk of `ks` rows of x[line] into out[line, chunk].
 
     With dense columns the window starts `lead` columns early, on an aligned address, and ends on
     one too; `tail` elements follow `rows`, where such a window would leave the tensor.

@@ -17,7 +17,7 @@ def copy_into_padded(
     count_2: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each program takes the same block of words of every copy."""
+    """Makes the copies and writes the counts. Each program takes one block of every copy."""
     _copy_block(copy_0, BLOCK)
     _copy_block(copy_1, BLOCK)
     _copy_block(copy_2, BLOCK)
@@ -32,7 +32,7 @@ def copy_into_padded(
 
 @triton.jit
 def _copy_block(copy: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """The source's words are cut into runs of `length`, which lie `spacing` apart in the buffer."""
+    """Copies a block of words, whose runs of `length` lie `spacing` apart in the buffer."""
     buffer, source, words, length, spacing = copy
     first = tl.program_id(0).to(words.dtype) * BLOCK
     if first < words:

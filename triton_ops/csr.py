@@ -20,7 +20,7 @@ def unpack(csr: tl.tensor, num_rows: tl.tensor, num_edges: tl.tensor) -> tl.tupl
 
 @triton.jit
 def edges_of(rowptr: tl.tensor, row: tl.tensor, live: tl.tensor, num_edges: tl.tensor) -> tl.tuple:
-    """The first edge and the degree of each live row, kept inside the arrays whatever they hold."""
+    """Returns each live row's first edge and degree, inside the arrays whatever those hold."""
     end = clamp(tl.load(rowptr + row + 1, live, other=0), num_edges).to(tl.int32)
     start = clamp(tl.load(rowptr + row, live, other=0), end).to(tl.int32)
     return start, end - start

@@ -20,7 +20,7 @@ def gather_segments(
     column_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`source` is [planes, length, inner]. `parts` programs share a segment of one plane."""
+    """Copies segments of `source`, [planes, length, inner]. `parts` programs share each."""
     part = (tl.program_id(0) % parts).to(tl.int64)
     segment = (tl.program_id(0) // parts % segments).to(tl.int64)
     plane = (tl.program_id(0) // parts // segments).to(tl.int64)

@@ -21,7 +21,7 @@ _HUB_PIECES = tl.constexpr(16)  # with more, all the slots of a tile share a row
 def _slots(
     vectors: tl.tensor, VEC: tl.constexpr, LANES: tl.constexpr, SLOTS: tl.constexpr
 ) -> tl.tuple:
-    """Each access's slot, and its columns with their mask. A slot spans the whole row."""
+    """Returns each access's slot, and its columns with their mask. A slot spans the whole row."""
     access = tl.arange(0, SLOTS * LANES)[:, None]
     vector = access % LANES
     return access // LANES, (vector * VEC + tl.arange(0, VEC)[None, :], vector < vectors)
@@ -66,7 +66,7 @@ def sum_long_rows(
     UNROLL: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """Each slot sums one piece, if that is of a long row. Also checks the csr."""
+    """Sums the pieces of long rows, one to a slot, and checks the csr."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
@@ -95,7 +95,7 @@ def _add_pieces(
     VEC: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of every STRIDE-th of `count` pieces."""
+    """Returns the sum of every STRIDE-th of `count` pieces."""
     total = tl.zeros(span[0].shape, tl.float64)
     for step in range(0, tl.max(count), _PARTIALS_AT_ONCE * STRIDE):
         terms: tl.tuple = ()
@@ -119,7 +119,7 @@ def _merge_long_rows(
     LANES: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of each long row, and 0 for the others."""
+    """Returns the sum of each long row, and 0 for the others."""
     first = tl.cdiv(start, piece_edges)
     count = tl.where(degree > piece_edges, tl.cdiv(start + degree, piece_edges) - first, 0)
     sums = _add_pieces(partials, batch, first, count * (count <= _HUB_PIECES), span, VEC, 1)
@@ -136,7 +136,7 @@ def _merge_long_rows(
 
 @triton.jit
 def _as_factor(values: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """Tensor cores would cut float32 down to TF32, where cuBLAS rounds it."""
+    """Rounds a factor for `tl.dot`. Tensor cores would cut float32 to TF32, where cuBLAS rounds."""
     values = values.to(DTYPE)
     if PRECISION == "tf32":
         rounded = (values.to(tl.int32, bitcast=True) + 0x1000) >> 13 << 13
@@ -162,7 +162,7 @@ def _load_linear(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """The transposed weight and the bias, rounded to DTYPE and padded with zeros."""
+    """Returns the transposed weight and the bias, rounded to DTYPE and padded with zeros."""
     rows, cols = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, INPUTS)[None, :]
     pointers = addresses(weight, tl.zeros((), tl.int32), rows, cols, VEC)
     values = tl.load(pointers, (rows < outputs) & (cols < vectors * VEC), other=0.0)
@@ -183,7 +183,7 @@ def _apply_linear(
     RELU: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Its results, but for their last rounding."""
+    """Returns a Linear's results, but for their last rounding."""
     weight, bias = linear
     DTYPE: tl.constexpr = weight.dtype
     OUTPUTS: tl.constexpr = weight.shape[1]
@@ -237,7 +237,7 @@ def layer_tiles(
     FINAL_RELU: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A program keeps the weights in shared memory, and takes tile after tile of one batch."""
+    """Runs the layer. A program keeps the weights in shared memory, for tile after tile."""
     DTYPE: tl.constexpr = out[0].dtype.element_ty
     WIDTH: tl.constexpr = LANES * VEC
     rowptr, _, col, _ = unpack(csr, num_rows, num_edges)

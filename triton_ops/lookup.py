@@ -13,7 +13,7 @@ from triton_ops.tiles import addresses, in_range
 
 @triton.jit
 def _code(codes: tl.tuple, row: tl.tensor, live: tl.tensor, TABLE: tl.constexpr) -> tl.tuple:
-    """A column of codes, and which of them are in range."""
+    """Returns a column of codes, and which of them are in range."""
     column = codes[0] + codes[2].to(tl.int64) * TABLE
     code = tl.load(column + row.to(tl.int64) * codes[1], live, other=0)
     return code, in_range(code, codes[3 + TABLE])
@@ -29,7 +29,7 @@ def sum_rows(
     VEC: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The result's `count` vectors are numbered straight through, so no width idles a thread."""
+    """Sums the tables' rows. The `count` vectors are numbered straight through, so none idles."""
     SUM: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
     at = tl.program_id(0).to(count.dtype) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lane = tl.arange(0, VEC)[None, :]
@@ -48,7 +48,7 @@ def sum_rows(
 def _keys_of(
     codes: tl.tuple, row: tl.tensor, live: tl.tensor, first: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tuple:
-    """For each row, a bit for each of the keys [first, first + KEYS); and if its codes are good."""
+    """Returns each row's bits for the keys [first, first + KEYS), and if its codes are good."""
     BITS: tl.constexpr = tl.int64 if KEYS > 32 else tl.int32
     bits, sound, start = tl.zeros_like(row).to(BITS), live, -first
     for table in tl.static_range(len(codes) - 3):
@@ -62,13 +62,13 @@ def _keys_of(
 
 @triton.jit
 def _leading_bits(values: tl.tensor) -> tl.tensor:
-    """The part of a float32 that a bfloat16 holds exactly."""
+    """Returns the part of a float32 that a bfloat16 holds exactly."""
     return (values.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _product(hits: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """hits @ values. A float32 goes in as three bfloat16 that add up to it, the least first."""
+    """Returns hits @ values. A float32 goes in as three bfloat16 parts, the least first."""
     if values.dtype == tl.float32:
         PIECE: tl.constexpr = tl.bfloat16
         high = _leading_bits(values)
@@ -94,7 +94,7 @@ def sum_by_code(
     COLS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """out[chunk, key] = the sum of the rows of grad, among the chunk's `ks`, that have the key."""
+    """Sums into out[chunk, key] the rows of grad, among the chunk's `ks`, that have the key."""
     DOUBLE: tl.constexpr = grad[0].dtype.element_ty == tl.float64
     width, zero = vectors * VEC, tl.zeros((1, 1), tl.int32)
     key_tiles, tiles = tl.cdiv(num_keys, KEYS), tl.cdiv(width, COLS)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def copy_pieces(pieces: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Each program takes one piece. The list holds addresses, so one binary serves all data."""
+    """Copies one piece in each program. The list holds addresses, so one binary serves all data."""
     piece = pieces + 6 * tl.program_id(0).to(tl.int64)
     word_bytes = tl.load(piece + 5)
     if word_bytes == 8:

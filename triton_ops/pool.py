@@ -51,7 +51,7 @@ def write_keys(
 
 @triton.jit
 def _find_rows(ids: tl.tuple, live: tl.tensor, graph: tl.tensor, FAN_OUT: tl.constexpr) -> tl.tuple:
-    """Where the graph's rows start and end. Both are in [0, live], whatever the ids hold."""
+    """Returns where the graph's rows start and end: in [0, live], whatever the ids hold."""
     data, stride = ids
     probe = tl.arange(1, FAN_OUT + 1).to(tl.int64)
     start, end, span = live * 0, live * 0, live
@@ -81,7 +81,7 @@ def _reduce_run(
     SLOTS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tuple:
-    """The partial result of `length` consecutive rows, with their own ties if `ties_from`."""
+    """Reduces `length` consecutive rows, with their own ties if `ties_from`."""
     batch, cols, in_width = place
     ties = tl.zeros((SLOTS, cols.shape[1]), SUM)
     value = neutral(ties, REDUCE)
@@ -126,7 +126,7 @@ def _store_graph(
 
 @triton.jit
 def _place(slab: tl.tensor, width: tl.tensor, COLS: tl.constexpr) -> tl.tuple:
-    """The batch and the columns of a slab, and which of those exist."""
+    """Returns the batch and the columns of a slab, and which of those exist."""
     tiles = tl.cdiv(width, COLS)
     cols = slab % tiles * COLS + tl.arange(0, COLS)[None, :]
     return slab // tiles, cols, cols < width
@@ -214,7 +214,7 @@ def _reduce_scattered(
     VEC: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> tl.tuple:
-    """The partial result of a graph whose rows are anywhere, in float64, and their number."""
+    """Reduces in float64 a graph whose rows may be anywhere, and counts them."""
     data, stride = ids
     batch, cols, in_width = place
     ties = tl.zeros((SLOTS, cols.shape[1]), tl.float64)

@@ -10,7 +10,10 @@ import triton.language as tl
 
 @triton.jit
 def form_message(x: tl.tensor, attr: tl.tensor, weight: tl.tensor, RELU: tl.constexpr) -> tl.tensor:
-    """`x` has the accumulator's type. A gate finds ties by repeating these very operations."""
+    """Returns the message of `x`.
+
+    `x` has the accumulator's type. A gate finds ties by repeating these very operations.
+    """
     if attr is not None:
         x += attr.to(x.dtype)
     if RELU:
@@ -22,7 +25,7 @@ def form_message(x: tl.tensor, attr: tl.tensor, weight: tl.tensor, RELU: tl.cons
 
 @triton.jit
 def is_tied(message: tl.tensor, best: tl.tensor) -> tl.tensor:
-    """NaN beats every number, and ties with NaN."""
+    """Tells which messages tie with the best. NaN beats every number, and ties with NaN."""
     return (message == best) | (message != message)
 
 
@@ -93,14 +96,14 @@ def fold_rows(value: tl.tensor, ties: tl.tensor, REDUCE: tl.constexpr) -> tl.tup
 
 @triton.jit
 def divide(values: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    """Rounded to nearest, which Triton's `/` is not in float32."""
+    """Divides and rounds to nearest, which Triton's `/` does not in float32."""
     counts = counts.to(values.dtype)
     return values / counts if values.dtype == tl.float64 else tl.div_rn(values, counts)
 
 
 @triton.jit
 def finish(value: tl.tensor, degree: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
-    """The result of `degree` messages, which is 0 for none."""
+    """Returns the result of `degree` messages, which is 0 for none."""
     if REDUCE == "mean":
         value = divide(value, tl.maximum(degree, 1))
     if REDUCE == "max" or REDUCE == "min":

@@ -11,7 +11,7 @@ from triton_ops.tiles import addresses
 def run_from(
     cut: tl.tensor, start: tl.tensor, degree: tl.tensor, mine: tl.tensor, piece_edges: tl.tensor
 ) -> tl.tuple:
-    """The first edge and the length of the run that is cut this far into its row.
+    """Returns the first edge and the length of the run that is cut this far into its row.
 
     A row's first piece also takes the edges before it, so a piece never spans two rows.
     """
@@ -62,7 +62,7 @@ def gather(
     remaining: tl.tensor,
     VEC: tl.constexpr,
 ) -> tl.tuple:
-    """Each span of each row. Nothing uses a value yet, so all the loads are in flight at once."""
+    """Loads each span of each row. Nothing uses a value yet, so all loads are in flight at once."""
     tiles: tl.tuple = ()
     for k in tl.static_range(len(rows)):
         for span in tl.static_range(len(spans)):

@@ -41,7 +41,10 @@ def score_edges(
     COLS: tl.constexpr,
     LEAKY: tl.constexpr,
 ) -> None:
-    """Each program takes as many sorted edges, so a hub is no burden, and `own` stays in L1."""
+    """Scores the sorted edges.
+
+    Each program takes as many sorted edges, so a hub is no burden, and `own` stays in L1.
+    """
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     _, _, col, ids = unpack(csr, num_rows, num_edges)
     groups = tl.cdiv(num_edges, EDGES)

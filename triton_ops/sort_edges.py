@@ -130,7 +130,7 @@ def _differs(
     num_edges: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Whether any edge differs from the snapshot. Every program learns the same answer."""
+    """Tells whether any edge differs from the snapshot. Every program learns the same answer."""
     data, axis_stride, edge_stride = edge_index
     place = tl.arange(0, TILE)
     differs = tl.zeros((TILE,), tl.int1)
@@ -264,7 +264,10 @@ def radix_sort(
     THREADS: tl.constexpr,
     FAN_OUT: tl.constexpr,
 ) -> None:
-    """Given the `permutation` that sorts the edges, `scratch` is their sorted rows."""
+    """Sorts the edges by row.
+
+    Given the `permutation` that sorts the edges, `scratch` is their sorted rows.
+    """
     edge_index = data, axis_stride, edge_stride.to(tl.int64)
     if IF_CHANGED:
         compared = snapshot

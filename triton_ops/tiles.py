@@ -13,7 +13,7 @@ import triton.language as tl
 def addresses(
     matrix: tl.tensor, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor, VEC: tl.constexpr
 ) -> tl.tensor:
-    """`rows` and `cols` broadcast against each other."""
+    """Returns the addresses of a matrix's elements. `rows` and `cols` broadcast together."""
     data, batch_stride, row_stride, col_stride = matrix
     if VEC == 1:
         cols = cols.to(tl.int64) * col_stride
@@ -34,7 +34,7 @@ def load_rows(
     VEC: tl.constexpr,
     DOUBLE: tl.constexpr,
 ) -> tl.tensor:
-    """matrix[batch, rows, cols] in the accumulator's type; zero outside `mask`."""
+    """Loads matrix[batch, rows, cols] in the accumulator's type, and zero outside `mask`."""
     values = tl.load(addresses(matrix, batch, rows, cols, VEC), mask, other=0.0)
     return values.to(tl.float64 if DOUBLE else tl.float32)
 

@@ -28,13 +28,13 @@ key_of: Callable[[BaseStorage], Hashable] = operator.attrgetter("_key")  # a typ
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is no more than its values, held in memory."""
+    """Tells whether a tensor is no more than its values, held in memory."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
 def has_stock_rules(kind: type[BaseData]) -> bool:
-    """Whether its attributes are joined and incremented as those of a `Data` are."""
+    """Tells whether a class joins and increments its attributes as `Data` does."""
     rules = "__inc__", "__cat_dim__", "num_nodes", "stores", "node_stores"
     return all(getattr(kind, rule) is getattr(Data, rule) for rule in rules)
 
@@ -66,7 +66,7 @@ def _blank(kind: type) -> Batch:
 
 @functools.cache
 def _constructor(kind: type) -> Callable[[], Batch]:
-    """PyG gives None to each parameter that has no default."""
+    """Returns a maker of batches that gives None to each required parameter, as PyG does."""
     _, *parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
     required = {each.name for each in parameters if each.default is each.empty} - {"args", "kwargs"}
     batch_class = type(_blank(kind))
@@ -96,16 +96,16 @@ def parts_of(batch: Batch) -> tuple[dict, dict]:
 
 
 def set_node_counts(store: BaseStorage, counts: list[int]) -> None:
-    """PyG keeps each graph's `num_nodes` as well as their sum."""
+    """Stores each graph's `num_nodes` as well as their sum, as PyG does."""
     vars(store)["_num_nodes"] = counts
     attributes_in(store)["num_nodes"] = sum(counts)
 
 
 def whole_of(dataset: InMemoryDataset) -> BaseData:
-    """All its graphs end to end, those of other splits included."""
+    """Returns all the data set's graphs end to end, those of other splits included."""
     return dataset._data
 
 
 def cache_of(dataset: InMemoryDataset) -> list[BaseData | None] | None:
-    """The graphs that it has given before, which it then prefers to its whole."""
+    """Returns the graphs that the data set has given before, which it prefers to its whole."""
     return getattr(dataset, "_data_list", None)

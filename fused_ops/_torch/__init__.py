@@ -50,7 +50,7 @@ def record_event(stream: Stream) -> torch.cuda.Event:
 
 
 def allows_tf32() -> bool:
-    """In CUDA's matrix products, whichever of torch's settings said so; the public form is slow."""
+    """Tells whether any setting allows TF32 in CUDA's matrix products. The public way is slow."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
@@ -84,7 +84,7 @@ def any_requires_grad(tensors: Sequence[Tensor]) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """False for subclasses that give operators their own meaning, such as quantised weights."""
+    """Tells whether operators keep their meaning on it, unlike on quantised weights, say."""
     return type(tensor) in _ORDINARY
 
 

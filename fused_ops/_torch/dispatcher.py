@@ -48,7 +48,7 @@ def argument_names(op: Overload) -> tuple[str, ...]:
 
 
 def tensor_arguments(op: Overload) -> list[tuple[int, str]]:
-    """The places and names of those that are a tensor, or may be one."""
+    """Returns the places and names of the arguments that are a tensor, or may be one."""
     arguments = enumerate(op._schema.arguments)
     kinds = "Tensor", "Optional[Tensor]"
     return [(place, argument.name) for place, argument in arguments if str(argument.type) in kinds]
@@ -80,7 +80,10 @@ _routes: dict[int, Route] = {}
 
 
 def route_of(keys: Keys) -> Route:
-    """Cached, since each question to a key set costs as much as all of this."""
+    """Returns where the dispatcher sends a call.
+
+    It is cached, since each question to a key set costs as much as all of this.
+    """
     route = _routes.get(bits := keys.raw_repr())
     if route is None:
         keys = keys & _AFTER_AUTOGRAD
@@ -99,7 +102,7 @@ def has_tangent(args: Sequence[object]) -> bool:
 
 
 def records_gradient(args: Sequence[object]) -> bool:
-    """Of tensors, and of lists of them."""
+    """Tells whether autograd records a call on these tensors and lists of tensors."""
     return torch.is_grad_enabled() and any_requires_grad(*args)
 
 
@@ -149,7 +152,7 @@ def single_level_functions() -> AbstractContextManager[object]:
 
 
 def tangents_enabled() -> AbstractContextManager[object]:
-    """A context that undoes Function's switching off of forward AD, which outer levels need."""
+    """Returns a context that turns forward AD on again inside a Function, for outer levels."""
     return forward_ad._set_fwd_grad_enabled(True)
 
 
@@ -158,7 +161,7 @@ def primal(tensor: Tensor) -> Tensor:
 
 
 def above_autograd() -> AbstractContextManager[object]:
-    """A context in which autograd records again, inside `__torch_dispatch__`."""
+    """Returns a context in which autograd records again, inside `__torch_dispatch__`."""
     keys = torch._C._dispatch_tls_local_exclude_set()
     keys = keys.remove(_Key.AutogradFunctionality).remove(_Key.ADInplaceOrView)
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys)

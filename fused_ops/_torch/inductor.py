@@ -34,7 +34,10 @@ class _Pass(CustomGraphPass):
         self.rewrite(graph)
 
     def uuid(self) -> Hashable:
-        """Part of the cache's key. None turns it off, as a pass with no key of its own must."""
+        """Returns this pass's part of the cache's key.
+
+        None turns the cache off, as a pass with no key of its own must.
+        """
         keys = [
             other.uuid() if isinstance(other, CustomGraphPass) else None for other in self.theirs
         ]
@@ -48,7 +51,7 @@ def compile_with_pass(
     options: dict[str, object] | None,
     rewrite: Rewrite,
 ) -> Callable[..., object]:
-    """Inductor, with `rewrite` after any pass of the caller's."""
+    """Compiles with Inductor, and runs `rewrite` after any pass of the caller's."""
     settings = dict(torch._inductor.list_mode_options(mode)) if mode else {}
     settings |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     settings[_HOOK] = _Pass(rewrite, settings.get(_HOOK, getattr(torch._inductor.config, _HOOK)))
@@ -62,18 +65,21 @@ assert_async = torch._assert_async
 
 
 def call(target: Overload, *args: object) -> Pattern:
-    """A pattern for a call whose result may have any number of users."""
+    """Returns a pattern for a call whose result may have any number of users."""
     return CallFunction(target, *args, _users=MULTIPLE)
 
 
 def match(pattern: Pattern, node: Argument) -> dict[str, fx.Node] | None:
-    """The pattern's KeywordArgs, which are nodes or constants. Other keywords are not compared."""
+    """Returns the pattern's KeywordArgs, which are nodes or constants.
+
+    Other keywords are not compared.
+    """
     found = pattern.match(node) if isinstance(node, fx.Node) else None
     return found.kwargs if isinstance(found, Match) else None
 
 
 def insert_call(before: fx.Node, target: Callable[..., object], *args: Argument) -> fx.Node:
-    """A new node, with the fake value and the provenance that later passes expect."""
+    """Inserts a node, with the fake value and the provenance that later passes expect."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)
     kept = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "custom")
@@ -86,5 +92,8 @@ def insert_call(before: fx.Node, target: Callable[..., object], *args: Argument)
 
 
 def size_hint(size: int | torch.SymInt) -> int | None:
-    """The size in the call that is being compiled, unless it depends on data. Adds no guard."""
+    """Returns the size in the call that is being compiled, unless it depends on data.
+
+    It adds no guard.
+    """
     return size if isinstance(size, int) else size.node.hint

@@ -28,18 +28,18 @@ def buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def class_of(module: Object) -> type[Object]:
-    """`type(module)`, seen through the stand-ins that non-strict export makes for submodules."""
+    """Returns `type(module)`, also through the stand-ins that non-strict export makes."""
     kind: type = type(module)
     return kind.__bases__[1] if kind.__bases__[0].__name__ == "AttrProxy" else kind
 
 
 def children(module: nn.Module) -> list[nn.Module]:
-    """In order and with repeats, unlike `module.children()`, and several times faster."""
+    """Returns the submodules with repeats, unlike `module.children()`, and several times faster."""
     return list(module._modules.values())  # type: ignore[arg-type]
 
 
 def _member(module: nn.Module, name: str) -> object:
-    """`getattr` for a submodule, parameter or buffer, which torch finds only after a failure."""
+    """Gets a submodule, parameter or buffer, which `getattr` finds only after a failure."""
     if not torch.compiler.is_compiling():
         for store in (module._parameters, module._modules, module._buffers):
             if name in store:
@@ -59,12 +59,15 @@ def weight_and_bias(linear: nn.Module) -> tuple[Tensor, Tensor | None]:
 
 
 def is_from(method: object, owner: type) -> bool:
-    """Whether it was written in the module of `owner`. `functools.wraps` cannot feign that."""
+    """Tells whether `method` was written in the module of `owner`.
+
+    `functools.wraps` cannot feign that.
+    """
     return type(method) is FunctionType and method.__globals__.get("__name__") == owner.__module__
 
 
 def has_own_hooks(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling a module of that class does anything but run the `forward` it came with."""
+    """Tells whether calling the module does anything but run the `forward` of `kind`."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks

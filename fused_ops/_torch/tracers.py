@@ -23,12 +23,12 @@ def may_carry_tangent() -> bool:
 
 
 def is_watched() -> bool:
-    """By a compiler, a tracer or a dispatch mode."""
+    """Tells whether a compiler, a tracer or a dispatch mode sees the calls that are made now."""
     return torch.compiler.is_compiling() or _is_jit_tracing() or _count_dispatch_modes() > 0
 
 
 def runs_plainly() -> bool:
-    """Whether tensors made now are ordinary ones, which may be kept for a later call.
+    """Tells whether tensors made now are ordinary ones, which may be kept for a later call.
 
     They are not under a tracer, a torch.func transform or selective checkpointing.
     """
@@ -41,12 +41,18 @@ def runs_plainly() -> bool:
 
 
 def is_exporting() -> bool:
-    """In torch 2.11 the public function is also true under `torch.compile`; 2.16 has no flag."""
+    """Tells whether `torch.export` is tracing.
+
+    In torch 2.11 the public function is also true under `torch.compile`; 2.16 has no flag.
+    """
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def cannot_hold_our_operators() -> bool:
-    """ONNX cannot, and TorchScript's tracer would freeze the sizes that we pass as integers."""
+    """Tells whether the graph that is being traced must do without our operators.
+
+    ONNX cannot, and TorchScript's tracer would freeze the sizes that we pass as integers.
+    """
     return (
         torch.onnx.is_in_onnx_export() if torch.compiler.is_compiling() else torch.jit.is_tracing()
     )
@@ -133,6 +139,6 @@ def decompose_when_traced(
 
 
 def garbles_dtypes() -> bool:
-    """Whether a call is being compiled by the AOTInductor that passes operators a wrong dtype."""
+    """Tells whether an AOTInductor that passes operators a wrong dtype is compiling this call."""
     inductor = sys.modules.get("torch._inductor.virtualized") if RELEASE < (2, 12) else None
     return inductor is not None and inductor.V.aot_compilation

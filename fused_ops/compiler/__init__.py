@@ -31,7 +31,7 @@ def backend(
     mode: str | None = None,
     options: dict[str, object] | None = None,
 ) -> Callable[..., object]:
-    """Inductor, with neighbour sums and column sums replaced by the fused operators."""
+    """Compiles with Inductor, after fusing neighbour sums and column sums into our operators."""
     decisions: list[Decision] = []
     refuse_negative_indices(module)
     compiled = compile_with_pass(

@@ -26,7 +26,7 @@ _SAME_IF_SAME_SHAPE = (
 
 
 def value(node: Argument) -> Tensor:
-    """The fake tensor of a node that has one; else whatever it holds, or the argument itself."""
+    """Returns what a node holds, which is mostly a fake tensor, or else the argument itself."""
     return cast("Tensor", node.meta.get("val") if isinstance(node, Node) else node)
 
 
@@ -37,7 +37,7 @@ def len_of(node: Node) -> int | torch.SymInt:
 def is_tensor(
     node: Argument, shape: Shape, dtypes: Sequence[torch.dtype] = FLOATS
 ) -> TypeGuard[Node]:
-    """Whether it surely has `shape`, where None stands for any size, and one of `dtypes`."""
+    """Tells whether it surely has `shape`, where None stands for any size, and one of `dtypes`."""
     tensor = value(node)
     return (
         isinstance(tensor, Tensor)
@@ -52,7 +52,10 @@ def is_tensor(
 
 
 def is_row_major(node: Node) -> bool:
-    """Of a newly made matrix. The operators' results are, and a view could tell the difference."""
+    """Tells whether a newly made matrix is row-major.
+
+    The operators' results are, and a view could tell the difference.
+    """
     return statically_known_true(value(node).stride(-1) == 1)
 
 
@@ -66,7 +69,7 @@ def origin(node: Node) -> Node:
 
 
 def broadcast_index(node: Node, shape: Shape) -> Node | None:
-    """The index vector of which `node`, of `shape` [E, F], holds a copy in each column."""
+    """Returns the index vector of which `node`, of `shape` [E, F], holds a copy in each column."""
     node = origin(node)
     if not is_tensor(node, shape, INDICES) or node.target not in (
         aten.expand.default,

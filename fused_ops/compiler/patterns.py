@@ -105,7 +105,7 @@ def _rows_of_zeros(node: Node) -> int | Node | None:
 def _indexing(
     spellings: list[tuple[Pattern, bool, bool]], node: Node
 ) -> tuple[dict[str, Node], Index] | None:
-    """The parts of a gather or scatter of whole rows of a floating matrix."""
+    """Returns the parts of a gather or scatter of whole rows of a floating matrix."""
     for pattern, is_vector, wraps in spellings:
         parts = match(pattern, node)
         if parts is None or parts.get("dim", 0) not in (0, -2) or _is_scaled(node):

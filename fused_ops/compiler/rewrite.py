@@ -50,7 +50,10 @@ def _why_no_kernel(device: torch.device) -> str | None:
 
 
 def _fuse_column_sum(node: Node) -> bool:
-    """Inductor fuses other sums with their producers, and tunes static ones for their shape."""
+    """Replaces a sum by `col_sum` where that pays.
+
+    Inductor fuses other sums with their producers, and tunes static ones for their shape.
+    """
     parts = match(_SUM, node)
     if parts is None or node.kwargs.get("keepdim") or origin(parts["x"]).op != "placeholder":
         return False
@@ -92,7 +95,7 @@ def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str
 
 
 def _is_computed_in_place(attr: Node | None) -> bool:
-    """Whether Inductor would compute these edge features in its scatter, and not store them."""
+    """Tells whether Inductor would compute these edge features in its scatter, unstored."""
     node = attr and origin(attr)
     if node is None or node.op != "call_function" or len(node.users) > 1:
         return False
@@ -123,7 +126,10 @@ def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> Iterato
 
 
 def _add_in_float64(scatter: Node) -> None:
-    """Inductor adds one term at a time, which at a hub would drift, and in 16 bits stall."""
+    """Has a scatter that we leave to Inductor add in float64.
+
+    Inductor adds one term at a time, which at a hub would drift, and in 16 bits stall.
+    """
     dtype = value(scatter).dtype
     if dtype == torch.float64 or value(scatter).device.type not in _WORTH_SORTING:
         return
@@ -137,7 +143,7 @@ def _add_in_float64(scatter: Node) -> None:
 
 
 def _sort(found: NeighbourSum, with_ids: bool) -> tuple[Node, Node]:
-    """edge_index and csr."""
+    """Adds the nodes that sort the edges, and returns edge_index and csr."""
     insert = functools.partial(insert_call, found.result)
     num_rows, size = found.num_rows, len_of(found.messages.x)
     num_cols = size if isinstance(size, int) else insert(aten.sym_size.int, found.messages.x, 0)
@@ -166,7 +172,7 @@ def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> tuple[Node, str
 
 
 def _row(index: Index, size: int | Node, insert: Callable[..., Node]) -> Node:
-    """The index as an int64 row of an edge_index."""
+    """Returns the index as an int64 row of an edge_index."""
     vector = insert(CAST, index.vector, torch.int64)
     if index.wraps:
         wrapped = insert(aten.add.Tensor, vector, size)

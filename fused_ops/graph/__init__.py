@@ -57,7 +57,7 @@ class Graph:
 
     @property
     def size(self) -> tuple[int, int]:
-        """`(N_src, N_dst)`."""
+        """Returns `(N_src, N_dst)`."""
         if isinstance(self._extent, tuple):
             return self._extent
         num_src, num_dst, _ = self._extent.shape
@@ -73,18 +73,18 @@ class Graph:
 
     @property
     def edge_index(self) -> Tensor:
-        """An int64 copy of the edges, in their original order."""
+        """Returns an int64 copy of the edges, in their original order."""
         return self._edge_index.long()
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Graph":
-        """The same graph on `device`, without sorting again."""
+        """Returns the same graph on `device`, without sorting again."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"a Graph moves between devices only, got {type(device).__name__}")
         with _outside_inference_mode():
             return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Graph":
-        """The same graph in pinned memory; `DataLoader(pin_memory=True)` calls this."""
+        """Returns the same graph in pinned memory; `DataLoader(pin_memory=True)` calls this."""
         with _outside_inference_mode():
             return self._map(Tensor.pin_memory)
 
@@ -150,7 +150,10 @@ class Graph:
 def sort_for_one_call(
     edge_index: Tensor, size: tuple[int, int], with_ids: bool, sorted_axis: int | None = None
 ) -> Graph:
-    """It holds the caller's tensor, so autograd sees any write before the backward pass."""
+    """Returns a graph that is not kept beyond this call and its backward pass.
+
+    It holds the caller's tensor, so autograd sees any write before the backward pass.
+    """
     if tracers.cannot_hold_our_operators():
         csr = edge_index  # what stands in for them reads no csr
     else:
@@ -163,7 +166,10 @@ def sort_for_one_call(
 def sort_to_keep(
     edge_index: Tensor, size: tuple[int, int], with_ids: bool, sorted_axis: int | None
 ) -> Graph:
-    """Unlike the constructor it never waits for a GPU, where a bad index ends in an assertion."""
+    """Returns a graph with its own snapshot of the edges.
+
+    Unlike the constructor it never waits for a GPU, where a bad index ends in an assertion.
+    """
     snapshot, csr = call_kernel(_snapshot_edges, (edge_index, *size, with_ids, sorted_axis == 1))
     graph = _assemble(snapshot, size, csr)
     graph._with_ids, graph._sorted_axis, graph._on_one_stream = with_ids, sorted_axis, True
@@ -171,7 +177,7 @@ def sort_to_keep(
 
 
 def sorted_edges(graph: Graph, for_backward: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`edge_index`, `csr` and `csr_t`. Without the last, the backward pass sorts for itself."""
+    """Returns `edge_index`, `csr` and `csr_t`. Without the last, the backward pass sorts."""
     if not (for_backward and graph._is_snapshot):
         return graph._edge_index, graph._by_target, None
     csr_t = graph._by_source
@@ -181,14 +187,14 @@ def sorted_edges(graph: Graph, for_backward: bool) -> tuple[Tensor, Tensor, Tens
 
 
 def flipped(graph: Graph) -> Graph:
-    """The graph with every edge turned round."""
+    """Returns the graph with every edge turned round."""
     flip = _assemble(graph._edge_index.flip(0), graph.size[::-1], graph._sorted_by_source())
     flip._by_source = graph._by_target
     return flip
 
 
 def holds(graph: Graph, edge_index: Tensor) -> bool:
-    """Whether the snapshot equals `edge_index`; for the CPU."""
+    """Tells whether the snapshot equals `edge_index`; for the CPU."""
     return bool(call_kernel(_same_edges, (edge_index, graph._edge_index)))
 
 
@@ -207,7 +213,7 @@ def refreshed(graph: Graph, edge_index: Tensor, in_place: bool) -> Graph:
 
 
 def can_keep(tensor: Tensor) -> bool:
-    """Whether what is computed from it now is fit for later calls.
+    """Tells whether what is computed from this tensor now is fit for later calls.
 
     Under CUDA graph capture nothing is computed yet, and a replay would use what was freed.
     """
@@ -241,7 +247,10 @@ def _size_pair(size: int | tuple[int, int]) -> tuple[int, int]:
 
 
 def _check_indices_now(edge_index: Tensor, size: tuple[int, int]) -> None:
-    """A device assertion would come late and spoil the CUDA context; the CPU's sort names it."""
+    """Raises at once for an index that is out of range.
+
+    A device assertion would come late and spoil the CUDA context; the CPU's sort names it.
+    """
     if edge_index.shape[1] == 0:
         return
     lowest, highest = torch.stack(edge_index.aminmax(dim=1)).tolist()

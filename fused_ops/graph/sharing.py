@@ -50,7 +50,10 @@ def shared_graph(
     sorted_axis: int | None,
     given: Tensor,
 ) -> Graph:
-    """The edges, sorted only if need be. `given` is what they were unwrapped or flipped from."""
+    """Returns the edges, sorted only if need be.
+
+    `given` is what they were unwrapped or flipped from.
+    """
     if not can_keep(edge_index) or type(edge_index) is not Tensor or edge_index.is_meta:
         return sort_for_one_call(edge_index, size, with_ids, sorted_axis)
     sizes = edge_index.shape[1], size, with_ids, sorted_axis

@@ -32,7 +32,7 @@ def write(
 
 
 def read(state: State) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The edges, their extent, and the two sorted forms; none of them an inference tensor."""
+    """Returns the edges, their extent, and the two sorted forms. None is an inference tensor."""
     if state.get("format") != _FORMAT:
         raise ValueError(
             f"this Graph was saved in format {state.get('format')!r}, and this release reads "
@@ -64,7 +64,10 @@ def _has_values(tensor: Tensor) -> bool:
 
 
 def _checksums(state: State) -> list[int]:
-    """Any one changed entry changes a sum. Sorting again would undo a loader's workers' help."""
+    """Returns sums by which a damaged graph is noticed.
+
+    Any one changed entry changes a sum. Sorting again would undo a loader's workers' help.
+    """
     arrays = *state["edge_index"], state["by_target"], state.get("by_source")
     sums = [torch.ops.fused_ops.col_sum(array) for array in arrays if array is not None]
     return [*state["size"], *torch.stack(sums).tolist()]

@@ -82,7 +82,10 @@ class Aggregate(Neighbours):
         return self.plain_result(scatter(messages, rows, self.num_rows, reduction))
 
     def backward(self, wanted: set[str], grad: Tensor, *_: Tensor | None) -> Derivatives:
-        """A sum with no gate is its own adjoint, which spares most layers the general rule."""
+        """Returns the wanted gradients.
+
+        A sum with no gate is its own adjoint, which spares most layers the general rule.
+        """
         is_linear = not self.relu and self.gate_x is None and self.x_dst is None
         if len(wanted) > 1 or "x" not in wanted or self.csr_t is None or not is_linear:
             return super().backward(wanted, grad)

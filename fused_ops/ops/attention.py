@@ -192,7 +192,7 @@ def _sorted(graph: Tensor | Graph, num_src: int, num_dst: int) -> Graph:
 def _check_nodes(
     sources: tuple[str, Tensor], targets: tuple[str, Tensor], dims: str
 ) -> Refusal | None:
-    """Each is a name and its features, whose dimensions `dims` spells."""
+    """Checks node features, each given with its name. `dims` spells their dimensions."""
     for name, x in (sources, targets):
         if refusal := check_floats(name, x):
             return refusal
@@ -203,7 +203,7 @@ def _check_nodes(
 
 
 def _check_like(name: str, value: Tensor | None, x: Tensor, shape: Sequence[int]) -> Refusal | None:
-    """`value` is absent, or floats of `shape` on the device of `x`."""
+    """Checks that `value` is None, or floats of `shape` on the device of `x`."""
     if value is None:
         return None
     refusal = check_floats(name, value) or _check_device(name, value.device, x)
@@ -233,7 +233,7 @@ def _check_graph(
 
 
 def _check_number(name: str, value: object) -> Refusal | None:
-    """A tensor would lose its gradient."""
+    """Checks for a plain number, since a tensor would lose its gradient."""
     if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         return Refusal(f"{name} must be a number, got {type(value).__name__}", TypeError)
     return None

@@ -33,7 +33,7 @@ def batch_norm(
     *,
     relu: bool = False,
 ) -> Tensor:
-    """`F.batch_norm`, and then a ReLU if `relu`, with the same bits on every run.
+    """Applies `F.batch_norm`, and then a ReLU if `relu`, with the same bits on every run.
 
     Args:
         x: `[N, F]`, with any strides.

@@ -39,7 +39,7 @@ class Jacobian:
     """Batch norm's derivatives at one point, in operators that can be differentiated further."""
 
     def __init__(self, call: "BatchNormBackward") -> None:
-        """The point is that of `call`, whose `grad` is not read."""
+        """Linearises the batch norm at the inputs of `call`, whose `grad` is not read."""
         x, weight, bias, live_rows = call.x, call.weight, call.bias, call.live_rows
         mean, inverse_std = call.statistics.detach()
         self._dtype, self._training = mean.dtype, call.training
@@ -71,7 +71,7 @@ class Jacobian:
         return torch.where(self._open, rows.to(self._dtype), 0)
 
     def _projected(self, rows: Tensor) -> Tensor:
-        """The change in the normalised x for this change in x. It is a symmetric map."""
+        """Returns the change in the normalised x for this change in x. It is a symmetric map."""
         if self._training:
             rows = self._kept(
                 rows - self._mean(rows) - self._normal * self._mean(rows * self._normal)
@@ -79,7 +79,7 @@ class Jacobian:
         return rows * self._inverse_std
 
     def times(self, x: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        """The change in the result for these changes."""
+        """Returns the change in the result for these changes."""
         change = torch.zeros_like(self._normal)
         if x is not None:
             change = change + self.weight * self._projected(self._kept(x))
@@ -88,7 +88,7 @@ class Jacobian:
         return self.masked(change if bias is None else change + bias)
 
     def curvature(self, grad: Tensor, x: Tensor | None, weight: Tensor | None) -> list[Tensor]:
-        """The changes in the gradients of x and weight for these changes: a symmetric map too."""
+        """Returns the changes in the gradients of x and weight for these. It is symmetric too."""
         grad, normal = self.masked(grad), self._normal
         pulled = self._projected(grad)
         of_x = torch.zeros_like(pulled) if weight is None else weight * pulled

@@ -14,7 +14,7 @@ from fused_ops.ops.traceable import traceable
 
 @traceable
 def col_sum(x: Tensor, ks: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """`x.sum(0, dtype=dtype)`, with the same bits on every run.
+    """Computes `x.sum(0, dtype=dtype)`, with the same bits on every run.
 
     Args:
         x: `[rows, ...]`, with any strides.
@@ -67,7 +67,7 @@ class ColSum(Operator):
 
 
 def _autocast(x: Tensor, ks: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """CUDA autocast gives `torch.sum` a float32 result."""
+    """Sums into float32 under CUDA's autocast, as `torch.sum` does."""
     with torch.autocast("cuda", enabled=False):
         half = x.dtype in (torch.bfloat16, torch.float16)
         return ColSum.op(x, ks, torch.float32 if half and dtype is None else dtype)

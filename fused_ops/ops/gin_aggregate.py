@@ -33,7 +33,7 @@ def gin_aggregate(
     reduce: str = "sum",
     size: Size = None,
 ) -> Tensor:
-    """`out[i] = (1 + eps) * x[i] + sum(x[j] for each edge j -> i)`, rounded once.
+    """Computes `out[i] = (1 + eps) * x[i] + sum(x[j] for each edge j -> i)`, rounded once.
 
     Args:
         x: `[..., N, F]`, or `(x_src, x_dst)` for a bipartite graph; `(x_src, None)` leaves the
@@ -65,7 +65,7 @@ def gine_aggregate(
     reduce: str = "sum",
     size: Size = None,
 ) -> Tensor:
-    """`out[i] = (1 + eps) * x[i] + sum(relu(x[j] + edge_attr[e]) for each edge e = j -> i)`.
+    """Computes `out[i] = (1 + eps) * x[i] + sum(relu(x[j] + edge_attr[e]) for e = j -> i)`.
 
     `edge_attr` is `[E, F]`, in the order of the edges. `edge_weight` multiplies a message after
     its ReLU. The rest is as in `gin_aggregate`.
@@ -102,7 +102,7 @@ class GinAggregate(Operator):
         return gin_aggregate(self.x, self.edge_index, eps, self.out_dtype)
 
     def shardings(self) -> list[Sharding]:
-        """Only inference mode, which skips the decomposition, gets here."""
+        """Returns the ways to shard it in inference mode, which skips the decomposition."""
         return self.by_feature(self.x.ndim - 1, "x")
 
 

@@ -36,7 +36,7 @@ _FIRST, _SECOND = ("weight1", "bias1", "norm1"), ("weight2", "bias2", "norm2")
 
 
 def _widest_layers() -> dict[torch.dtype, int]:
-    """For each dtype in which torch has a fast product, the hidden size up to which ours wins."""
+    """Returns the hidden size up to which ours wins, for each dtype that torch multiplies fast."""
     cpu = torch.cpu.get_capabilities()
     widest = dict.fromkeys((torch.float32, torch.float64), 256 if cpu.get("avx512_f") else 512)
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
@@ -85,7 +85,7 @@ def gin_layer(
     reduce: str = "sum",
     size: Size = None,
 ) -> Tensor:
-    """`linear2(relu(linear1(gin_aggregate(x, graph, eps))))`.
+    """Computes `linear2(relu(linear1(gin_aggregate(x, graph, eps))))`.
 
     The aggregate, the weights, the biases and each step's output are rounded to `out_dtype`, as
     autocast would round them; products are added in float32 (float64 for float64).

@@ -70,7 +70,7 @@ class OverHeads(Operator):
         return self.names
 
     def by_head(self, *names: str) -> list[Sharding]:
-        """A `shardings` rule: those arguments, and all results, are sharded by head."""
+        """Returns the `shardings` that split those arguments, and all results, by head."""
         given = {name: 1 for name in names if getattr(self, name) is not None}
         return [Sharding([1] * len(self.result_names), given)]
 

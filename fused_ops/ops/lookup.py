@@ -24,7 +24,7 @@ _CAST_FIRST = (torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32,
 
 @traceable
 def lookup(codes: Tensor, tables: Iterable[Tensor]) -> Tensor:
-    """`sum(tables[c][codes[:, c]] for c in range(C))`, rounded once, with repeatable gradients.
+    """Computes `sum(tables[c][codes[:, c]] for c in range(C))`, rounded once and repeatably.
 
     Args:
         codes: `[N, C]` integers.
@@ -62,7 +62,7 @@ class Lookup(Operator):
         return Lookup(self.codes, [torch.zeros_like(b) if a is None else a for a, b in pairs]).run()
 
     def batch(self, size: int, batched: Collection[str]) -> Results:
-        """A batch of codes is more rows, and a batch of tables more columns."""
+        """Treats a batch of codes as more rows, and a batch of tables as more columns."""
         if "tables" not in batched:
             out = Lookup(self.codes.flatten(0, 1), self.tables).run()
             return out.unflatten(0, self.codes.shape[:2])

@@ -55,11 +55,11 @@ class Neighbours(Operator):
         raise NotImplementedError
 
     def gate(self) -> Gate:
-        """The one that the call itself is given."""
+        """Returns the gate that the call itself is given."""
         return NO_GATE
 
     def linearised(self) -> tuple[Gate, Tensor | None]:
-        """The gate of the derivatives, and among how many edges each result's is shared."""
+        """Returns the gate of the derivatives, and among how many edges each result's is shared."""
         raise NotImplementedError
 
     def saved_to_linearise(self, wanted: set[str]) -> Collection[str]:
@@ -70,7 +70,7 @@ class Neighbours(Operator):
         return self.x.new_empty(shape, dtype=parse_float_type(self.out_type))
 
     def plain_messages(self) -> Tensor:
-        """For `decompose`: [..., E, F], before any gate."""
+        """Returns the messages before any gate, as [..., E, F], for `decompose`."""
         dtype, (weight, attr, relu) = parse_float_type(self.out_type), self.message()
         x = self.x.to(accumulator(dtype, self.x.dtype))
         messages = x.index_select(-2, self.rows_and_cols()[1].long())
@@ -79,7 +79,7 @@ class Neighbours(Operator):
         return messages if weight is None else messages * weight.unsqueeze(-1)
 
     def plain_result(self, reduced: Tensor) -> Tensor:
-        """For `decompose`: adds the self term, and rounds."""
+        """Adds the self term and rounds, for `decompose`."""
         if self.self_eps is not None:
             reduced = reduced + self._self_scale(reduced) * self._self_features().to(reduced.dtype)
         return reduced.to(parse_float_type(self.out_type))
@@ -206,12 +206,12 @@ def edges_along(cols: Tensor, rows: Tensor, num_cols: int, num_rows: int) -> Edg
 
 
 def sum_to_weights(dots: Tensor, weight: Tensor) -> Tensor:
-    """The gradient of weights that the leading dimensions of `dots` may share."""
+    """Returns the gradient of weights that the leading dimensions of `dots` may share."""
     if dots.dim() > len(weight.shape):
         dots = _call("ColSum", dots.reshape(math.prod(dots.shape[:-1]), dots.shape[-1]), None, None)
     return dots.to(weight.dtype)
 
 
 def zero_features(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Node features for an aggregation of edge features alone: one row of zeros, broadcast."""
+    """Returns one row of zeros, broadcast, for an aggregation of edge features alone."""
     return like.new_zeros(shape[-1]).expand(shape)

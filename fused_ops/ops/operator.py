@@ -56,21 +56,21 @@ class Operator:
         raise NotImplementedError
 
     def decompose(self) -> Results:
-        """The same by other operators, where `cannot_hold_our_operators`.
+        """Computes the same by other operators, where `cannot_hold_our_operators`.
 
         It also gives the derivatives of an operator that has no `backward`.
         """
         return self.op(*self.values())
 
     def saved(self, wanted: set[str]) -> Collection[str]:
-        """The arguments and results that `backward` reads. Other tensors become an `Unsaved`."""
+        """Names the arguments and results that `backward` reads. Other tensors are `Unsaved`."""
         return ()
 
     def jvp(self, tangents: Derivatives) -> Tensor | tuple[Tensor | None, ...] | None:
         raise NotImplementedError
 
     def batch(self, size: int, batched: Collection[str]) -> Results:
-        """vmap's rule. Its dimension is the first of the `batched` arguments and of the results."""
+        """Runs under vmap, whose dimension is first in the `batched` arguments and the results."""
         if not size:
             raise ValueError(f"vmap over {', '.join(batched)} needs at least one sample")
         tree_map, batches = _torch.pytree.tree_map, {name: getattr(self, name) for name in batched}
@@ -80,7 +80,7 @@ class Operator:
     def batch_as_leading(
         self, size: int, batched: Collection[str], trailing_dims: Mapping[str, int], *large: str
     ) -> Results:
-        """A `batch` rule: one call, where the arguments in `trailing_dims` take leading dimensions.
+        """Runs under vmap as one call, where those in `trailing_dims` take leading dimensions.
 
         The first of them has those that the others have or leave out. The `large` ones must not
         be half broadcast, which would copy them for each sample.
@@ -108,12 +108,12 @@ class Operator:
         return []
 
     def by_feature(self, result: Placement, *names: str) -> list[Sharding]:
-        """A `shardings` rule: those arguments are sharded along their last dimension."""
+        """Returns the `shardings` in which those arguments are split along their last dimension."""
         given = [name for name in names if getattr(self, name) is not None]
         return [Sharding([result], {name: getattr(self, name).ndim - 1 for name in given})]
 
     def flops(self) -> int:
-        """Of matrix products, which are all that FlopCounterMode counts."""
+        """Counts the FLOPs of matrix products, which are all that FlopCounterMode counts."""
         return 0
 
     def values(self) -> Sequence[object]:

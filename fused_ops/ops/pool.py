@@ -25,7 +25,7 @@ from fused_ops.ops.traceable import traceable
 
 @traceable
 def pool(x: Tensor, batch: Tensor, size: int | None = None, reduce: str = "sum") -> Tensor:
-    """`out[g] = sum(x[i] for each row i with batch[i] == g)`, rounded once.
+    """Computes `out[g] = sum(x[i] for each row i with batch[i] == g)`, rounded once.
 
     Args:
         x: `[N, F]`, `[..., N, F]` or `[N]`.

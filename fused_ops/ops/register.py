@@ -106,7 +106,10 @@ def _restore_value_errors(op: _torch.Overload) -> None:
 
 
 def _refuse_some_on_meta(names: Sequence[str], values: Sequence[object]) -> None:
-    """One meta tensor among real ones brings a call to the fake kernel, which computes nothing."""
+    """Raises if only some of the tensors are on the meta device.
+
+    One meta tensor among real ones brings a call to the fake kernel, which computes nothing.
+    """
     devices = {
         tensor.device: name
         for name, value in reversed([*zip(names, values, strict=False)])
@@ -126,7 +129,10 @@ def _register_batching(kind: type[Operator]) -> None:
         size, moved = info.batch_size, {}
 
         def batch_first(tensor: Tensor, dim: int | None) -> Tensor:
-            """In a list that holds a batch, every tensor is given one."""
+            """Moves vmap's dimension to the front.
+
+            In a list with a batch, every tensor gets one.
+            """
             return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
         for name, dim in zip(kind.names, dims, strict=False):

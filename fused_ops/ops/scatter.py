@@ -18,6 +18,6 @@ def scatter(terms: Tensor, rows: Tensor, num_rows: int, reduction: str) -> Tenso
 
 
 def count_ties(terms: Tensor, rows: Tensor, best: Tensor) -> Tensor:
-    """How many terms reach each max or min; 1 where there are none."""
+    """Counts the terms that reach each max or min, and gives 1 where there are none."""
     tied = (terms == best.index_select(-2, rows.long())) | terms.isnan()
     return scatter(tied.to(best.dtype), rows, best.shape[-2], "sum").clamp(min=1)

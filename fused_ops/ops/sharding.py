@@ -21,7 +21,7 @@ class Call(Protocol):
 
 
 def replicate_the_rest(values: Sequence[object]) -> list[object]:
-    """Beside a DTensor, a plain tensor, such as the graph, is taken to be the same on each rank."""
+    """Takes each plain tensor beside a DTensor, such as the graph, to be the same on each rank."""
     if not isinstance(values[0], DTensor):
         return list(values)
     mesh = values[0].device_mesh

@@ -148,7 +148,7 @@ def as_graph(graph: Tensor | Graph, nodes: Nodes, message: Message) -> Graph:
 
 
 def autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """What autocast would make of `dtype` on the device of `x`."""
+    """Returns what autocast would make of `dtype` on the device of `x`."""
     device = "cpu" if x.is_cpu else "cuda"
     if not torch.is_autocast_enabled(device) or dtype == torch.float64 or x.is_meta:
         return dtype

@@ -57,7 +57,7 @@ def explain(model: nn.Module, *inputs: object, **keywords: object) -> Report:
 
 
 def is_imported() -> bool:
-    """If PyG is not, no model has its layers."""
+    """Tells whether PyG is imported. If it is not, no model has its layers."""
     return "torch_geometric" in sys.modules
 
 

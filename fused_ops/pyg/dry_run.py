@@ -39,7 +39,7 @@ def explain(model: nn.Module, run: Callable[[], object]) -> Report:
 
 @contextlib.contextmanager
 def _undone(model: nn.Module) -> Iterator[None]:
-    """The model works on copies of its buffers, and gets back its attributes and random streams."""
+    """Has the model work on copies of its buffers, and restores its attributes and generators."""
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices))

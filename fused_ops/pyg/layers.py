@@ -44,7 +44,7 @@ class _Propagate:
 def _propagate_if_patched(
     layer: nn.Module, stock: Method, /, edge_index: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
-    """A method of ours that was kept outlasts `unpatch`."""
+    """Runs our `propagate`, or the stock one if this method was kept beyond `unpatch`."""
     if isinstance(layer, Patched):
         return propagate(layer, stock, edge_index, args, kwargs)
     return stock(edge_index, *args, **kwargs)
@@ -71,7 +71,7 @@ class _AnyLayer(Patched):
             sharing.origin.reset(token)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        """This class is made at run time, so pickle could not find it by name."""
+        """Pickles by the stock class, since pickle cannot find one that is made at run time."""
         return new_patched, (self.stock_class,), *super().__reduce_ex__(2)[2:]
 
 
@@ -84,7 +84,10 @@ def _find_edge_index(values: tuple[object, ...]) -> Tensor | None:
 
 
 def _renamed(forward: types.FunctionType) -> Method:
-    """TorchScript knows no `super()`, and files a method under its function's own name."""
+    """Returns a copy of `forward` under another name.
+
+    TorchScript knows no `super()`, and files a method under its function's own name.
+    """
     copy = types.FunctionType(
         forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__
     )
@@ -195,12 +198,15 @@ def new_patched(kind: type[pyg.MessagePassing]) -> object:
 
 
 def _is_wrapper(kind: type) -> bool:
-    """`fully_shard` and parametrisations swap the class too, and need theirs to stay outermost."""
+    """Tells whether torch has put this class around a layer's own.
+
+    `fully_shard` and parametrisations swap the class too, and need theirs to stay outermost.
+    """
     made_by_torch = kind.__module__.startswith(("torch.", "abc"))
     return made_by_torch and issubclass(kind, pyg.MessagePassing)
 
 
 def _rebased(kind: type, change: Callable[[type], type]) -> type:
-    """A copy, since other models may share the class."""
+    """Copies a wrapper class onto other bases, since other models may share the original."""
     bases = tuple(map(change, kind.__bases__))
     return kind if bases == kind.__bases__ else type(kind.__name__, bases, dict(vars(kind)))

@@ -56,7 +56,7 @@ class Step:
         return self.function(parent, *self.operands)  # type: ignore[return-value]
 
     def is_held(self) -> bool:
-        """Whether anything still refers to its lazy value, or to that value's gradient."""
+        """Tells whether anything still refers to its lazy value, or to that value's gradient."""
         return any(held is not None and held() is not None for held in (self.lazy, self.link))
 
     def save_for_link(self) -> None:
@@ -87,7 +87,7 @@ class Tape:
         self._saving_hooks = dispatcher.saved_tensors_hooks()
 
     def play(self, message: Callable[[Tensor], Tensor]) -> Step | Tensor:
-        """The step that `message` returns, if nothing but that ever needed a real value."""
+        """Returns the step that `message` returns, if nothing but that ever needed a real value."""
         gather = Step(_gather_heads if self.has_heads else _gather, self.x, self.index, PLAIN)
         out = message(self._wrap(gather, self.x, self.x.dtype))
         result = out.step if isinstance(out, Lazy) and out.tape is self else out
@@ -156,7 +156,10 @@ class Tape:
         return lazy
 
     def _saving_as_at_first(self) -> contextlib.AbstractContextManager[object]:
-        """A checkpoint inside `message` must not count what the steps before it save."""
+        """Saves tensors under the hooks that held when `message` began.
+
+        A checkpoint inside `message` must not count what the steps before it save.
+        """
         if dispatcher.saved_tensors_hooks() == self._saving_hooks:
             return contextlib.nullcontext()
         hooks = self._saving_hooks or (Tensor.detach, lambda tensor: tensor)
@@ -247,7 +250,10 @@ class Lazy(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Function, types: object, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
-        """C++ callers arrive here, below autograd, so they must not decide what is recorded."""
+        """Passes a call on to the real tensors.
+
+        C++ callers arrive here, below autograd, so they must not decide what is recorded.
+        """
         with dispatcher.above_autograd():
             _torch.pytree.tree_map_only(Lazy, lambda lazy: lazy.tape.realise(), (args, kwargs))
         return _call_with_real(function, args, kwargs)
@@ -274,7 +280,10 @@ def _overwrite(lazy: Lazy, result: Lazy) -> bool:
 
 
 def _become(lazy: Tensor, other: Tensor) -> bool:
-    """Not possible while C++ code holds it; it then goes on passing each use to the real one."""
+    """Turns the lazy tensor into the real one, in place.
+
+    That is not possible while C++ code holds it; it then goes on passing each use to the real one.
+    """
     with contextlib.suppress(RuntimeError), _torch.plain_functions():
         torch.utils.swap_tensors(lazy, other)
         return True

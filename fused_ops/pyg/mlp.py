@@ -33,7 +33,7 @@ def _plain_class(part: Part) -> type | None:
 
 
 def first_linear(module: Part) -> nn.Linear | None:
-    """The Linear that the input goes straight into."""
+    """Returns the Linear that the input goes straight into."""
     kind = None if nn_modules.has_global_hooks() else _plain_class(module)
     if kind is nn.Sequential or kind is pyg.MLP:
         holder = cast("nn.Module", module)
@@ -125,7 +125,7 @@ def _fits(norm: nn.BatchNorm1d, x: Tensor) -> bool:
 
 
 def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
-    """What the module does around `F.batch_norm`."""
+    """Does what the module does around `F.batch_norm`."""
     weight, bias, *running = (nn_modules.tensor(norm, name) for name in _NORM_PARTS)
     mean, variance, count = running if norm.track_running_stats or not norm.training else [None] * 3
     if not norm.training and mean is not None:

@@ -42,7 +42,10 @@ class CapturedFunction(Generic[Arguments, Result]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        """A decorator has taken its function's name, by which pickle would look for that."""
+        """Pickles a captured function.
+
+        A decorator has taken its function's name, by which pickle would look for that.
+        """
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name

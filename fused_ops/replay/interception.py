@@ -44,7 +44,7 @@ class Interceptor:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A copy of the owner that another thread makes gets its own method."""
+        """Gives a copy of the owner, which another thread may make, its own method."""
         return getattr, (self.__self__, self._name)
 
     def would_hide_something(self) -> bool:

@@ -35,7 +35,7 @@ class Captured:
         return replayer_of(self)(call, args, kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        """This class is made at run time, so pickle could not find it by name."""
+        """Pickles by the stock class, since pickle cannot find one that is made at run time."""
         kind, plain = self.uncaptured_class, _uncaptured(self)
         if kind.__reduce__ is not object.__reduce__:  # it has a way of its own, as `to_hetero`'s do
             return capture, (plain,)
@@ -96,7 +96,10 @@ def new_captured(kind: type[nn.Module]) -> object:
 
 
 def _may_replay(model: object) -> bool:
-    """DataParallel's replicas have new parameters at each call."""
+    """Tells whether this call of the model may be replayed.
+
+    DataParallel's replicas have new parameters at each call.
+    """
     return not (torch.compiler.is_compiling() or vars(model).get("_is_replica"))
 
 
@@ -153,7 +156,10 @@ _OF_EVERY_MODULE = {*dir(nn.Module), "reset_parameters"} - {"forward"}
 
 
 def _without_capture(kind: type) -> type:
-    """`fully_shard` and parametrisations may have put a class of their own around ours."""
+    """Returns the class that the model had before it was captured.
+
+    `fully_shard` and parametrisations may have put a class of their own around ours.
+    """
     if "uncaptured_class" in vars(kind) or not issubclass(kind, Captured):
         return vars(kind).get("uncaptured_class", kind)
     return type(kind.__name__, tuple(map(_without_capture, kind.__bases__)), dict(vars(kind)))

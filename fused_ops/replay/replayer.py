@@ -56,7 +56,10 @@ class _Fallback:
 
 class Replayer:
     def __init__(self, name: str = "", is_part: bool = False) -> None:
-        """A part is one that the user has not asked for. It does not warn, and may be too small."""
+        """Makes a replayer that has seen no call.
+
+        A part is one that the user has not asked for. It does not warn, and may be too small.
+        """
         self.name = name
         self.variants: list[Variant] = []  # the last used is first
         self.parts: Parts[Replayer] = Parts(lambda: Replayer(is_part=True))
@@ -100,7 +103,7 @@ class Replayer:
         return self._fall_back(passing, function, args, kwargs)
 
     def __reduce__(self) -> tuple[type["Replayer"], tuple[()]]:
-        """A model's copy records for itself."""
+        """Pickles as a new replayer, since a model's copy records for itself."""
         return Replayer, ()
 
     def why_nothing_is_replayed(self, fallback: _Fallback | None = None) -> GraphBreak | None:

@@ -127,7 +127,7 @@ class Call(NamedTuple):
         return values_in(self.given())
 
     def becomes(self, function: Function, *args: object) -> "Call":
-        """Another way to the same results."""
+        """Returns another call that gives the same results."""
         name = function.__name__.strip("_")
         return self._replace(name=name, function=function, args=args, kwargs={}, writes=())
 
@@ -175,7 +175,7 @@ class Trace:
     result: list[Value] = dataclasses.field(default_factory=list)  # what a replay must compute
 
     def is_step(self) -> bool:
-        """Whether it deals with gradients itself, or leaves that to its caller."""
+        """Tells whether it deals with gradients itself, or leaves that to its caller."""
         return any(
             call.name in ("backward", "optimizer", "grad", "set_grad") for call in self.calls
         )
@@ -187,7 +187,7 @@ class Trace:
 
 
 def map_leaves(tree: Tree, function: Callable[[object], object]) -> Tree:
-    """Through tuples, lists, dicts and slices."""
+    """Applies a function to each leaf of nested tuples, lists, dicts and slices."""
     return cast("Tree", map_aggregate(tree, function))  # type: ignore[type-var, arg-type]
 
 
@@ -218,7 +218,7 @@ def map_given(call: Call, function: Callable[[object], object]) -> Call:
 
 
 def dims_in(tree: object) -> Iterator[Dim]:
-    """Those that stand as numbers, not those in shapes."""
+    """Yields the dims that stand as numbers, and not those in shapes."""
     for leaf in leaves(tree):
         if isinstance(leaf, Formula):
             yield from dims_in(leaf.operands)

@@ -152,11 +152,14 @@ class Variant:
         return result
 
     def _inputs(self, arguments: Arguments) -> list[Tensor]:
-        """The inputs are a trace's first values."""
+        """Returns the tensors for the program's inputs, which are a trace's first values."""
         return [arguments.tensors[value.index] for value in self.program.inputs]
 
     def _reached_among(self, arguments: Arguments) -> list[int | None]:
-        """An argument that the call also reaches by another way was traced as that very object."""
+        """Returns the id of each argument that the call also reaches by another way.
+
+        An argument that the call also reaches by another way was traced as that very object.
+        """
         ids = map(id, (*arguments.tensors, *arguments.containers, *arguments.extras.values()))
         return [each if each in self._reach.objects else None for each in ids]
 

@@ -60,7 +60,7 @@ class DataLoader(data.DataLoader):
 
     @property
     def packed_on(self) -> torch.device | None:
-        """Where the pack is kept, if there is one."""
+        """Returns where the pack is kept, if there is one."""
         return None if self._packer.pack is None else self._packer.pack.home
 
     def __iter__(self) -> "Iterator[Batch]":  # type: ignore[override]
@@ -77,7 +77,7 @@ class DataLoader(data.DataLoader):
         return Epoch(batches, self)
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy packs for itself at its first epoch, so that a pickle holds the data once."""
+        """Leaves the pack out, so that a pickle holds the data once. A copy packs for itself."""
         return {name: value for name, value in vars(self).items() if name != "_packer"}
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -100,7 +100,7 @@ class DataLoader(data.DataLoader):
         return uses_pack
 
     def _collated(self) -> "Iterator[Batch]":
-        """An epoch that is collated batch by batch, as by torch's own loader."""
+        """Returns an epoch that is collated batch by batch, as by torch's own loader."""
         from fused_ops.pyg.loader.datasets import quick_reader
 
         needs_torch = self.num_workers or self.pin_memory or self.batch_sampler is None

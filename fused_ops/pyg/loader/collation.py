@@ -59,7 +59,7 @@ class NamingCollater(Collater):
             self._is_with_owner = before
 
     def next_of(self, items: Iterator[object], device: torch.device | None) -> object:
-        """The next of the owner's `items`, on `device`."""
+        """Returns the next of the owner's `items`, on `device`."""
         with self.for_its_owner():
             return move(next(items), device)
 
@@ -96,7 +96,7 @@ def _blame(
 
 
 def move(item: object, device: torch.device | None) -> object:
-    """A batch on `device`, or a container of batches and tensors."""
+    """Moves a batch, or a container of batches and tensors, to `device`."""
     if device is None:
         return item
     if isinstance(item, BaseData | Tensor):

@@ -65,11 +65,11 @@ class Column(abc.ABC, Generic[Value]):
 
     @abc.abstractmethod
     def take(self, graphs: Sequence[int], gathered: list[Tensor]) -> tuple[object, object, object]:
-        """The value, the slices and the increments."""
+        """Returns the value, the slices and the increments."""
 
     @abc.abstractmethod
     def by_size(self, function: Callable[[int], int]) -> object:
-        """`function` of the column of `Recipes` that has the sizes, nested like the attribute."""
+        """Applies `function` to the sizes' column of `Recipes`, nested like the attribute."""
 
     def leaves(self) -> Iterable["Column"]:
         return [self]

@@ -47,7 +47,7 @@ def concatenate(
 
 
 def _columns(graphs: Sequence[BaseData]) -> dict[str, list] | None:
-    """The values of each attribute."""
+    """Returns the values of each attribute."""
     kind, *others = {*map(type, graphs)}
     if others or issubclass(kind, Batch) or getattr(kind, "stores", None) is not Data.stores:
         return None
@@ -96,7 +96,7 @@ class _Joiner:
         return joined, torch.from_numpy(_sums(sizes)), torch.from_numpy(incs)
 
     def _steps(self, key: str, values: list[Tensor]) -> list:
-        """What each graph adds to the increments of later ones."""
+        """Returns what each graph adds to the increments of later ones."""
         if self._has_stock_rules and "batch" not in key:
             return self.node_counts() if "index" in key or key == "face" else [0] * len(values)
         triples = zip(self._graphs, values, self._stores, strict=True)
@@ -104,7 +104,10 @@ class _Joiner:
 
 
 def _are_dense(values: list[object]) -> bool:
-    """PyG judges them by the first, and torch refuses to join it to another layout."""
+    """Tells whether the values are dense tensors.
+
+    PyG judges them by the first, and torch refuses to join it to another layout.
+    """
     first = values[0]
     return type(first) is Tensor and pyg_data.is_dense(first) and len({*map(type, values)}) == 1
 

@@ -97,7 +97,7 @@ class Objects(Column[object]):
 
 
 def _outline(value: object) -> str:
-    """The entries of a value that PyG would collate one by one."""
+    """Returns the entries of a value that PyG would collate one by one."""
     if isinstance(value, Mapping):
         return f"keys {[*value]}"
     if isinstance(value, Sequence) and len(value) and isinstance(value[0], Tensor | SparseTensor):
@@ -106,8 +106,10 @@ def _outline(value: object) -> str:
 
 
 def _unshared(value: object) -> object:
-    """A copy of containers, arrays and tensors. Other objects may be huge or equal only to
-    themselves, and are shared as PyG shares them."""
+    """Returns a copy of containers, arrays and tensors.
+
+    Other objects may be huge or equal only to themselves, and are shared as PyG shares them.
+    """
     if isinstance(value, _IMMUTABLE):
         return value
     if type(value) is list or type(value) is tuple:

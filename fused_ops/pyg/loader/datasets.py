@@ -49,7 +49,7 @@ def obstacle(dataset: object) -> str | None:
 
 
 def _own_access(dataset: object, base: type | None) -> str | None:
-    """A method by which it gives graphs in another way than `base` does."""
+    """Returns a method by which it gives graphs in another way than `base` does."""
     for method in ("__getitem__", "__getitems__", "get"):
         own = getattr(type(dataset), method, None) is not getattr(base, method, None)
         if own or method in getattr(dataset, "__dict__", ()):
@@ -82,14 +82,14 @@ class Contents(NamedTuple):
 
 
 def contents_of(dataset: Dataset, *settings: object) -> Contents:
-    """For a data set with no `obstacle`."""
+    """Returns what an epoch reads from a data set that has no `obstacle`."""
     contents = Contents([], [*settings])
     _add_contents(contents, dataset, None)
     return contents
 
 
 def _add_contents(contents: Contents, dataset: Dataset, chosen: Sequence[int] | None) -> None:
-    """Of the graphs at the `chosen` places, or of all."""
+    """Adds the contents of the graphs at the `chosen` places, or of all."""
     objects, settings = contents
     if isinstance(dataset, Subset):
         _add_contents(contents, dataset.dataset, _pick(dataset.indices, chosen))
@@ -109,7 +109,7 @@ def _add_contents(contents: Contents, dataset: Dataset, chosen: Sequence[int] | 
 
 
 def _pick(items: Sequence, places: Sequence[int] | None) -> list:
-    """A new list, of the items at `places` or of all."""
+    """Returns a new list, of the items at `places` or of all."""
     items = items.tolist() if isinstance(items, torch.Tensor | np.ndarray) else items
     return [*items] if places is None else [items[place] for place in places]
 
@@ -137,7 +137,7 @@ def quick_reader(dataset: Dataset) -> Callable[[int], object] | None:
 
 
 def without_caching(dataset: Dataset) -> Dataset:
-    """The same graphs, for reading once. They must not be written to."""
+    """Returns the same graphs, for reading once. They must not be written to."""
     if isinstance(dataset, InMemoryDataset) and dataset.len() > 1:
         return _Uncached(dataset)
     if isinstance(dataset, Subset):

@@ -25,7 +25,10 @@ class Epoch(Iterator[Item]):
 
 
 def draw_indices(loader: DataLoader, resumed: bool) -> Iterator[Iterable[int]]:
-    """The indices of each batch. `resumed` says that persistent workers would have their seeds."""
+    """Returns the indices of each batch.
+
+    `resumed` says that persistent workers would have their seeds.
+    """
     assert loader.batch_sampler is not None
     if not resumed:
         batches = iter(loader.batch_sampler)

@@ -42,24 +42,24 @@ class Recipes:
         return self.totals.shape[1] - 1
 
     def values(self, source: Tensor, sizes: int, dim: int, increments: Sequence[int]) -> int:
-        """The graphs' parts of `source`, plus no increment, one, or one for each of a slice."""
+        """Adds the graphs' parts of `source`, with no increment, one, or one for each element."""
         self.sources.append(source)
         return self._add(_Kind.VALUES, sizes, dim, increments)
 
     def owners(self, sizes: int) -> int:
-        """PyG's `batch`."""
+        """Adds PyG's `batch`."""
         return self._add(_Kind.OWNERS, sizes)
 
     def pointers(self, sizes: int) -> int:
-        """PyG's `ptr`."""
+        """Adds PyG's `ptr`."""
         return self._add(_Kind.POINTERS, sizes)
 
     def slices(self, sizes: int) -> int:
-        """The same as `pointers`, on the host."""
+        """Adds the same as `pointers`, on the host."""
         return self._add(_Kind.SLICES, sizes)
 
     def increments(self, steps: Sequence[int]) -> int:
-        """`[graphs, len(steps)]` on the host, or `[graphs]` for one column."""
+        """Adds the increments on the host: `[graphs, len(steps)]`, or `[graphs]` for one step."""
         return self._add(_Kind.INCREMENTS, self.ones, 0, steps)
 
     def _add(self, kind: _Kind, sizes: int, dim: int = 0, increments: Sequence[int] = ()) -> int:
@@ -74,7 +74,10 @@ class Gatherer:
         self._arguments = torch.empty(0, device=device), recipes.sources, *tables
 
     def __call__(self, graphs: "array[int]", pinned_from: int | None) -> list[Tensor]:
-        """On the host, results of at least `pinned_from` bytes are pinned."""
+        """Makes a batch's tensors.
+
+        On the host, those of at least `pinned_from` bytes are pinned.
+        """
         chosen = torch.frombuffer(graphs, dtype=torch.int64)
         with dispatcher.without_autograd():  # nothing that is packed requires a gradient
             return _gather_batch(*self._arguments, chosen, pinned_from)

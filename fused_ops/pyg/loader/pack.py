@@ -132,7 +132,10 @@ def _chunks(dataset: Dataset) -> Iterator[list[BaseData]]:
 
 
 def _require_alike(graphs: list[BaseData], exclude: set[str]) -> None:
-    """PyG takes a batch's class, stores and keys from whichever graph comes first."""
+    """Requires that all graphs have the same class, stores and keys.
+
+    PyG takes a batch's class, stores and keys from whichever graph comes first.
+    """
     first = graphs[-1]
     for kind in dict.fromkeys(map(type, graphs)):
         if not issubclass(kind, BaseData):
@@ -177,8 +180,11 @@ def _require_alike(graphs: list[BaseData], exclude: set[str]) -> None:
 
 
 def _on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """NumPy asks the system for them, and torch does not. Without them, the larger the data set,
-    the longer it takes to find each graph."""
+    """Returns a copy on huge pages.
+
+    NumPy asks the system for them, and torch does not. Without them, the larger the data set, the
+    longer it takes to find each graph.
+    """
     count = math.prod(shape)
     memory = torch.from_numpy(np.empty(max(count, 1) * dtype.itemsize, np.uint8))
     return memory.view(dtype)[:count].view(shape)

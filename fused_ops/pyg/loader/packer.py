@@ -86,5 +86,5 @@ def _obstacle(loader: DataLoader) -> Obstacle | None:
 
 
 def _keys(collater: Collater) -> tuple[set[str], set[str]]:
-    """Those to follow and those to exclude. As in PyG, the collater's count."""
+    """Returns the keys to follow and those to exclude. As in PyG, they are the collater's."""
     return {*(collater.follow_batch or ())}, {*(collater.exclude_keys or ())}

@@ -105,7 +105,7 @@ class PackedStore:
 
 
 def _look_up(places: object, gathered: list[Tensor]) -> object:
-    """The tensors at `places`, which may be nested in dicts and lists."""
+    """Returns the tensors at `places`, which may be nested in dicts and lists."""
     if isinstance(places, int):
         return gathered[places]
     return _torch.pytree.tree_map(gathered.__getitem__, places)

@@ -64,7 +64,7 @@ class Tensors(Column[Tensor]):
             raise chunk.refuse("has a negative increment")
 
     def _spread(self, incs: Tensor) -> Tensor:
-        """[graphs, *step shape] as [graphs, elements of a slice]."""
+        """Reshapes [graphs, *step shape] to [graphs, elements of a slice]."""
         ones = [1] * (len(self._slice_shape) - len(self._step_shape))
         spread = incs.reshape(len(incs), *ones, *self._step_shape).expand(-1, *self._slice_shape)
         return spread.flatten(1)

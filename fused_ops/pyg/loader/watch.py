@@ -86,7 +86,10 @@ class Watch:
         return [*map(len, chain(self._dicts, self._others))], [*chain.from_iterable(self._dicts)]
 
     def _read_entries(self) -> list[object]:
-        """The garbage collector lists the values of many dicts in half the time of any loop."""
+        """Returns what the dicts hold.
+
+        The garbage collector lists the values of many dicts in half the time of any loop.
+        """
         entries = gc.get_referents(*self._dicts)
         entries += chain.from_iterable(self._others)
         return entries

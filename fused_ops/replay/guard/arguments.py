@@ -97,7 +97,7 @@ class Mirror:
     """A copy of the arguments as they were before a call, with stand-ins for tensors and ints."""
 
     def __init__(self, arguments: Arguments) -> None:
-        """Call it before the call, which may change the arguments."""
+        """Takes the arguments apart. Do that before the call, which may change them."""
         self.arguments = arguments
         self.containers: list[object] = []  # the copies, in the order of the originals
         self._before = [copy.copy(holder) for holder in arguments.holders]
@@ -208,7 +208,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _is_tuple(value: object) -> bool:
-    """A subclass of the user's may have attributes or methods, so it is no plain tuple."""
+    """Tells a plain or named tuple from a subclass, which may have attributes or methods."""
     return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 

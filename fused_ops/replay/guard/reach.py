@@ -286,7 +286,10 @@ class Reach:
                 self._instances.add(id(attributes))
 
     def _open_optimizer(self, optimizer: Optimizer) -> None:
-        """A replay reads the rates afresh, so they are guarded only if the user's code may too."""
+        """Guards an optimizer's settings.
+
+        A replay reads the rates afresh, so they are guarded only if the user's code may too.
+        """
         label, groups = type(optimizer).__name__, optimizer.param_groups
         self._open_namespace(label, vars(optimizer), self._by_untrusted_code)
         self.snapshot.add_entry(f"{label}.state", vars(optimizer), "state")

@@ -100,7 +100,7 @@ def trust_in_code(code: types.CodeType, module: str) -> Trust:
 
 
 def _is_generated(code: types.CodeType, module: str) -> bool:
-    """PyG writes these functions from a template, for each class of layer."""
+    """Tells whether PyG wrote this function from a template, for a class of layer."""
     functions = "propagate", "collect", "edge_updater", "edge_collect"
     return _pyg.is_generated(module) and code.co_name in functions
 

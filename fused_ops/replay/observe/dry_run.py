@@ -96,7 +96,7 @@ class DryRun(LineTracer):
 
     @contextlib.contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        """A run that is stopped halfway may not have undone what it did to the user's objects."""
+        """Restores the user's objects, which a run that stops halfway may have left changed."""
         device, snapshot = self._observation.device, self.reach.snapshot
         generators = {torch.default_generator, cuda_graphs.backend.generator(device)}
         draws = {each: each.get_state() for each in generators}

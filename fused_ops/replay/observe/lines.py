@@ -52,10 +52,10 @@ class LineTracer:
         return trust
 
     def on_return(self, frame: types.FrameType, result: object) -> None:
-        """Is called for each frame whose lines are followed, or that `wants_return`."""
+        """Sees the return of each frame whose lines are followed, or that `wants_return`."""
 
     def on_exception(self, error: BaseException, frame: types.FrameType) -> None:
-        """Is called for each followed frame that an exception reaches."""
+        """Sees each followed frame that an exception reaches."""
 
     def wants_return(self, frame: types.FrameType) -> bool:
         return False
@@ -101,7 +101,7 @@ class LineTracer:
         return sys.gettrace() == self._on_call
 
     def _before_collection(self, phase: str, _: object) -> None:
-        """The finalizers and callbacks that the garbage collector runs are no part of the call."""
+        """Pauses while the garbage collector runs, whose finalizers are no part of the call."""
         self._is_collecting |= phase == "start" and threading.get_ident() == self._thread
 
     def _after_collection(self, phase: str, _: object) -> None:
@@ -190,7 +190,7 @@ def _is_a_hook(frame: types.FrameType) -> bool:
 
 
 def _stop_after_a_fork() -> None:
-    """A loader's worker may be forked in the middle of a call, which it never ends."""
+    """Stops observing in a child, such as a loader's worker, that is forked during a call."""
     if isinstance(tracer := getattr(sys.gettrace(), "__self__", None), LineTracer):
         tracer.stop()
 
@@ -199,7 +199,10 @@ os.register_at_fork(after_in_child=_stop_after_a_fork)
 
 
 def _handles_a_signal(frame: types.FrameType) -> bool:
-    """A handler is given the frame that it interrupts, and is no part of the call."""
+    """Tells whether this is the frame of a signal handler.
+
+    A handler is given the frame that it interrupts, and is no part of the call.
+    """
     given = (each if type(each) is tuple else (each,) for each in frame.f_locals.values())
     return any(each is frame.f_back for values in given for each in values)
 

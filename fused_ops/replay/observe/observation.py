@@ -46,7 +46,7 @@ class Observation(LineTracer):
         device: torch.device,
         on_loop: Callable[["Observation"], None],
     ) -> None:
-        """`on_loop` is called if the observation ends in the middle of a long call."""
+        """Prepares to observe. `on_loop` is called if that ends in the middle of a long call."""
         super().__init__(Reach())
         self.function, self.arguments, self.device = function, arguments, device
         self.mirror = Mirror(arguments)

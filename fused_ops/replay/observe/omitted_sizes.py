@@ -62,7 +62,7 @@ def note_result(tracer: Tracer, frame: types.FrameType, result: object) -> None:
 
 
 def _note_offsets(tracer: Tracer, given: Variables, results: list[Value]) -> None:
-    """PyG's `cumsum` writes its result in two parts, which no recipe follows."""
+    """Notes the recipe of PyG's `cumsum`, which writes its result in two parts."""
     (counts,) = map(tracer.value_of, tensors_in(given["x"]))
     recipe = tracer.recipes.of(counts)
     if recipe is not None and len(counts.shape) == 1 and counts.dtype is torch.int64:
@@ -70,7 +70,7 @@ def _note_offsets(tracer: Tracer, given: Variables, results: list[Value]) -> Non
 
 
 def _note_dense_batch(tracer: Tracer, given: Variables, results: list[Value]) -> None:
-    """The mask picks every node, unless a graph was cut short."""
+    """Notes that the mask picks every node, unless a graph was cut short."""
     for batch in map(tracer.value_of, tensors_in(given["batch"])):
         (nodes,), width = batch.shape, results[1].shape[1]
         measure = tracer.trace.measured.get(width) if isinstance(width, Dim) else None
@@ -79,7 +79,7 @@ def _note_dense_batch(tracer: Tracer, given: Variables, results: list[Value]) ->
 
 
 def _note_pooled_batch(tracer: Tracer, given: Variables, results: list[Value]) -> None:
-    """Pooling by a ratio keeps a node of every graph, and so the number of graphs."""
+    """Notes that pooling by a ratio keeps a node of every graph, and so the number of graphs."""
     if isinstance(pool := given["self"], nn.Module) and _keeps_every_graph(pool):
         (batch,) = map(tracer.value_of, tensors_in(given["batch"]))
         tracer.recipes.add_same_largest(results[-3], batch)

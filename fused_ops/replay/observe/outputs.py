@@ -147,7 +147,7 @@ class Outputs:
 
 
 def _require_plain(result: Tensor, is_step: bool) -> None:
-    """A replay hands back values, and nothing else that a tensor may hold."""
+    """Refuses a tensor that holds more than its values, which are all that a replay returns."""
     if vars(result):
         raise GraphBreak("it sets an attribute of a tensor that it returns", "return both")
     if result.is_leaf and result.requires_grad:

@@ -180,14 +180,17 @@ class Tracer(Mode):
         return plain(leaf)
 
     def _original(self, result: object) -> object:
-        """`self.total += x` stores what `+=` returns, so that must not be our copy."""
+        """Returns the user's tensor in the place of our copy of it.
+
+        `self.total += x` stores what `+=` returns, so that must not be our copy.
+        """
         state = self.trace.state.items()
         return next((tensor for value, tensor in state if self._copies[value] is result), result)
 
     def _call_lazy(
         self, name: str, function: Function, args: Sequence[object], kwargs: Keywords
     ) -> object:
-        """A lazy message has no values, only a shape."""
+        """Makes a call on a lazy message, which has no values but only a shape."""
         if name in names.SIZES and "traced_shape" in vars(args[0]):
             shape = vars(args[0])["traced_shape"]
             return self._sized(name, shape, args[0], [*args[1:], *kwargs.values()])  # type: ignore[arg-type]

@@ -50,7 +50,7 @@ def _as_a_view(
 
 
 def confined(padder: Padder, index: Value, size: Size) -> Value:
-    """Like `into`, for an operator that never reads the padding of `index`."""
+    """Does as `into`, for an operator that never reads the padding of `index`."""
     if not isinstance(size, Dim):
         return index
     return padder.shared(padder.like(index), _confine, index, padder.count(size), size, False)

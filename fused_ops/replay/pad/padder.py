@@ -96,7 +96,7 @@ class Padder:
         return result
 
     def shared(self, result: Value, function: Function, *args: object) -> Value:
-        """Like `call`, but makes it once however often it is asked for. Nothing may write it."""
+        """Does as `call`, but only once however often it is asked. Nothing may write the result."""
         call = self._own_call(function, args, result)
         key = repr((call._replace(results=()), result.dtype.is_floating_point and self.modes.grad))
         if key not in self._shared:

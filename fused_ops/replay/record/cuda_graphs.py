@@ -70,7 +70,10 @@ class Backend:
     arena: Callable[[torch.device], Arena] = Arena
 
     def device_for(self, tensors: Iterable[Tensor]) -> torch.device | None:
-        """If no argument is on a GPU, the call may still use one: to move its batch there, say."""
+        """Returns the GPU on which a call may run.
+
+        If no argument is on a GPU, the call may still use one: to move its batch there, say.
+        """
         for tensor in tensors:
             if tensor.is_cuda:
                 return tensor.device
@@ -115,7 +118,10 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _on_the_side(device: torch.device) -> Iterator[None]:
-    """The start of a capture writes the generator's state, which a replay in flight may read."""
+    """Switches to the stream that records, after all work so far.
+
+    The start of a capture writes the generator's state, which a replay in flight may read.
+    """
     own, side = torch.cuda.current_stream(device), _recording_stream(device)
     side.wait_stream(own)
     try:
@@ -127,7 +133,10 @@ def _on_the_side(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: capturing.PoolHandle) -> Iterator[None]:
-    """Relaxed, so that Triton may load a kernel, and a loader's thread may pin memory."""
+    """Records into `graph` what is launched meanwhile.
+
+    The capture is relaxed, so that Triton may load a kernel, and a loader's thread may pin memory.
+    """
     graph.capture_begin(pool, capture_error_mode="relaxed")
     try:
         torch.zeros(1, device="cuda")  # torch warns of a graph with no kernel
@@ -148,7 +157,7 @@ def _empty_graph(pool: capturing.PoolHandle) -> torch.cuda.CUDAGraph:
 
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
-    """The garbage collector runs foreign code. Destroying an old graph would end a capture."""
+    """Pauses the garbage collector, since destroying an old graph would end a capture."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

@@ -45,7 +45,7 @@ class Backwards:
     def __init__(
         self, program: Program, lock: AbstractContextManager[object], count: Callable[[str], None]
     ) -> None:
-        """`count` is told why each pass was not replayed, or is given the empty string."""
+        """Finds the dependencies. `count` is told why each pass was not replayed, or gets ""."""
         self.lock, self.count, self.dependencies = lock, count, Dependencies(program)
         # Only the results that the loss depends on: a zero gradient times infinity would be NaN.
         self.seeds = frozenset(at for at, each in enumerate(program.results) if each.requires_grad)

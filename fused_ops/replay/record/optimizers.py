@@ -110,7 +110,7 @@ class RecordedUpdate:
 
     @torch.no_grad()
     def __call__(self, stand_ins: list[list[Tensor]]) -> None:
-        """`stand_ins` share the memory of each group's parameters, and hold their gradients."""
+        """Steps the `stand_ins`, which share the parameters' memory and hold their gradients."""
         groups, state = self.optimizer.param_groups, self.optimizer.state
         for group, tensors, rate in zip(groups, stand_ins, self._rates, strict=True):
             by_kind = defaultdict[object, list[tuple[Tensor, Tensor]]](list)
@@ -137,7 +137,10 @@ def _can_fuse(
     states: States,
     device: torch.device,
 ) -> bool:
-    """The kernels take dense tensors of one dtype, and walk them all in the order of memory."""
+    """Tells whether torch's fused kernels can make this step.
+
+    The kernels take dense tensors of one dtype, and walk them all in the order of memory.
+    """
     tensors = *parameters, *grads
     (dtype, place), *others = {*map(_kind, tensors)}
     if others or dtype not in _FLOATS or place != device or any(each.is_sparse for each in grads):

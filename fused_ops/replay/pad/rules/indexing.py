@@ -12,14 +12,17 @@ from fused_ops.replay.trace import Call, Dim, Value, dims_in
 
 
 def _append_gather(padder: Padder, call: Call, index: Value, size: Size) -> None:
-    """Padded indices into a fixed size read row 0, which must not get their gradient."""
+    """Appends a gather.
+
+    Padded indices into a fixed size read row 0, which must not get their gradient.
+    """
     if index.padded_axes() and not isinstance(size, Dim):
         return padder.masking_gradients(call)
     return padder.append(call)
 
 
 def _require_same_rows(call: Call, a: Value, b: Value, but: int | None = None) -> None:
-    """Torch lets a gather's or a scatter's index be shorter than what it indexes."""
+    """Refuses an index that is shorter than what it indexes, which torch allows."""
     for axis, pair in enumerate(zip(a.shape, b.shape, strict=True)):
         if axis != but and pair[0] != pair[1] and any(dims_in(pair)):
             raise mixes_rows(call)
@@ -59,7 +62,7 @@ def require_first_rows(padder: Padder, call: Call, size: Dim, item: object) -> N
 
 @rule("bincount", takes_sizes=True)
 def _bincount(padder: Padder, call: Call) -> None:
-    """The trace has made sure that `minlength` is the length of the result."""
+    """Pads `bincount`. The trace has made sure that `minlength` is the length of the result."""
     (result,), (codes, weights) = call.results, call.args
     assert isinstance(codes, Value)
     if weights is not None:

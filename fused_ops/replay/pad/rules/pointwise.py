@@ -30,13 +30,16 @@ def _unary(padder: Padder, call: Call) -> None:
 
 @rule("autograd.grad", is_pure=False)
 def _gradient(padder: Padder, call: Call) -> None:
-    """A second backward pass enters the first through its results, and must bring zeros."""
+    """Masks the padding of gradients that are results.
+
+    A second backward pass enters the first through its results, and must bring zeros.
+    """
     padder.masking_gradients(call)
 
 
 @rule("bernoulli", is_pure=False)
 def _bernoulli(padder: Padder, call: Call) -> None:
-    """Torch checks that all the probabilities lie between 0 and 1."""
+    """Fills the padding, since torch checks that all probabilities lie between 0 and 1."""
     if isinstance(chances := call.get(1, "p"), Value):
         call = call.put(1, "p", padder.filled(chances, 0))
     elif chances is None and not call.writes:
@@ -95,7 +98,7 @@ def _arithmetic(padder: Padder, call: Call) -> None:
 
 @rule("clamp clamp_min clamp_max clip", takes_sizes=True)
 def _clamp(padder: Padder, call: Call) -> None:
-    """Its bounds must both be numbers, or both be tensors."""
+    """Pads `clamp`, whose bounds must both be numbers or both be tensors."""
 
     def as_tensor(bound: object) -> object:
         return padder.scalar(bound, dtype) if isinstance(bound, (int, float)) else bound
@@ -137,7 +140,10 @@ def _with_counts(padder: Padder, call: Call) -> Call:
 def _in_float32(
     function: Function, dtype: torch.dtype, in_place: bool, *args: Tensor, **kwargs: object
 ) -> Tensor:
-    """Torch keeps a number in float32 beside float16 entries, but would round a tensor first."""
+    """Computes in float32, and rounds the result.
+
+    Torch keeps a number in float32 beside float16 entries, but would round a tensor first.
+    """
     wide = [x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
     result = function(*wide, **kwargs)
     assert isinstance(result, Tensor)

@@ -200,7 +200,10 @@ def _softmax(padder: Padder, call: Call) -> None:
 
 @rule("cumsum")
 def _cumsum(padder: Padder, call: Call) -> None:
-    """Live rows come first, so only the backward pass, which runs from the end, needs a mask."""
+    """Pads a running sum.
+
+    Live rows come first, so only the backward pass, which runs from the end, needs a mask.
+    """
     if not padded_among(call, call.tensor(), dim_of(call)):
         return padder.append(call)
     if call.writes and padder.wants_gradient(call.results[0]):
@@ -258,7 +261,10 @@ def _sort(padder: Padder, call: Call) -> None:
 def _sort_live(
     x: Tensor, padding: Tensor, axis: int, descending: bool, k: int | None, only_order: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """No fill sorts behind every NaN, so a second, stable sort moves the padding to the end."""
+    """Sorts the live rows.
+
+    No fill sorts behind every NaN, so a second, stable sort moves the padding to the end.
+    """
     order = x.argsort(dim=axis, descending=descending, stable=True)
     is_padding = along(padding, x, axis).expand_as(x).gather(axis, order)
     order = order.gather(axis, is_padding.to(torch.uint8).argsort(dim=axis, stable=True))

@@ -191,7 +191,7 @@ def _split(padder: Padder, call: Call) -> None:
 
 @rule("diff")
 def _differences(padder: Padder, call: Call) -> None:
-    """The first row of padding is computed from the last live one."""
+    """Pads `diff`, whose first row of padding is computed from the last live one."""
     if not padded_among(call, call.tensor(), dim_of(call, 2, -1)):
         return padder.append(call)
     if len(call.operands()) > 1:

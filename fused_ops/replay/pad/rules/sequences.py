@@ -24,7 +24,7 @@ def _cell(padder: Padder, call: Call) -> None:
 
 @rule("gru lstm rnn_tanh rnn_relu", is_pure=False)
 def _recurrent(padder: Padder, call: Call) -> None:
-    """The batch may be padded, but not the steps, whose last one gives the state."""
+    """Pads a recurrent layer's batch. Its steps may not vary, as the last one gives the state."""
     if len(call.args) != 9 or not isinstance(call.args[3], bool):  # or it is a packed sequence
         raise call.no_rule()
     _, _, weights, _, layers, dropout, trains, _, batch_first = call.args

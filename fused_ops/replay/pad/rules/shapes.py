@@ -102,7 +102,7 @@ def _pad(padder: Padder, call: Call) -> None:
 
 @rule("diag diagonal diag_embed")
 def _diagonal(padder: Padder, call: Call) -> None:
-    """The main diagonal of a square keeps its live entries first."""
+    """Pads the main diagonal of a square, which keeps its live entries first."""
     x, (result,) = call.tensor(), call.results
     offset = call.get(1, "diagonal" if call.name == "diag" else "offset", 0)
     if offset != 0 or {*dims_in(x.shape)} != {*dims_in(result.shape)}:
