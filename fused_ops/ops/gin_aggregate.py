@@ -11,8 +11,8 @@ from fused_ops.ops.operator import Operator, Sharding
 from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
     Features,
+    GraphSize,
     Nodes,
-    Size,
     as_graph,
     count_edges,
     require_nodes,
@@ -31,7 +31,7 @@ def gin_aggregate(
     *,
     edge_weight: Tensor | None = None,
     reduce: str = "sum",
-    size: Size = None,
+    size: GraphSize = None,
 ) -> Tensor:
     """Computes `out[i] = (1 + eps) * x[i] + sum(x[j] for each edge j -> i)`, rounded once.
 
@@ -63,7 +63,7 @@ def gine_aggregate(
     relu: bool = True,
     edge_weight: Tensor | None = None,
     reduce: str = "sum",
-    size: Size = None,
+    size: GraphSize = None,
 ) -> Tensor:
     """Computes `out[i] = (1 + eps) * x[i] + sum(relu(x[j] + edge_attr[e]) for e = j -> i)`.
 

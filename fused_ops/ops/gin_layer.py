@@ -21,8 +21,8 @@ from fused_ops.ops.operator import Operator, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
     Features,
+    GraphSize,
     Nodes,
-    Size,
     as_graph,
     require_nodes,
     require_reduction,
@@ -83,7 +83,7 @@ def gin_layer(
     norm2: tuple[Tensor, Tensor] | None = None,
     final_relu: bool = False,
     reduce: str = "sum",
-    size: Size = None,
+    size: GraphSize = None,
 ) -> Tensor:
     """Computes `linear2(relu(linear1(gin_aggregate(x, graph, eps))))`.
 

@@ -20,7 +20,7 @@ from fused_ops.graph import Graph, sort_for_one_call
 from fused_ops.ops.message import Message
 
 Features = Tensor | tuple[Tensor, Tensor | None]
-Size = int | tuple[int | None, int | None] | None
+GraphSize = int | tuple[int | None, int | None] | None
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "max": "max", "min": "min"}
 EXTREMES = "max", "min"
 
@@ -68,7 +68,7 @@ def check_kinds(x: Features, graph: Tensor | Graph, eps: float | Tensor) -> Refu
 
 
 def read_sizes(
-    x: Features, graph: Tensor | Graph, eps: float | Tensor | None, size: Size
+    x: Features, graph: Tensor | Graph, eps: float | Tensor | None, size: GraphSize
 ) -> Nodes | Refusal:
     """Counts the sources and targets, if all that tells of them agrees.
 
@@ -124,7 +124,9 @@ def check_batched_graphs(graph: object) -> Refusal | None:
     return None
 
 
-def require_nodes(x: Features, graph: Tensor | Graph, eps: float | Tensor, size: Size) -> Nodes:
+def require_nodes(
+    x: Features, graph: Tensor | Graph, eps: float | Tensor, size: GraphSize
+) -> Nodes:
     nodes = check_kinds(x, graph, eps) or read_sizes(x, graph, eps, size)
     if isinstance(nodes, Refusal):
         raise nodes.error(nodes.reason)

@@ -28,7 +28,7 @@ from fused_ops.ops.terms import (
     read_sizes,
 )
 
-Size = tuple[int | None, int | None] | None
+SizePair = tuple[int | None, int | None] | None
 _REDUCTIONS = {
     aggr.SumAggregation: "sum",
     aggr.MeanAggregation: "mean",
@@ -107,7 +107,7 @@ def read_nodes(
     x: Features,
     edges: Tensor | Graph,
     eps: float | Tensor | None,
-    size: Size,
+    size: SizePair,
 ) -> Nodes | Refusal:
     """Checks the sizes. `size` counts the sources and the targets of the messages."""
     nodes = read_sizes(x, edges, eps, size)
@@ -182,7 +182,7 @@ def _safe_from_writes(nodes: Nodes, message: Message, reduction: str) -> Nodes:
     return Nodes(kept, size, kept if x_dst is x else x_dst, eps)
 
 
-def stock_edges(edge_index: Tensor | Graph, size: Size) -> tuple[Tensor, Size]:
+def stock_edges(edge_index: Tensor | Graph, size: SizePair) -> tuple[Tensor, SizePair]:
     """Returns the arguments for PyG's code, which does not know a Graph."""
     if not isinstance(edge_index, Graph):
         require(check_batched_graphs(edge_index))

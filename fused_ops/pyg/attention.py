@@ -22,7 +22,7 @@ from fused_ops.ops.message import Message
 from fused_ops.ops.scores import LeakyScores
 from fused_ops.ops.terms import Features
 from fused_ops.pyg import edge_features
-from fused_ops.pyg.aggregation import Size
+from fused_ops.pyg.aggregation import SizePair
 from fused_ops.pyg.attention_inputs import Inputs, prepare_edges, read_inputs
 from fused_ops.pyg.report import record
 
@@ -35,7 +35,7 @@ def run_gat(
     x: Features,
     edge_index: Tensor | Graph,
     edge_attr: Tensor | None = None,
-    size: Size = None,
+    size: SizePair = None,
     return_attention_weights: bool | None = None,
 ) -> Result | Refusal:
     inputs = read_inputs(

@@ -15,7 +15,7 @@ from fused_ops.graph.sharing import derived_graph
 from fused_ops.ops.heads import Edges
 from fused_ops.ops.terms import Features, check_kinds, count_edges
 from fused_ops.pyg import edge_features
-from fused_ops.pyg.aggregation import Size, check_for_kernels, graph_of, read_reduction
+from fused_ops.pyg.aggregation import SizePair, check_for_kernels, graph_of, read_reduction
 from fused_ops.pyg.decisions import Decisions, describe
 
 # From so many weights on, they and their gradients outgrow a GPU's cache. The edges are then
@@ -39,7 +39,7 @@ def read_inputs(
     x: Features,
     edges: Tensor | Graph,
     attr: Tensor | None,
-    size: Size,
+    size: SizePair,
     return_attention_weights: bool | None,
 ) -> Inputs | Refusal:
     """Checks the arguments of `forward`. `stock` is the one of PyG's three classes that it is."""
@@ -113,7 +113,7 @@ def _read_size(
     x_src: Tensor,
     x_dst: Tensor | None,
     edges: Tensor | Graph,
-    size: Size,
+    size: SizePair,
 ) -> tuple[int, int] | Refusal:
     """Returns the numbers of sources and of targets."""
     num_src, num_dst = x_src.shape[0], None if x_dst is None else x_dst.shape[0]

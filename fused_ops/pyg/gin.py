@@ -14,7 +14,7 @@ from fused_ops.ops.gin_layer import Mlp, one_pass
 from fused_ops.ops.message import PLAIN, Message
 from fused_ops.ops.terms import Features, Nodes, autocast_dtype, count_edges
 from fused_ops.pyg.aggregation import (
-    Size,
+    SizePair,
     check_inputs,
     graph_of,
     read_nodes,
@@ -29,7 +29,9 @@ from fused_ops.pyg.report import record
 _reductions = Decisions[str]()
 
 
-def run_gin(layer: pyg.GINConv, x: Features, edges: Tensor | Graph, size: Size) -> Tensor | Refusal:
+def run_gin(
+    layer: pyg.GINConv, x: Features, edges: Tensor | Graph, size: SizePair
+) -> Tensor | Refusal:
     """Returns the layer's result, or why its stock `forward` must run."""
     if isinstance(edges, Tensor) and edges.layout is not torch.strided:
         return _run_sparse(layer, x, edges)
@@ -38,7 +40,7 @@ def run_gin(layer: pyg.GINConv, x: Features, edges: Tensor | Graph, size: Size) 
 
 
 def run_gine(
-    layer: pyg.GINEConv, x: Features, edges: Tensor | Graph, edge_attr: Tensor, size: Size
+    layer: pyg.GINEConv, x: Features, edges: Tensor | Graph, edge_attr: Tensor, size: SizePair
 ) -> Tensor | Refusal:
     """Returns the layer's result, or why its stock `forward` must run."""
     found = _read_call(layer, pyg.GINEConv, x, edges, size)
@@ -71,7 +73,7 @@ def _read_call(
     stock: type[nn.Module],
     x: Features,
     edges: Tensor | Graph,
-    size: Size,
+    size: SizePair,
 ) -> tuple[str, Nodes] | Refusal:
     """Returns the reduction and the nodes."""
     eps = nn_modules.tensor(layer, "eps")

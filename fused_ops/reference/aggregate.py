@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fused_ops.graph import Graph
-from fused_ops.ops.terms import Features, Size, result_dtype
+from fused_ops.ops.terms import Features, GraphSize, result_dtype
 
 
 def gin_aggregate(
@@ -16,7 +16,7 @@ def gin_aggregate(
     *,
     edge_weight: Tensor | None = None,
     reduce: str = "sum",
-    size: Size = None,
+    size: GraphSize = None,
 ) -> Tensor:
     messages = _weighted(_gather(x, graph), edge_weight)
     return _scatter(messages, x, graph, eps, out_dtype, reduce, size)
@@ -32,7 +32,7 @@ def gine_aggregate(
     relu: bool = True,
     edge_weight: Tensor | None = None,
     reduce: str = "sum",
-    size: Size = None,
+    size: GraphSize = None,
 ) -> Tensor:
     messages = _gather(x, graph) + edge_attr.double()
     messages = _weighted(messages.relu() if relu else messages, edge_weight)
@@ -53,7 +53,7 @@ def gin_layer(
     norm2: tuple[Tensor, Tensor] | None = None,
     final_relu: bool = False,
     reduce: str = "sum",
-    size: Size = None,
+    size: GraphSize = None,
 ) -> Tensor:
     out = gin_aggregate(x, graph, eps, out_dtype, reduce=reduce, size=size)
     dtype = out.dtype
@@ -106,7 +106,7 @@ def _scatter(
     eps: float | Tensor,
     out_dtype: torch.dtype | None,
     reduce: str,
-    size: Size,
+    size: GraphSize,
 ) -> Tensor:
     x_src, x_dst = _pair(x)
     size = graph.size if isinstance(graph, Graph) else size

@@ -15,7 +15,7 @@ from fused_ops.replay.guard.history import SizeHistory
 from fused_ops.replay.interception import bypassed
 from fused_ops.replay.observe.lines import users_line
 from fused_ops.replay.observe.observation import LEAST_WORK, Observation
-from fused_ops.replay.pad.sizes import Sizes
+from fused_ops.replay.pad.sizes import Counts
 from fused_ops.replay.parts import Parts
 from fused_ops.replay.record import cuda_graphs
 from fused_ops.replay.tally import Tally, describe
@@ -130,7 +130,7 @@ class Replayer:
 
     def _admit(
         self, key: Hashable, function: Function, arguments: Arguments
-    ) -> tuple[Variant, Sizes] | None:
+    ) -> tuple[Variant, Counts] | None:
         miss = None
         for at, variant in enumerate(variants := self.variants):
             if variant.key == key:
@@ -146,7 +146,7 @@ class Replayer:
         self,
         fallback: _Fallback,
         variant: Variant,
-        counts: Sizes,
+        counts: Counts,
         function: Function,
         arguments: Arguments,
     ) -> object:
@@ -182,7 +182,7 @@ class Replayer:
         bucket: tuple[int, ...],
         arena: cuda_graphs.Arena,
         arguments: Arguments,
-        counts: Sizes,
+        counts: Counts,
     ) -> bool:
         """Returns whether there is a recording now. If not, the fallback has begun."""
         if self._credit < 1:

@@ -17,7 +17,7 @@ from fused_ops.replay.observe.observation import Observation, line_of
 from fused_ops.replay.observe.outputs import host_size
 from fused_ops.replay.pad import buckets
 from fused_ops.replay.pad.program import Program
-from fused_ops.replay.pad.sizes import Sizes
+from fused_ops.replay.pad.sizes import Counts
 from fused_ops.replay.record import optimizers
 from fused_ops.replay.record.cuda_graphs import Arena
 from fused_ops.replay.record.differentiable import Backwards, DifferentiableRecording
@@ -72,7 +72,7 @@ class Variant:
         self._kept = [tensor.detach() for tensor in self.effects.held]
         self._lacked_grads = [value not in trace.had_grad for value in self.effects.parameters]
 
-    def admit(self, function: Function, arguments: Arguments) -> Sizes | GraphBreak:
+    def admit(self, function: Function, arguments: Arguments) -> Counts | GraphBreak:
         """Returns the batch's sizes, or the guard that fails.
 
         Raises `GraphBreak` if observing the call again would not help.
@@ -112,7 +112,7 @@ class Variant:
                 return GraphBreak(cause, "keep it a tensor, and decide with `torch.where`", line)
         return counts
 
-    def bucket_for(self, counts: Sizes) -> buckets.Bucket:
+    def bucket_for(self, counts: Counts) -> buckets.Bucket:
         return buckets.choose([counts[dim] for dim in self.program.dims], self.recordings)
 
     def is_recorded(self, bucket: buckets.Bucket, arena: Arena) -> bool:
@@ -122,7 +122,7 @@ class Variant:
         return recording is not None
 
     def record(
-        self, bucket: buckets.Bucket, arena: Arena, arguments: Arguments, counts: Sizes
+        self, bucket: buckets.Bucket, arena: Arena, arguments: Arguments, counts: Counts
     ) -> None:
         """Raises `GraphBreak`."""
         if bucket not in self.recordings and len(self.recordings) >= buckets.MOST:
@@ -142,7 +142,7 @@ class Variant:
         self.recordings.setdefault(bucket, {})[arena] = recording
 
     def replay(
-        self, bucket: buckets.Bucket, arena: Arena, arguments: Arguments, counts: Sizes
+        self, bucket: buckets.Bucket, arena: Arena, arguments: Arguments, counts: Counts
     ) -> object:
         self.replays += 1
         tensors = self.recordings[bucket][arena](self._inputs(arguments), counts)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_ops.replay.fuse.merge import Numbering
 from fused_ops.replay.observe.lines import users_line
 from fused_ops.replay.observe.recipes import Recipes
-from fused_ops.replay.observe.sizes import Sizes, value_of
+from fused_ops.replay.observe.sizes import SymbolicSizes, value_of
 from fused_ops.replay.pad.rules import PURE
 from fused_ops.replay.pad.sizes import Size, is_host_dim
 from fused_ops.replay.trace import (
@@ -35,7 +35,7 @@ _MOST_COPIES = 4096  # of one dim in another
 class Dims:
     """Finds the dim that a size is, or makes one."""
 
-    def __init__(self, sizes: Sizes, recipes: Recipes) -> None:
+    def __init__(self, sizes: SymbolicSizes, recipes: Recipes) -> None:
         self._sizes, self._trace, self._recipes = sizes, sizes.trace, recipes
         self._probes: dict[Dim, int] = {}
         self._selections: dict[int, Dim] = {}  # by the number of the mask

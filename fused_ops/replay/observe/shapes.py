@@ -14,7 +14,7 @@ from torch import Tensor
 from fused_ops.replay.observe import names
 from fused_ops.replay.observe.dims import Dims
 from fused_ops.replay.observe.recipes import Recipes
-from fused_ops.replay.observe.sizes import Sizes
+from fused_ops.replay.observe.sizes import SymbolicSizes
 from fused_ops.replay.pad.rules.table import mixes_rows
 from fused_ops.replay.pad.sizes import Size
 from fused_ops.replay.trace import (
@@ -36,7 +36,7 @@ _META = torch.device("meta")
 class Shapes:
     """Gives the values of one trace their shapes."""
 
-    def __init__(self, sizes: Sizes, recipes: Recipes) -> None:
+    def __init__(self, sizes: SymbolicSizes, recipes: Recipes) -> None:
         self.dims = Dims(sizes, recipes)
         self._sizes, self._trace, self._recipes = sizes, sizes.trace, recipes
         self._derived: dict[Value, Sequence[int]] = {}  # the probe's shape, where no dims give it

@@ -27,7 +27,7 @@ from fused_ops.replay.trace import (
 _PLAIN_SIZES = "work with `x.size(0)` by + - * / // % and comparisons, or with tensors"
 
 
-class Sizes:
+class SymbolicSizes:
     """The dims of one trace, with the value that each has in the traced call."""
 
     def __init__(self, trace: Trace) -> None:
@@ -72,7 +72,7 @@ class Symbolic:
     So C code cannot read its value without calling one of its methods.
     """
 
-    def __init__(self, sizes: Sizes, term: object, value: float) -> None:
+    def __init__(self, sizes: SymbolicSizes, term: object, value: float) -> None:
         self.sizes, self.term, self.value = sizes, term, value
 
     @property  # type: ignore[misc]

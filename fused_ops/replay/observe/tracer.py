@@ -22,7 +22,7 @@ from fused_ops.replay.observe.lines import module_of, users_line
 from fused_ops.replay.observe.modes import Keywords, Mode
 from fused_ops.replay.observe.recipes import Recipes
 from fused_ops.replay.observe.shapes import Shapes
-from fused_ops.replay.observe.sizes import Sizes, is_symbolic, plain, stop, term_of
+from fused_ops.replay.observe.sizes import SymbolicSizes, is_symbolic, plain, stop, term_of
 from fused_ops.replay.observe.stop import Stop
 from fused_ops.replay.trace import (
     OUTSIDE,
@@ -53,7 +53,7 @@ class Tracer(Mode):
     def __init__(self, device: torch.device, reach: Reach) -> None:
         super().__init__()
         self.trace, self._reach = Trace(device), reach
-        self.sizes, self.recipes = Sizes(self.trace), Recipes()
+        self.sizes, self.recipes = SymbolicSizes(self.trace), Recipes()
         self.shapes = Shapes(self.sizes, self.recipes)
         self.views: dict[Value, Call] = {}  # each by the call that made it
         self._settings = capturing.settings(device)[2]

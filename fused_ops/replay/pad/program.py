@@ -15,7 +15,7 @@ from fused_ops.replay.pad import rules
 from fused_ops.replay.pad.masks import drop_needless_masks
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules import operators
-from fused_ops.replay.pad.sizes import LEAST, Sizes, capacity, host_dims, padded_shape
+from fused_ops.replay.pad.sizes import LEAST, Counts, capacity, host_dims, padded_shape
 from fused_ops.replay.trace import (
     Call,
     Dim,
@@ -59,14 +59,14 @@ class Program:
         # The dims that the host chooses capacities for, each with the least count that it may have.
         self.dims = {dim: max(LEAST, padder.least.get(dim, 0)) for dim in dims}
 
-    def prepare(self, capacities: Sizes) -> dict[Value, Tensor]:
+    def prepare(self, capacities: Counts) -> dict[Value, Tensor]:
         """Returns the tensors that are the same in every run at these capacities."""
         tensors = dict(self._constants)
         for call in self._preparations:
             self._run_call(call, tensors, capacities)
         return tensors
 
-    def run(self, given: dict[Value, Tensor], capacities: Sizes) -> list[Tensor]:
+    def run(self, given: dict[Value, Tensor], capacities: Counts) -> list[Tensor]:
         """Returns the padded results.
 
         `given` holds the padded inputs, the counts, the state, and what `prepare` has returned.
@@ -107,7 +107,7 @@ class Program:
                 raise call.graph_break("makes a Graph whose size varies")
         return padder, calls
 
-    def _run_call(self, call: Call, tensors: dict[Value, Tensor], capacities: Sizes) -> None:
+    def _run_call(self, call: Call, tensors: dict[Value, Tensor], capacities: Counts) -> None:
         """Makes a call, checks its results against the trace, and adds them to `tensors`."""
 
         def look_up(term: Dim | Value) -> object:

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from fused_ops.replay.trace import DERIVED, Dim, Joined, Selected, Value
 
 Size = int | Dim
-Sizes = Mapping[Dim, int]
+Counts = Mapping[Dim, int]
 SPARE = 2  # entries of padding that every dim has, for padded indices to lead to
 LEAST = 2  # torch treats sizes of 0 and 1 apart: they broadcast, and batch norm refuses them
 
 
-def capacity(size: Size, capacities: Sizes) -> int:
+def capacity(size: Size, capacities: Counts) -> int:
     """Returns the padded length of `size`, given those of the host's dims."""
     if isinstance(size, Selected):
         entries = math.prod(capacity(length, capacities) for length in size.mask.shape)
@@ -22,7 +22,7 @@ def capacity(size: Size, capacities: Sizes) -> int:
     return capacities[size] if isinstance(size, Dim) else size
 
 
-def padded_shape(value: Value, capacities: Sizes) -> tuple[int, ...]:
+def padded_shape(value: Value, capacities: Counts) -> tuple[int, ...]:
     """Returns the shape that `value` has in a recording."""
     return tuple(capacity(size, capacities) for size in value.shape)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fused_ops._torch import capturing, dispatcher
 from fused_ops.replay.pad.program import Program
-from fused_ops.replay.pad.sizes import Sizes
+from fused_ops.replay.pad.sizes import Counts
 from fused_ops.replay.record import cuda_graphs
 from fused_ops.replay.record.dependencies import Dependencies
 from fused_ops.replay.record.effects import Effects
@@ -70,10 +70,10 @@ class DifferentiableRecording(Recording):
         backwards: Backwards,
         program: Program,
         effects: Effects,
-        capacities: Sizes,
+        capacities: Counts,
         arena: cuda_graphs.Arena,
         tensors: list[Tensor],
-        counts: Sizes,
+        counts: Counts,
     ) -> None:
         self.backwards = backwards
         super().__init__(program, effects, capacities, arena, tensors, counts)
@@ -114,7 +114,7 @@ class DifferentiableRecording(Recording):
         ]
         self._upstream = self.backwards.dependencies.chained()
 
-    def __call__(self, tensors: list[Tensor], counts: Sizes) -> Sequence[Tensor]:
+    def __call__(self, tensors: list[Tensor], counts: Counts) -> Sequence[Tensor]:
         forward = ForwardPass(self, tensors, counts)
         inputs = itertools.compress(tensors, self._is_source)
         results = [*_Replay.apply(forward, *inputs, *self._parameters)]
@@ -123,21 +123,21 @@ class DifferentiableRecording(Recording):
             results[at] = _Result.apply(forward, at, earlier, results[at], *earlier.values())
         return results
 
-    def replay_forward(self, tensors: list[Tensor], counts: Sizes) -> list[Tensor]:
+    def replay_forward(self, tensors: list[Tensor], counts: Counts) -> list[Tensor]:
         self.arena.enter()
         self._stage(tensors, counts)
         self._graph.replay()
         torch.autograd.graph.increment_version(self.effects.written)
         return self._copies_of(self._graph.made[0], counts)
 
-    def replay_backward(self, grads: Mapping[int, Tensor], counts: Sizes) -> Grads:
+    def replay_backward(self, grads: Mapping[int, Tensor], counts: Counts) -> Grads:
         self.arena.enter()
         copy_into_padded([*self.seeds.values()], [grads[at] for at in self.seeds], [], [])
         self._backward_graph.replay()
         found = self._backward_graph.made.copies()
         return self.unpadded([*map(found.get, range(len(self.sources)))], counts)
 
-    def unpadded(self, grads: list[Tensor | None], counts: Sizes) -> Grads:
+    def unpadded(self, grads: list[Tensor | None], counts: Counts) -> Grads:
         """Cuts the padding off the gradients of the sources."""
         for at, value in enumerate(self._input_sources):
             if (grad := grads[at]) is not None:
@@ -172,7 +172,7 @@ class ForwardPass:
     """One replayed forward pass, whose backward pass is still to come."""
 
     def __init__(
-        self, recording: DifferentiableRecording, tensors: list[Tensor], counts: Sizes
+        self, recording: DifferentiableRecording, tensors: list[Tensor], counts: Counts
     ) -> None:
         self.recording, self.counts, self.tensors = recording, counts, tensors
         self._generator = cuda_graphs.backend.generator(recording.arena.device)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fused_ops._torch import capturing, dispatcher
 from fused_ops.replay.observe.outputs import host_size
 from fused_ops.replay.pad.program import Program
-from fused_ops.replay.pad.sizes import Sizes, padded_shape
+from fused_ops.replay.pad.sizes import Counts, padded_shape
 from fused_ops.replay.record.cuda_graphs import Arena
 from fused_ops.replay.record.effects import Effects
 from fused_ops.replay.trace import Dim, Value
@@ -26,7 +26,7 @@ SECOND_TIME = (
 _ALIGNMENT = 16  # elements; as in a tensor of its own, or an optimizer's loads would be narrow
 
 
-def live_part(padded: Tensor, value: Value, counts: Sizes) -> Tensor:
+def live_part(padded: Tensor, value: Value, counts: Counts) -> Tensor:
     for axis, size in enumerate(value.shape):
         if isinstance(size, Dim):
             padded = padded.narrow(axis, 0, host_size(size, counts))
@@ -63,10 +63,10 @@ class Recording:
         self,
         program: Program,
         effects: Effects,
-        capacities: Sizes,
+        capacities: Counts,
         arena: Arena,
         tensors: list[Tensor],
-        counts: Sizes,
+        counts: Counts,
     ) -> None:
         """Records the program. `tensors` and `counts` are those of a batch that fits."""
         self.program, self.effects, self.capacities, self.arena = (
@@ -84,7 +84,7 @@ class Recording:
         with torch.autograd.set_multithreading_enabled(False):
             self._record()
 
-    def __call__(self, tensors: list[Tensor], counts: Sizes) -> Sequence[Tensor]:
+    def __call__(self, tensors: list[Tensor], counts: Counts) -> Sequence[Tensor]:
         """Replays it. The caller holds the lock of the arenas."""
         raise NotImplementedError
 
@@ -105,12 +105,12 @@ class Recording:
         counts = {program.counts[dim]: count for dim, count in self._counts.items()}
         return self._prepared | given | counts
 
-    def _stage(self, tensors: list[Tensor], counts: Sizes) -> None:
+    def _stage(self, tensors: list[Tensor], counts: Counts) -> None:
         if tensors or self._counts:
             values = [counts[dim] for dim in self._counts]
             copy_into_padded(self._inputs, tensors, [*self._counts.values()], values)
 
-    def _copies_of(self, padded: Sequence[Tensor], counts: Sizes) -> list[Tensor]:
+    def _copies_of(self, padded: Sequence[Tensor], counts: Counts) -> list[Tensor]:
         pairs = zip(padded, self.program.results, strict=True)
         return [live_part(tensor, value, counts).clone() for tensor, value in pairs]
 
@@ -149,7 +149,7 @@ class WholeRecording(Recording):
 
         self._graph = self.arena.record(work, effects.held)
 
-    def __call__(self, tensors: list[Tensor], counts: Sizes) -> Sequence[Tensor]:
+    def __call__(self, tensors: list[Tensor], counts: Counts) -> Sequence[Tensor]:
         ours = [*self._found.values()]
         theirs = cast("list[Tensor]", [self._parameters[at].grad for at in self._found])
         self.arena.enter()
