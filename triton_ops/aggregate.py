@@ -115,13 +115,13 @@ def sum_runs(
     if x_dst is not None:
         whole = mine & ~has_pieces
         self_term = [
-            load_rows(x_dst, batch, row, span[0], whole & span[1], VEC, DOUBLE) for span in spans
+            load_rows(x_dst, batch, row, part[0], whole & part[1], VEC, DOUBLE) for part in spans
         ]
 
     weighs = mine & spans[0][1] if BY_HEAD else mine
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
-    values: tl.tuple = [neutral(tl.zeros(span[0].shape, SUM), REDUCE) for span in spans]
-    tied: tl.tuple = [tl.zeros(span[0].shape, SUM) for span in spans]
+    values: tl.tuple = [neutral(tl.zeros(part[0].shape, SUM), REDUCE) for part in spans]
+    tied: tl.tuple = [tl.zeros(part[0].shape, SUM) for part in spans]
     # Indices are read a step ahead, so that a step waits for memory once and not twice.
     nodes = read_ahead(col + first, length, UNROLL)
     edges = read_ahead(ids + first, length, UNROLL) if WITH_IDS else nodes

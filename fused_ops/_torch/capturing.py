@@ -38,6 +38,7 @@ PURE_MODULES = """
     torch.jit._trace torch._library torch._functorch.utils torch._C torch.autograd.function
     torch.autograd.forward_ad torch.utils._contextlib torch.utils._foreach_utils
     torch.utils._pytree torch.utils._device torch.utils._python_dispatch
+    torch._dynamo.mutation_guard torch._dynamo.utils
 """
 # Attributes that only save time, of classes, tensors and PyG's objects.
 CACHES = frozenset(("_abc_impl", "__slotnames__", "__warningregistry__", "_cached_attr"))

@@ -33,6 +33,7 @@ def soak_calls():
         lambda: ops.gather_segments(edges, 1, edges[0, :1], edges.new_zeros(1), None, 5),
         lambda: ops.gather_batch(edges, [edges], *batch_tables, None),
         lambda: ops.end_watch(ops.watch_tensors([edges])),
+        lambda: ops.copy_into_padded([square.clone()], [square[:2]], [edges.new_zeros(())], [2]),
         lambda: ops.gin_aggregate(x.detach(), edges),
         lambda: ops.gin_aggregate(x.detach(), edges, 0.5),
         lambda: fused_ops.col_sum(x, 2, torch.float64),

@@ -47,6 +47,8 @@ fused_ops::gin_aggregate.float(Tensor x, Tensor edge_index, float eps, ScalarTyp
 fused_ops::gin_layer(Tensor x, Tensor edge_index, Tensor csr, SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, bool mean, Tensor weight1, Tensor? bias1, Tensor? scale1, Tensor? shift1, Tensor weight2, Tensor? bias2, Tensor? scale2, Tensor? shift2, bool final_relu, bool tf32=False) -> Tensor
 fused_ops::head_dots(Tensor own, Tensor other, Tensor? attr, Tensor edge_index, Tensor csr, Tensor? csr_t, bool transposed, float factor) -> Tensor
 fused_ops::head_sums(Tensor x, Tensor weights, Tensor? attr, Tensor edge_index, Tensor csr, Tensor? csr_t, bool transposed, SymInt num_rows, str out_type) -> Tensor
+fused_ops::head_terms(Tensor x, Tensor att_src, Tensor att_dst) -> (Tensor, Tensor)
+fused_ops::head_terms_backward(Tensor grad_src, Tensor grad_dst, Tensor x, Tensor att_src, Tensor att_dst) -> (Tensor, Tensor)
 fused_ops::leaky_scores(Tensor own, Tensor other, Tensor? attr, Tensor? att, Tensor edge_index, Tensor csr, Tensor? csr_t, bool transposed, float slope) -> Tensor
 fused_ops::leaky_scores_backward(Tensor grad, Tensor own, Tensor other, Tensor? attr, Tensor? att, Tensor edge_index, Tensor csr, Tensor? csr_t, bool transposed, float slope, bool with_attr, bool with_att) -> (Tensor, Tensor, Tensor)
 fused_ops::lookup(Tensor codes, Tensor[] tables) -> Tensor

@@ -270,11 +270,15 @@ def test_a_write_after_a_custom_function_changes_no_gradient(device, use, writte
 
 
 def test_a_call_leaves_no_garbage():
+    def count_tapes():
+        return sum(type(found) in (lazy.Tape, lazy.Step) for found in gc.get_objects())
+
     layer, inputs = patch(Layer(SPELLINGS[-1][1])), operands()
     gc.collect()
+    before = count_tapes()  # other tests may have left some
     gc.disable()
     try:
         layer(*inputs).sum().backward()
-        assert not [found for found in gc.get_objects() if type(found) in (lazy.Tape, lazy.Step)]
+        assert count_tapes() == before
     finally:
         gc.enable()

@@ -209,6 +209,7 @@ def test_a_module_that_is_made_inside_the_call(script):
 
 @replays("whole")
 def test_a_loss_that_is_made_inside_the_call(script):
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))  # which patches `Module.__init__`
     return script.run(lambda b: script.update(nn.CrossEntropyLoss()(script.model(b), b.y)))
 
 

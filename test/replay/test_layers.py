@@ -186,7 +186,7 @@ def graphs_against_graphs(self, h, b):
 def with_a_number_on_the_host(self, h, b):
     scale = torch.tensor(1.0)
     for _ in range(2):
-        h = h * scale
+        h = (h + scale).sin()
         scale += 1
     return h[:, torch.tensor([1, 0])]
 
