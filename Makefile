@@ -6,8 +6,10 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CPP := $(wildcard csrc/*.cpp csrc/*.h csrc/cpu/* csrc/gpu/*)
 LIBRARY := fused_ops/_C.abi3.so
 INSTALLED := .venv/installed
+PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive \
+  python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-newest bench lint sanitize sanitize-gpu check-dist check-platforms
+.PHONY: demo test test-slow test-newest bench lint sanitize sanitize-gpu check-dist check-platforms
 
 # GRAPH, DATASET and GRAPHS reach the shell as variables, so that any file name is safe.
 demo: export GRAPH_FILE = $(value GRAPH)
@@ -16,7 +18,10 @@ demo: $(LIBRARY)
 	python bench/demo.py $${GRAPH_FILE:+"$$GRAPH_FILE"} $${DATASET_FILE:+--dataset "$$DATASET_FILE"}
 
 test: $(LIBRARY)
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(LIBRARY)
+	$(PYTEST) -m slow
 
 test-newest: $(LIBRARY)
 	test/scripts/newest.sh

@@ -24,8 +24,9 @@ class Headline(NamedTuple):
 
 
 HEADLINES = [
-    Headline("An epoch of the GIN paper's model", "An epoch of NCI1", "paper"),
-    Headline("An epoch of an OGB-style model", "An epoch of NCI1", "bonded"),
+    Headline("An epoch of a script as written, four models", "An epoch as written"),
+    Headline("An epoch with a step written for us, GIN paper", "An epoch of NCI1", "paper"),
+    Headline("The same, OGB-style model", "An epoch of NCI1", "bonded"),
     Headline("TorchBench's GIN, patched", "GIN inference", "torchbench"),
     Headline("TorchBench's GIN, captured", "GIN inference", "torchbench", "ours, captured"),
     Headline("Training GraphSAGE and GCN on a large graph", "Other layers in training"),

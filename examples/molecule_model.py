@@ -1,7 +1,6 @@
 """Trains a molecule model in the style of the Open Graph Benchmark, with the model captured.
 
-Some labels are missing, and the loss picks the others by a mask. That waits for the GPU, so it
-stays outside what is captured.
+The loop around the model is left as it was. Some labels are missing, and a mask picks the others.
 """
 
 import torch
@@ -16,9 +15,9 @@ ATOM_KINDS, BOND_KINDS, WIDTH = (8, 4), (3, 2), 64
 
 
 def molecule() -> Data:
-    """Makes a molecule.
+    """Makes a molecule, whose label says whether most of its bonds are of the first kind.
 
-    Put your own data set here. The label says whether most bonds are of the first kind.
+    Put your own data set here.
     """
     later = torch.arange(1, int(torch.randint(8, 30, ())))
     edges = torch.stack([later, (later * torch.rand(len(later))).long()])

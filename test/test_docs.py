@@ -38,6 +38,7 @@ def run_page(name, folder):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if "```python" in PAGES[name].read_text()])
+@pytest.mark.slow
 def test_examples(name, tmp_path):
     printed, served = run_page(name, tmp_path)
     if name == "compiling.md":
@@ -69,6 +70,7 @@ SAVE_FOR_A_GPU = """
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
 def test_the_server_runs_on_a_gpu_without_python(tmp_path):
     page = PAGES["compiling.md"].read_text()
     (tmp_path / "serve.cpp").write_text(re.search(r"(?s)```cpp\n(.*?)```", page)[1])
@@ -85,7 +87,8 @@ def test_the_server_runs_on_a_gpu_without_python(tmp_path):
 def test_the_example_scripts_learn(script):
     printed = run_python("-W", "error:fused_ops", ROOT / "examples" / script).stdout
     assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.85
-    assert re.search(r"replayed +7\d calls" if torch.cuda.is_available() else "80 calls", printed)
+    path = r"replayed +backward, 7\d" if torch.cuda.is_available() else "eager +forward, 80"
+    assert re.search(f"{path} calls", printed)
 
 
 def test_links_lead_somewhere():

@@ -134,6 +134,7 @@ def rank_main(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ddp_and_dtensor_on_two_ranks(tmp_path):
     def rank(number):
         code = f"import test_processes as it; it.rank_main({number}, {str(tmp_path / 'store')!r})"

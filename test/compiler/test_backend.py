@@ -11,7 +11,7 @@ from torch import nn
 from fused_ops import explain
 from fused_ops.compiler import rewrite
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler")]
 N, E, F = 12, 40, 6
 
 

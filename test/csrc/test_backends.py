@@ -6,6 +6,7 @@ from packaging.version import Version
 from samples import CAPABILITIES, run_python
 
 triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 KERNEL_TESTS = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m"
 # The test files that run in Triton's interpreter, which is slow, and their hypothesis budgets.

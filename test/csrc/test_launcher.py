@@ -94,6 +94,7 @@ def spilled_bytes(compiled, architecture, folder):
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.slow
 def test_every_kernel_fits_every_supported_gpu(architecture, workload, tmp_path):
     with recorded_launches(architecture, compiles=True) as launches:
         workload()

@@ -294,6 +294,7 @@ def test_export_with_a_graph_argument(device):
     torch.testing.assert_close(program.module()(x, Graph(edges, 33)), expected)
 
 
+@pytest.mark.slow
 def test_a_saved_program_runs_in_a_new_process(device, tmp_path):
     program, inputs, expected = export(device, grad=False)
     torch.export.save(program, tmp_path / "model.pt2")
@@ -310,6 +311,7 @@ def test_a_saved_program_runs_in_a_new_process(device, tmp_path):
 
 
 @pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.slow
 def test_aotinductor(device, grad, tmp_path):
     program, inputs, expected = export(device, grad=grad)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))

@@ -6,6 +6,7 @@ lines of its own, and changes that are made between the calls.
 
 import textwrap
 
+import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from replay_samples import batches, replaying_on
@@ -157,6 +158,7 @@ def programs(draw):
     )
 
 
+@pytest.mark.slow
 def test_any_program(device):
     went = []
 

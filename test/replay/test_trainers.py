@@ -94,6 +94,7 @@ def test_graphgym(layer, device):
     assert replayed_parts(*compare(program, device).captured) == {"(model)": BOTH}
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel(device, tmp_path):
     """The model is captured inside its wrapper, or the step around it."""
     (tmp_path / "ranks.py").write_text(f"""
