@@ -31,7 +31,6 @@ struct Aggregation {
   Csr csr;
   int64_t width;
   Matrix x, x_dst, weight, attr;
-  int64_t head_width;  // on a GPU, unless 0: an edge has a weight for each run of so many columns
   double self_eps;
   Matrix eps;         // one element
   double self_scale;  // 1 + self_eps + eps, which only the CPU's loops are given

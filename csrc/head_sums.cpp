@@ -3,13 +3,8 @@
 namespace fused_ops {
 namespace {
 
-// Whether the heads of each row lie end to end.
-bool is_dense(const Matrix& features, const Heads& heads) {
-  return !features || heads.count == 1 || features.batch_stride == heads.width;
-}
-
-// A weighted aggregation whose batches are the heads. A GPU takes them together where it can, as
-// one wide row, which spares it reading the indices again for each.
+// A weighted aggregation whose batches are the heads. It takes one head at a time, so the features
+// that it gathers from are likelier to stay in the cache.
 Tensor head_sums(const Tensor& x, const Tensor& weights, const OptionalTensor& attr,
                  const Tensor& edge_index, const Tensor& csr, const OptionalTensor& /*csr_t*/,
                  bool /*transposed*/, int64_t num_rows, const Text& out_type) {
@@ -26,11 +21,7 @@ Tensor head_sums(const Tensor& x, const Tensor& weights, const OptionalTensor& a
   job.weight = heads.per_row(weights, "weights", job.csr.num_edges, accumulator);
   job.attr = heads.view(attr, "attr", job.csr.num_edges);
   Tensor out = call.allocate(heads.shape(num_rows), type);
-  if (out.numel() == 0) return out;
-  const bool together =
-      call.gpu() && is_dense(job.x, heads) && is_dense(job.attr, heads) && !getenv("TUNE_APART");
-  if (together) job.width *= heads.count, job.head_width = heads.width;
-  aggregate_into(call, job, together ? 1 : heads.count, heads.view(out, "out", num_rows));
+  if (out.numel()) aggregate_into(call, job, heads.count, heads.view(out, "out", num_rows));
   return out;
 }
 

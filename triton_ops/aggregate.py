@@ -69,14 +69,12 @@ def sum_runs(
     gate_best: tl.tensor,
     weight: tl.tensor,
     gate_weight: tl.tensor,
-    head_vectors: tl.tensor,
     VEC: tl.constexpr,
     DOUBLE: tl.constexpr,
     REDUCE: tl.constexpr,
     OVERLAP: tl.constexpr,
     LANES: tl.constexpr,
     SLOTS: tl.constexpr,
-    BY_HEAD: tl.constexpr,
     SPANS: tl.constexpr,
     UNROLL: tl.constexpr,
     WITH_IDS: tl.constexpr,
@@ -100,7 +98,6 @@ def sum_runs(
     # A slot is LANES threads, and each of them makes SPANS accesses to a row for one index.
     thread = tl.arange(0, SLOTS * LANES)[:, None]
     vector = slab % tiles * SPANS * LANES + thread % LANES
-    head = vector // head_vectors if BY_HEAD else thread * 0
     spans: tl.tuple = ()
     for _ in tl.static_range(SPANS):
         spans += ((vector * VEC + tl.arange(0, VEC)[None, :], vector < vectors),)
@@ -118,7 +115,6 @@ def sum_runs(
             load_rows(x_dst, batch, row, part[0], whole & part[1], VEC, DOUBLE) for part in spans
         ]
 
-    weighs = mine & spans[0][1] if BY_HEAD else mine
     SUM: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     values: tl.tuple = [neutral(tl.zeros(part[0].shape, SUM), REDUCE) for part in spans]
     tied: tl.tuple = [tl.zeros(part[0].shape, SUM) for part in spans]
@@ -129,7 +125,7 @@ def sum_runs(
         left = length - step
         sources = gather(x, batch, nodes, num_cols, spans, left, VEC)
         if weight is not None:
-            factors = gather(weight, batch, edges, num_edges, ((head, weighs),), left, 1)
+            factors = gather(weight, batch, edges, num_edges, ((thread * 0, mine),), left, 1)
         if attr is not None:
             attrs = gather(attr, batch, edges, num_edges, spans, left, VEC)
         if gate_attr is not None:

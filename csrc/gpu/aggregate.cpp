@@ -27,7 +27,7 @@ Plan choose_plan(const Gpu& gpu, const Aggregation& job, int64_t vec) {
     spans = unroll = 4;
   }
   lanes = std::min(lanes, next_power_of_2(vectors));
-  if (vectors <= lanes || job.head_width) spans = 1;
+  if (vectors <= lanes) spans = 1;
 
   // The rows that are read for each edge.
   const Gate& gate = job.gate;
@@ -73,9 +73,8 @@ void aggregate(Call& call, const Aggregation& job, int64_t batches, const Matrix
   Gpu& gpu = *call.gpu();
   const Csr& csr = job.csr;
   const Gate& gate = job.gate;
-  const int64_t vec =
-      widest_vec(job.width | job.head_width,
-                 {job.x, job.x_dst, out, job.best, job.attr, gate.x, gate.attr, gate.best});
+  const int64_t vec = widest_vec(
+      job.width, {job.x, job.x_dst, out, job.best, job.attr, gate.x, gate.attr, gate.best});
   const int64_t pieces = ceil_div(csr.num_edges, choose_piece_edges(csr.num_edges));
   const Matrix partials =
       call.scratch(job.accumulator, pieces * (job.best ? 2 : 1), job.width, batches);
@@ -85,8 +84,6 @@ void aggregate(Call& call, const Aggregation& job, int64_t batches, const Matrix
       .matrices({job.x, job.attr, gate.x, gate.attr, gate.best})
       .matrix(job.weight, 1)
       .matrix(gate.weight, 1)
-      .integers({job.head_width / vec})
-      .flag("BY_HEAD", job.head_width)
       .set("SPANS", plan.spans)
       .set("UNROLL", plan.unroll)
       .flag("RELU", job.relu)

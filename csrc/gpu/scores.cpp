@@ -23,15 +23,7 @@ void scores(Call& call, const Scores& job) {
   constexpr int64_t kWarps = 2, kAccesses = 4;  // the second for each thread and operand
   const int64_t vec = widest_vec(job.width, {job.other, job.own, job.attr, job.att});
   const Tile tile = tile_for(job.width, vec, kWarps * kAccesses);
-  const int64_t heads =
-                    std::min({next_power_of_2(job.heads), tile.rows,
-                              getenv("TUNE_SLAB") && double(job.csr.num_cols) * job.heads *
-                                                             job.width * size_of(job.other.dtype) >
-                                                         0.6 * call.gpu()->l2_bytes
-                                  ? next_power_of_2(atoi(getenv("TUNE_SLAB")) /
-                                                    (job.width * size_of(job.other.dtype)))
-                                  : tile.rows}),
-                edges = tile.rows / heads;
+  const int64_t heads = std::min(next_power_of_2(job.heads), tile.rows), edges = tile.rows / heads;
   launch_scoring(call, "scores.score_edges", job, vec)
       .pointers({job.out})
       .unaligned({as_array(job.rows)})

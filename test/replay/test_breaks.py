@@ -310,8 +310,8 @@ def test_a_failed_recording_changes_nothing():
         def step(batch):
             optimizer.zero_grad()
             scores = model(batch)
-            twice = batch.y.repeat_interleave(torch.full_like(batch.y, 2))  # waits for the device
-            functional.cross_entropy(scores, twice[::2]).backward()
+            labels = batch.y.index_fill(0, batch.y[:1], batch.y[1])  # waits for the device
+            functional.cross_entropy(scores, labels).backward()
             optimizer.step()
 
         for batch in data:
@@ -321,7 +321,9 @@ def test_a_failed_recording_changes_nothing():
     data = batches("cuda")
     step, actual = train(fused_ops.capture)
     assert_alike(actual, train(lambda plain: plain)[1], 1e-6)
-    assert any("`repeat_interleave`" in row.reason for row in fused_ops.explain(step))
+    assert any(
+        "`index_fill` could not be recorded" in row.reason for row in fused_ops.explain(step)
+    )
     assert "step > Paper" in replayed_parts(step)
     ours, stock = twins(Paper(), "cuda")
     assert_trains_alike(ours, stock, data)

@@ -187,7 +187,11 @@ CASES |= {
     "randn_like": [lambda t: torch.randn_like(t.x).isfinite().sum()],
     "bernoulli": [lambda t: torch.bernoulli(t.group.clamp(max=1).double() * t.keep / 1)],
     "one_hot": [lambda t: F.one_hot(t.group, GROUPS)],
-    "masked_fill": [lambda t: (t.x.masked_fill(t.y > 0, -math.inf) * t.w).sigmoid()],
+    "masked_fill": [
+        lambda t: (t.x.masked_fill(t.y > 0, -math.inf) * t.w).sigmoid(),
+        lambda t: t.w.masked_fill(t.y > 0, t.m[0, 0].detach()),
+        lambda t: (t.x * t.w).masked_fill_(t.y > 0, value=t.edges.max()),
+    ],
     "fill": [lambda t: t.x.clone().fill_(math.inf) * t.w],
     "copy": [lambda t: t.x.clone().copy_(t.w) * t.y],
     "clamp": [lambda t: (t.x.clamp(-1, 1), t.x.clamp(min=t.w))],

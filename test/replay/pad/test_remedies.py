@@ -119,10 +119,6 @@ REMEDIES = {
         lambda t: F.embedding(t.group, t.m, scale_grad_by_freq=True),
         lambda t: F.embedding(t.group, t.m),
     ),
-    "detach the value": (
-        lambda t: t.x.index_fill(0, t.edges[0], t.w[0]),
-        lambda t: t.x.index_fill(0, t.edges[0], t.w[0].detach()),
-    ),
     "use a sum, a mean, a max or a pool": (
         lambda t: t.x.roll(1, 0).sum(0),
         lambda t: t.x.sum(0),

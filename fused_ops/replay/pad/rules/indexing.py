@@ -88,8 +88,8 @@ def _scatter(padder: Padder, call: Call) -> None:
     if call.name.startswith("scatter"):
         _require_same_rows(call, out, index, but=axis)
         _require_same_rows(call, source if isinstance(source, Value) else index, index)
-    if call.name == "index_fill" and padder.wants_gradient(source):
-        raise call.no_rule("detach the value")
+    if call.name == "index_fill" and isinstance(source, Value):  # which the host would read
+        raise call.no_rule("use `torch.where`")
     size, wraps = out.shape[axis], call.name == "index_fill"
     rows = index.shape[axis] if call.name.startswith("scatter") else (*index.shape, 1)[0]
     if isinstance(size, Dim) or not isinstance(rows, Dim):

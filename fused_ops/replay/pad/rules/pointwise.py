@@ -54,9 +54,19 @@ def _one_hot(padder: Padder, call: Call) -> None:
 
 @rule("masked_fill fill")
 def _fill(padder: Padder, call: Call) -> None:
-    if padder.wants_gradient(call.get(1 if call.name == "fill" else 2, "value")):
+    value = call.get(1 if call.name == "fill" else 2, "value")
+    if padder.wants_gradient(value):
         raise call.no_rule("use `torch.where`")
+    if call.name == "masked_fill" and isinstance(value, Value):
+        args = call.tensor(), call.tensor(1, "mask"), value, bool(call.writes)
+        call = call._replace(function=_fill_with_tensor, args=args, kwargs={})
     _broadcasting(padder, call)
+
+
+def _fill_with_tensor(x: Tensor, mask: Tensor, value: Tensor, in_place: bool) -> Tensor:
+    """Does what `masked_fill` does, without reading `value` on the host."""
+    filled = torch.where(mask, value.to(x.dtype), x)
+    return x.copy_(filled) if in_place else filled
 
 
 @rule("""
