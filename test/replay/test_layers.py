@@ -101,8 +101,9 @@ def test_a_norm_or_a_readout(name, device):
     check(lambda self, h, b: self.layer(h, b.batch), device, layer=BY_GRAPH[name]())
 
 
-def test_types_of_edges(device):
-    layer = pyg.FastRGCNConv(WIDTH, 3, 3)
+@pytest.mark.parametrize("kind", [pyg.RGCNConv, pyg.FastRGCNConv])
+def test_types_of_edges(kind, device):
+    layer = kind(WIDTH, 3, 3)
     check(lambda self, h, b: self.layer(h, b.edge_index, b.bonds[:, 0]), device, layer=layer)
 
 

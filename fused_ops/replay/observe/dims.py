@@ -60,13 +60,14 @@ class Dims:
     def size_after(self, last: object, actual: int, may_be_new: bool = True) -> Size:
         """Returns the size that is 1 more than the tensor with the recipe `last`.
 
-        One that equals a dim is taken to be that dim, and one a little below it, as when the last
-        nodes have no edges, to vary by itself. Any other, such as a number of graphs, is fixed.
+        One that equals an argument's dim is taken to be that dim, and one a little below it, as
+        when the last nodes have no edges, to vary by itself. Any other, such as a number of graphs,
+        is fixed.
         """
         formula = Formula(_successor, (last,))
-        counts = {dim: count for dim, count in self._sizes.actual.items() if is_host_dim(dim)}
-        same = (dim for dim, count in counts.items() if count == actual)
-        size: Size = next((dim for dim in same if dim not in self._trace.measured), actual)
+        given = (dim for dim in self._sizes.actual if dim not in self._trace.measured)
+        counts = {dim: self._sizes.actual[dim] for dim in given if is_host_dim(dim)}
+        size: Size = next((dim for dim, count in counts.items() if count == actual), actual)
         is_fixed = any(actual in value.shape[:1] for value in self._trace.inputs)
         is_near = any(actual < count < 2 * actual for count in counts.values())
         if size == actual and may_be_new and is_near and not is_fixed:
@@ -87,6 +88,14 @@ class Dims:
             if (recipe := self._recipes.of(mask)) is not None:
                 self._sizes.countable[count] = Formula(_true_entries, (recipe,))
         return self._selections[number]
+
+    def require_several(self, size: Dim) -> bool:
+        """Has the host check that a pooled batch has several nodes, and returns whether it can."""
+        if (batch := self._recipes.entries_along(size)) is None:
+            return False
+        guard = Guard(Formula(_has_several_graphs, (batch,)), True, users_line())
+        self._trace.data_guards.setdefault(repr(guard.formula), guard)
+        return True
 
     def joined(self, parts: tuple[Size, ...]) -> None:
         """Makes sure that the sum of `parts` is a dim."""
@@ -160,6 +169,10 @@ def _is_polynomial(term: object) -> bool:
 
 def _successor(last: Tensor) -> int:
     return int(last) + 1
+
+
+def _has_several_graphs(batch: Tensor) -> bool:
+    return bool(batch[0] != batch[-1])
 
 
 def _true_entries(mask: Tensor) -> int:

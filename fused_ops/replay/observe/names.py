@@ -27,6 +27,8 @@ ARITHMETIC = words("""
     add sub rsub mul div true_divide rdiv pow rpow floordiv floor_divide remainder fmod
     eq ne lt le gt ge where clamp clip clamp_min clamp_max
 """)
+# The operands of these have equally many rows, unless they are broadcast or joined.
+SAME_ROWS = CONCATENATIONS | words("add sub mul div stack")
 RESHAPES = words("view reshape flatten unflatten")
 # A recipe may use these on floats too.
 CHEAP = words("getitem max min amax amin sum any all add sub long int eq ne lt le gt ge")

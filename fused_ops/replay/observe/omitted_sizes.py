@@ -5,8 +5,10 @@ the dry run fills in the argument as the function is entered, as a debugger woul
 what a few results are known to be, where the calls that made them do not show it.
 """
 
+import inspect
 import types
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +16,9 @@ from torch import Tensor, nn
 from fused_ops import _pyg
 from fused_ops._torch import capturing
 from fused_ops.replay.observe.lines import module_of
-from fused_ops.replay.observe.sizes import stop
+from fused_ops.replay.observe.sizes import is_symbolic, stop
 from fused_ops.replay.observe.tracer import Tracer
-from fused_ops.replay.trace import Dim, Formula, Value, tensors_in
+from fused_ops.replay.trace import Dim, Formula, Guard, Value, tensors_in
 
 Variables = Mapping[str, object]
 # For each function, the tensor of indices, and the argument that defaults to its largest plus 1.
@@ -27,12 +29,18 @@ _SIZED_BY_INDICES = {
     _pyg.TO_DENSE_BATCH: ("batch", "batch_size"),
     _pyg.TO_DENSE_ADJ: ("batch", "batch_size"),
 }
+_TOPK, _HEURISTIC = "nn.pool.select.topk.topk", "backend.use_segment_matmul_heuristic"
+_PASS_THE_SIZE = "pass it as `size`, `dim_size`, `batch_size` or `num_nodes`"
 _LEAST_RATIO = 1e-3  # whose product with 1 is not rounded to 0, even in float16
 
 
 def fill_in(tracer: Tracer, frame: types.FrameType) -> None:
     """Sets the omitted sizes of a function that is about to run, if they can be measured."""
-    if (name := _name_in_pyg(frame)) not in _SIZED_BY_INDICES:
+    if (name := _name_in_pyg(frame)) == _TOPK:
+        tracer.entered_with = dict(frame.f_locals)
+    elif name == _HEURISTIC:
+        _guard_the_choice_of_kernel(tracer, frame)
+    if name not in _SIZED_BY_INDICES:
         return
     (indices, size), given = _SIZED_BY_INDICES[name], dict(frame.f_locals)
     if type(index := given[indices]) is not Tensor or given.get("ptr") is not None:
@@ -41,7 +49,9 @@ def fill_in(tracer: Tracer, frame: types.FrameType) -> None:
         if index.dtype not in (torch.int32, torch.int64) or not index.numel():
             return
         value, found = tracer.value_of(index), {}
-        if given[size] is None and (largest := tracer.recipes.largest(value)) is not None:
+        if given[size] is None:
+            if (largest := tracer.recipes.largest(value)) is None:
+                stop("PyG waits for the largest index, to learn a size", _PASS_THE_SIZE)
             actual = int(index.max()) + 1
             length = tracer.shapes.dims.size_after(largest, actual)
             found[size] = tracer.sizes.symbolic(length, actual)
@@ -82,12 +92,19 @@ def _note_pooled_batch(tracer: Tracer, given: Variables, results: list[Value]) -
     """Notes that pooling by a ratio keeps a node of every graph, and so the number of graphs."""
     if isinstance(pool := given["self"], nn.Module) and _keeps_every_graph(pool):
         (batch,) = map(tracer.value_of, tensors_in(given["batch"]))
-        tracer.recipes.add_same_largest(results[-3], batch)
+        tracer.recipes.add_same_entries(results[-3], batch)
+
+
+def _note_best_nodes(tracer: Tracer, given: Variables, results: list[Value]) -> None:
+    """Notes the same for a script's own pooling layer, which takes `batch[topk(...)]`."""
+    if _is_a_ratio(given) and type(batch := tracer.entered_with["batch"]) is Tensor:
+        tracer.recipes.add_cover(results[0], tracer.value_of(batch))
 
 
 _RESULTS = {
     "utils.functions.cumsum": _note_offsets,
     _pyg.TO_DENSE_BATCH: _note_dense_batch,
+    _TOPK: _note_best_nodes,
     "nn.pool.topk_pool.forward": _note_pooled_batch,
     "nn.pool.sag_pool.forward": _note_pooled_batch,
 }
@@ -97,7 +114,26 @@ def _keeps_every_graph(pool: nn.Module) -> bool:
     select, connect = pool.get_submodule("select"), pool.get_submodule("connect")
     if (type(select).__name__, type(connect).__name__) != ("SelectTopK", "FilterEdges"):
         return False
-    return vars(select)["min_score"] is None and vars(select)["ratio"] >= _LEAST_RATIO
+    return _is_a_ratio(vars(select))
+
+
+def _is_a_ratio(options: Variables) -> bool:
+    ratio = options["ratio"]
+    is_plain = isinstance(ratio, (int, float)) and not is_symbolic(ratio)
+    return options["min_score"] is None and is_plain and cast("float", ratio) >= _LEAST_RATIO
+
+
+def _guard_the_choice_of_kernel(tracer: Tracer, frame: types.FrameType) -> None:
+    """Guards what `RGCNConv` chooses, in place of the number of edges that it has just read."""
+    if frame.f_back is None or _name_in_pyg(frame.f_back) != "nn.conv.rgcn_conv.forward":
+        return
+    if (key := tracer.last_read) is not None:
+        guards, choose = tracer.trace.data_guards, frame.f_globals[frame.f_code.co_name]
+        read = guards.pop(key)
+        sizes = {name: frame.f_locals[name] for name in inspect.signature(choose).parameters}
+        formula = Formula(choose, (*(sizes | {"max_segment_size": read.formula}).values(),))
+        with capturing.no_function_modes():
+            guards.setdefault(repr(formula), Guard(formula, choose(**sizes), read.line))
 
 
 def _name_in_pyg(frame: types.FrameType) -> str:

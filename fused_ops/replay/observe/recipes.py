@@ -30,36 +30,56 @@ class Recipes:
 
     def __init__(self) -> None:
         self._recipes: dict[Value, object] = {}
-        self._same_largest: dict[Value, Formula] = {}
+        self._same_entries: dict[Value, object] = {}  # recipes, up to order and repeats
+        self._covered: dict[Value, Value] = {}  # by indices that reach each of its distinct entries
 
     def of(self, value: Value) -> object | None:
         """Returns the recipe for what `value` holds now, if there is one."""
         return self._recipes.get(value)
 
+    def entries(self, value: Value) -> object | None:
+        """Returns a recipe for a tensor that has the same distinct entries as `value`."""
+        return self._recipes.get(value, self._same_entries.get(value))
+
     def largest(self, value: Value) -> Formula | None:
         """Returns a recipe for `value.max()`, even where the other entries have none."""
-        if value in self._recipes:
-            return Formula(Tensor.max, (self._recipes[value],))
-        return self._same_largest.get(value)
+        return None if (same := self.entries(value)) is None else Formula(Tensor.max, (same,))
+
+    def entries_along(self, size: Dim) -> object | None:
+        """Returns a recipe for a tensor that has no more distinct entries than `size`."""
+        return next((same for x, same in self._same_entries.items() if x.shape == (size,)), None)
 
     def add_given(self, value: Value, recipe: Formula | None = None) -> None:
         """Adds a value with that recipe, or else an input, or state that has not been written."""
         self._recipes[value] = recipe or value
 
-    def add_same_largest(self, value: Value, other: Value) -> None:
-        """Notes that `value` always has the same largest entry as `other`."""
-        if (largest := self.largest(other)) is not None:
-            self._same_largest[value] = largest
+    def add_same_entries(self, value: Value, other: Value) -> None:
+        """Notes that `value` always has the same distinct entries as `other`."""
+        if (same := self.entries(other)) is not None:
+            self._same_entries[value] = same
+
+    def add_cover(self, index: Value, value: Value) -> None:
+        """Notes that `value[index]` always has each distinct entry of the vector `value`."""
+        self._covered[index] = value
 
     def add(self, call: Call) -> None:
         """Follows the next call of the trace."""
         made = self._made_by(call)
         if written := {value.memory for value in call.writes}:
-            for value in [*self._recipes, *self._same_largest]:
-                if value.memory in written:
-                    self._recipes.pop(value, None)
-                    self._same_largest.pop(value, None)
+            self._forget(written)
         self._recipes |= made
+        index = call.args[1] if call.name == "getitem" else None
+        if isinstance(index, Value) and self._covered.get(index) is call.tensor():
+            self.add_same_entries(call.results[0], call.tensor())
+
+    def _forget(self, written: set[int]) -> None:
+        """Drops what was known about these memories."""
+        for known in (self._recipes, self._same_entries):
+            for value in [value for value in known if value.memory in written]:
+                del known[value]
+        for index, value in [*self._covered.items()]:
+            if written & {index.memory, value.memory}:
+                del self._covered[index]
 
     def _made_by(self, call: Call) -> dict[Value, Formula]:
         if call.name == "max" and len(call.args) + len(call.kwargs) == 1:

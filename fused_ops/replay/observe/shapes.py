@@ -15,8 +15,8 @@ from fused_ops.replay.observe import names
 from fused_ops.replay.observe.dims import Dims
 from fused_ops.replay.observe.recipes import Recipes
 from fused_ops.replay.observe.sizes import SymbolicSizes
-from fused_ops.replay.pad.rules.table import mixes_rows
-from fused_ops.replay.pad.sizes import Size
+from fused_ops.replay.pad.rules.table import dim_of, mixes_rows
+from fused_ops.replay.pad.sizes import Size, is_known_to_the_host, least_count
 from fused_ops.replay.trace import (
     DERIVED,
     Call,
@@ -26,11 +26,13 @@ from fused_ops.replay.trace import (
     dims_in,
     first_line,
     map_given,
+    substitute,
     tensors_in,
     values_in,
 )
 
 _META = torch.device("meta")
+_ALL_AT_ONCE = "index or reduce all the rows at once"
 
 
 class Shapes:
@@ -41,7 +43,7 @@ class Shapes:
         self._sizes, self._trace, self._recipes = sizes, sizes.trace, recipes
         self._derived: dict[Value, Sequence[int]] = {}  # the probe's shape, where no dims give it
 
-    def simplified(self, call: Call) -> Call:
+    def simplified(self, call: Call, tensors: Sequence[Tensor]) -> Call:
         """Puts a dim in place of each formula that may be a size. Arithmetic takes any formula."""
 
         def simplify(leaf: object) -> object:
@@ -53,6 +55,12 @@ class Shapes:
             call = self._with_output_size(call)
         elif call.name == "bincount":
             call = self._with_length(call)
+        elif call.name == "squeeze" and not call.writes:
+            call = self._with_axes(call)
+        elif call.name in ("unique", "unique_consecutive"):
+            call = self._as_a_range(call, tensors)
+        elif call.name in names.SAME_ROWS and not call.writes:
+            call = self._with_fixed_rows(call)
         return call if call.name in names.ARITHMETIC else map_given(call, simplify)
 
     def infer(self, call: Call, tensors: Sequence[Tensor]) -> None:
@@ -79,7 +87,10 @@ class Shapes:
         """Compares the sizes of the results with those that the probes give."""
         axis = names.axis_stepped_along(call)
         if isinstance(axis, int) and isinstance(call.operands()[0].shape[axis], Dim):
-            raise mixes_rows(call)  # and its probe would take hours
+            # Its probe would take hours.
+            if call.name == "unbind":
+                raise call.graph_break("loops over rows whose number varies", _ALL_AT_ONCE)
+            raise mixes_rows(call)
         if call.name in names.CONCATENATIONS:
             self._join(call, tensors[0])
         probes = self._probe(call)
@@ -146,6 +157,64 @@ class Shapes:
         size = self.dims.size_after(Formula(_at_least, (largest, least)), actual)
         return call._replace(args=(codes, call.get(1, "weights")), kwargs={"minlength": size})
 
+    def _with_axes(self, call: Call) -> Call:
+        """Tells `squeeze` its axes, where the host can show that a mask picks several rows."""
+        x, (result,) = call.tensor(), call.results
+        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+        if len(call.args) + len(call.kwargs) > 1 or len(result.shape) + len(axes) != len(x.shape):
+            return call
+        doubtful = [size for size in dims_in(x.shape) if least_count(size) < 2]
+        if not (doubtful and all(map(self.dims.require_several, doubtful))):
+            return call
+        return call.becomes(Tensor.squeeze, x, axes)
+
+    def _as_a_range(self, call: Call, tensors: Sequence[Tensor]) -> Call:
+        """Turns `batch.unique()` into a range, if it is one, and its counts into `bincount`."""
+        x, found = call.tensor(), tensors[0]
+        recipe = self._recipes.entries(x) if call.name == "unique" else self._recipes.of(x)
+        if recipe is None or call.kwargs.get("return_inverse") or len(x.shape) != 1:
+            return call
+        if x.dtype is not torch.int64 or _last_of_a_range(found) < 0:
+            return call
+        last = Formula(_last_of_a_range, (Formula(getattr(torch, call.name), (recipe,)),))
+        size = self.dims.size_after(last, len(found), may_be_new=False)
+        numbers, *counts = call.results
+        ranging = call.becomes(torch.arange, size)._replace(kwargs={"device": x.device})
+        if not counts:
+            return ranging
+        numbers.shape = (size,)
+        self._append(ranging._replace(results=(numbers,)))
+        counting = call.becomes(torch.bincount, x, None)
+        return counting._replace(kwargs={"minlength": size}, results=tuple(counts))
+
+    def _append(self, call: Call) -> None:
+        self._trace.calls.append(call)
+        self._recipes.add(call)
+
+    def _with_fixed_rows(self, call: Call) -> Call:
+        """Fixes the number of rows that a mask picks, if they meet a fixed number of others.
+
+        So it is with each graph's first node, when it is found from where `batch` changes.
+        """
+        ranks = {len(x.shape) for x in call.operands()}
+        is_joined = call.name in names.CONCATENATIONS
+        if len(ranks) > 1 or 0 in ranks or (is_joined and dim_of(call, 1, 0) in (0, -max(ranks))):
+            return call
+        fixed = [x.shape[0] for x in call.operands() if type(x.shape[0]) is int and x.shape[0] > 1]
+        cut: dict[Value, object] = {}
+        for x in call.operands() if fixed else ():
+            rows, actual = x.shape[0], self._trace.shapes[x.index]
+            if actual[0] != fixed[0] or is_known_to_the_host(rows) or rows is DERIVED:
+                continue
+            if isinstance(rows, Dim) and self._sizes.bring_to_the_host(rows):
+                self._sizes.guard(Formula(operator.eq, (rows, actual[0])), True)
+                cut[x] = live = self._trace.new_value(x)
+                live.shape, live.memory = (actual[0], *x.shape[1:]), x.memory
+                self._trace.shapes.append(actual)
+                narrowing = call.becomes(Tensor.narrow, x, 0, 0, actual[0])
+                self._append(narrowing._replace(results=(live,)))
+        return substitute(call, cut)
+
     def _with_indices(self, call: Call, mask: Value) -> Call:
         """Returns a call with the same shapes, in which indices stand for what `mask` picks."""
         index = Value(-1, (self.dims.selection(mask),), torch.int64, mask.device, False, -1)
@@ -182,6 +251,12 @@ def _product(sizes: Sequence[Size]) -> object:
     for size in sizes:
         product = Formula(operator.mul, (product, size))
     return product
+
+
+def _last_of_a_range(entries: Tensor) -> int:
+    """Returns the last entry if they count up from 0, and otherwise -1."""
+    is_a_range = torch.equal(entries, torch.arange(len(entries), device=entries.device))
+    return len(entries) - 1 if is_a_range else -1
 
 
 def _last_place(repeats: Tensor) -> int:

@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 import operator
+import types
 import weakref
 from collections.abc import Sequence
 
@@ -56,6 +57,8 @@ class Tracer(Mode):
         self.sizes, self.recipes = SymbolicSizes(self.trace), Recipes()
         self.shapes = Shapes(self.sizes, self.recipes)
         self.views: dict[Value, Call] = {}  # each by the call that made it
+        self.entered_with: Keywords = {}  # by a function of PyG's that rebinds its arguments
+        self.last_read: str | None = None  # the key of its guard, unless that was there before
         self._settings = capturing.settings(device)[2]
         self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._copies: dict[Value, Tensor] = {}  # of inputs and state
@@ -163,7 +166,7 @@ class Tracer(Mode):
         if not writes and name in names.CONVERSIONS and any(result is each for each in tensors):
             return self._original(result)
         results = tuple(self._add(each, tensors, operands) for each in made)
-        call = self.shapes.simplified(call._replace(results=results, writes=tuple(writes)))
+        call = self.shapes.simplified(call._replace(results=results, writes=tuple(writes)), made)
         self.shapes.infer(call, made)
         self.append(call)
         if not writes:
@@ -252,15 +255,23 @@ class Tracer(Mode):
 
     def _read(self, name: str, value: Value, result: object) -> object:
         """Guards a number that is read from a tensor, and returns what stands for it."""
+        recipe = self.recipes.of(value) if name in names.READS else None
+        module = module_of(frame := _asking_frame())
+        if recipe is None and module.startswith("torch_geometric."):
+            where = f"`{frame.f_code.co_name}` in {module}"
+            stop(f"{where} waits for a result", "use another layer or function in its place")
         if name not in names.READS:
             stop(f"`{name}` takes a tensor out of torch's sight", OUTSIDE)
-        if (recipe := self.recipes.of(value)) is None:
+        if recipe is None and name == "bool":
+            stop("it branches on a result", "decide with `torch.where`")
+        if recipe is None:
             stop(f"`{name}` waits for a result", "return the tensor, and read it outside")
         if name == "item" and type(result) is int:  # often the last index along a dim
             size = self.shapes.dims.size_after(recipe, result + 1, may_be_new=False)
             last = Formula(operator.sub, (size, 1)) if isinstance(size, Dim) else None
             return self.sizes.symbolic(last, result)
         formula = Formula(getattr(Tensor, "item" if name == "item" else f"__{name}__"), (recipe,))
+        self.last_read = None if repr(formula) in self.trace.data_guards else repr(formula)
         self.trace.data_guards.setdefault(repr(formula), Guard(formula, result, users_line()))
         return result
 
@@ -275,9 +286,13 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 
 def _is_asked_by_us() -> bool:
+    return module_of(_asking_frame()).startswith(("fused_ops", "torch.optim", "torch.nn"))
+
+
+def _asking_frame() -> types.FrameType:
+    """Returns the frame that has called the torch function."""
     frame = inspect.currentframe()
-    while frame is not None and module_of(frame).startswith("fused_ops.replay"):
+    assert frame is not None
+    while frame.f_back is not None and module_of(frame).startswith("fused_ops.replay"):
         frame = frame.f_back
-    return frame is not None and module_of(frame).startswith(
-        ("fused_ops", "torch.optim", "torch.nn")
-    )
+    return frame

@@ -277,7 +277,15 @@ CASES |= {
     "rms_norm": [lambda t: F.rms_norm(t.x, (WIDTH,), t.w)],
     "group_norm": [lambda t: F.group_norm(t.x, 2, t.w, t.m[0])],
     "prelu": [lambda t: F.prelu(t.x, t.w)],
-    "conv1d": [lambda t: F.conv1d(t.x[:, None], t.m[:, None, :2], t.w)],
+    "conv1d": [
+        lambda t: F.conv1d(t.x[:, None], t.m[:, None, :2], t.w),
+        lambda t: F.conv1d(t.x.T, t.m[:, :, None], t.w),
+    ],
+    "conv2d": [
+        lambda t: F.conv2d(t.x.view(-1, 1, 2, 2), t.m.view(WIDTH, 1, 2, 2), t.w),
+        lambda t: F.conv2d(t.x[None, None], t.m[:, None, None, :2], t.w),
+    ],
+    "gumbel_softmax": [lambda t: F.gumbel_softmax(t.x[:, :1], hard=True)],
     "bilinear": [lambda t: F.bilinear(t.x, t.y, t.m.nan_to_num(1, 1, 1)[None])],
     "gru_cell": [lambda t: torch.gru_cell(t.x, t.y, *_gates(t, 3))],
     "lstm_cell": [lambda t: torch.lstm_cell(t.x, (t.y, t.y), *_gates(t, 4))],

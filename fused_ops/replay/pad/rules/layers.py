@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.table import mixes_rows, rule
-from fused_ops.replay.trace import Call, Dim, Value, map_given
+from fused_ops.replay.trace import Call, Dim, Value, leaves, map_given
 
 
 def _append_zeroed(padder: Padder, call: Call) -> None:
@@ -39,14 +39,14 @@ def _linear(padder: Padder, call: Call) -> None:
     return append_layer(padder, call, weights)
 
 
-@rule("layer_norm rms_norm group_norm prelu conv1d bilinear")
+@rule("layer_norm rms_norm group_norm prelu bilinear")
 def _row_by_row(padder: Padder, call: Call) -> None:
     """Pads a layer that mixes only the last axes, which must be fixed."""
     operands, inputs = call.operands(), 2 if call.name == "bilinear" else 1
     x, shape = operands[0], call.get(1, "normalized_shape")
     first_mixed = len(x.shape) - (len(shape) if isinstance(shape, Sequence) else 1)
-    if call.name in ("group_norm", "conv1d"):
-        first_mixed = 0 if call.name == "conv1d" and len(x.shape) == 2 else 1
+    if call.name == "group_norm":
+        first_mixed = 1
     elif call.name == "prelu":
         first_mixed = len(x.shape)
     if any(axis >= first_mixed for axis in x.padded_axes()):
@@ -54,6 +54,19 @@ def _row_by_row(padder: Padder, call: Call) -> None:
     if call.get(3 if call.name == "rms_norm" else 4, "eps") == 0 and "norm" in call.name:
         raise call.no_rule("pass an `eps`")  # a row of zeros would give NaN
     append_layer(padder, call, operands[inputs:])
+
+
+@rule("conv1d conv2d")
+def _convolution(padder: Padder, call: Call) -> None:
+    """Pads the batch of a convolution, or an axis along which it takes each entry by itself."""
+    x, *weights = call.operands()
+    kernel, channels = weights[0].shape, 1 - len(weights[0].shape)
+    is_plain = {*leaves(call.get(3, "stride", 1))} == {1}
+    is_plain &= {*leaves(call.get(4, "padding", 0))} == {0}
+    for axis in (axis - len(x.shape) for axis in x.padded_axes()):
+        if axis == channels or (axis > channels and not (is_plain and kernel[axis] == 1)):
+            raise mixes_rows(call)
+    append_layer(padder, call, weights)
 
 
 @rule("cdist matmul mm bmm mv dot outer addmm baddbmm einsum")

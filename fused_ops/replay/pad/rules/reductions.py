@@ -226,6 +226,15 @@ def _along_a_fixed_axis(padder: Padder, call: Call) -> None:
     padder.append(call)
 
 
+@rule("gumbel_softmax", is_pure=False)
+def _gumbel_softmax(padder: Padder, call: Call) -> None:
+    if len(call.operands()) > 1:  # a temperature, whose gradient would be a sum over the rows
+        raise call.no_rule()
+    if padded_among(call, call.tensor(0, "logits"), dim_of(call, 4, -1)):
+        raise mixes_rows(call)
+    padder.append(call)
+
+
 @rule("pairwise_distance")
 def _distance(padder: Padder, call: Call) -> None:
     x, y = call.tensor(0, "x1"), call.tensor(1, "x2")
