@@ -41,7 +41,8 @@ class ArenaOnTheCpu(cuda_graphs.Arena):
                 torch.autograd._unsafe_preserve_version_counter(versioned),
             ):
                 for old, new in zip(buffers(made), buffers(work()), strict=True):
-                    old.data.copy_(new)
+                    once = tuple(slice(None if step else 1) for step in old.stride())  # if expanded
+                    old.data[once].copy_(new.detach()[once])
 
         # A real recording runs no kernel, and a real replay changes no version.
         versioned = tuple(tensor for tensor in written if not tensor.is_inference())

@@ -96,6 +96,11 @@ def enters_compiled_code(frame: types.FrameType) -> bool:
     return is_dynamos and frame.f_code.co_name == "compile_wrapper"
 
 
+def enters_a_trace(frame: types.FrameType) -> bool:
+    """Tells whether the frame starts `torch.jit.trace`, whose check compares Python's stacks."""
+    return frame.f_code.co_name == "trace_module" and frame.f_globals is vars(torch.jit._trace)
+
+
 def enters_nested_tensors(frame: types.FrameType) -> bool:
     """Tells whether the frame may take a fast path that a function mode would turn off.
 

@@ -4,20 +4,25 @@ Pickled models refer to `capture` and `new_captured` here, so these must not mov
 """
 
 import copy
+import copyreg
 import functools
 import inspect
+import operator
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, SupportsIndex
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from fused_ops import pyg
 from fused_ops.pyg import Model
 from fused_ops.replay.guard import trusted
 from fused_ops.replay.replayer import Replayer
+from fused_ops.replay.trace import Function
 
 _REPLAYER = "_fused_ops_replayer"
 _classes = weakref.WeakValueDictionary[type, type]()  # so that a copy has its original's
@@ -27,6 +32,11 @@ class Captured:
     # TorchScript reads the annotations of the first base that has any, which must be the model's.
     if TYPE_CHECKING:
         uncaptured_class: ClassVar[type[nn.Module]]
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """Hides our subclass from the model's bases, which may keep a registry of theirs."""
+        if "uncaptured_class" not in vars(cls):
+            super().__init_subclass__(**options)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         call = super().__call__  # type: ignore[misc]
@@ -42,6 +52,45 @@ class Captured:
         return new_captured, (vars(kind).get("stock_class", kind),), *plain.__reduce_ex__(2)[2:]
 
 
+class _CapturedType(type):
+    """Passes `type(self).count += 1` and the like on to the class that the user wrote."""
+
+    def __setattr__(cls, name: str, value: object) -> None:
+        if (kind := _owner_of(cls, name)) is cls:
+            super().__setattr__(name, value)
+        else:
+            setattr(kind, name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        if (kind := _owner_of(cls, name)) is cls:
+            super().__delattr__(name)
+        else:
+            delattr(kind, name)
+
+
+def _owner_of(kind: type, name: str) -> type:
+    """Returns the class that is to hold an attribute which is set on `kind`."""
+    is_its_own = name in vars(kind) or name.startswith(("__", "_abc_"))
+    return kind if is_its_own else vars(kind).get("uncaptured_class", kind)
+
+
+@functools.cache
+def _metaclass_over(metaclass: type) -> type:
+    """Returns `_CapturedType` joined with the model's own metaclass."""
+    if issubclass(metaclass, _CapturedType):
+        return metaclass
+    joined = type("CapturedType", (_CapturedType, metaclass), {})
+    copyreg.pickle(joined, _reduce_class)
+    return joined
+
+
+def _reduce_class(kind: type) -> str | tuple[Callable[..., type], tuple[object, ...]]:
+    """Pickles `type(model)` as the class that the user wrote, which has its name."""
+    if (uncaptured := vars(kind).get("uncaptured_class")) is None:
+        return kind.__qualname__
+    return operator.getitem, ([vars(uncaptured).get("stock_class", uncaptured)], 0)
+
+
 class _Method:
     """Replays a method such as `encode` or `training_step`, for callers other than torch itself.
 
@@ -50,13 +99,19 @@ class _Method:
 
     def __init__(self, kind: type, name: str) -> None:
         self._kind, self._name = kind, name
+        # Kept, so that `model.encode == model.encode`.
+        self._replaying = functools.lru_cache(maxsize=1)(self._wrap)
 
     def __get__(self, model: nn.Module | None, _: type | None = None) -> object:
-        function, name = getattr(self._kind, self._name), self._name
+        function = getattr(self._kind, self._name)
         if model is None:
             return function
         if not _may_replay(model) or _is_torchs(sys._getframe(1)):
             return function.__get__(model)
+        return types.MethodType(self._replaying(function), model)
+
+    def _wrap(self, function: Function) -> Function:
+        name = self._name
 
         @functools.wraps(function)
         def method(model: nn.Module, /, *args: object, **kwargs: object) -> object:
@@ -66,7 +121,7 @@ class _Method:
             )
             return replayer(types.MethodType(function, model), args, kwargs)
 
-        return types.MethodType(method, model)
+        return method
 
 
 def replayer_of(model: object) -> Replayer:
@@ -78,7 +133,7 @@ def replayer_of(model: object) -> Replayer:
 def capture(model: Model) -> Model:
     pyg.patch_layers(model.modules())
     if not isinstance(model, Captured):
-        model.__class__ = _captured_class(type(model))
+        _set_class(model, _captured_class(type(model)))
     return model
 
 
@@ -86,13 +141,18 @@ def release(model: nn.Module) -> bool:
     """Undoes `capture`, and returns whether any part of the model was captured."""
     captured = [module for module in model.modules() if isinstance(module, Captured)]
     for module in captured:
-        module.__class__ = _without_capture(type(module))
+        _set_class(module, _without_capture(type(module)))
         vars(module).pop(_REPLAYER, None)
     return bool(captured)
 
 
 def new_captured(kind: type[nn.Module]) -> object:
     return object.__new__(_captured_class(pyg.class_when_patched(kind)))
+
+
+def _set_class(model: nn.Module, kind: type) -> None:
+    """Goes round the model's `__setattr__`, which may pass it on, as a traced module's does."""
+    object.__setattr__(model, "__class__", kind)
 
 
 def _may_replay(model: object) -> bool:
@@ -119,6 +179,8 @@ def _captured_class(kind: type[Model]) -> type[Model]:
 
 
 def _new_captured_class(kind: type[Model]) -> type[Model]:
+    if kind.__module__ == parametrize.__name__:  # it must stay outermost, to be taken off again
+        return type(kind.__name__, (_captured_class(kind.__bases__[0]),), dict(vars(kind)))
     # TorchScript finds a model's overloads of `forward` in the source that these lead to.
     origin = ("__module__", "__firstlineno__", "__doc__")
     namespace = {name: vars(kind)[name] for name in origin if name in vars(kind)}
@@ -129,7 +191,20 @@ def _new_captured_class(kind: type[Model]) -> type[Model]:
         namespace["__deepcopy__"] = lambda self, memo: capture(
             copy.deepcopy(_uncaptured(self), memo)
         )
-    return type(kind.__name__, (Captured, kind), namespace)
+    if issubclass(kind, torch.fx.GraphModule):
+        namespace["recompile"] = _recompile
+    metaclass: type = type(kind)
+    return _metaclass_over(metaclass)(kind.__name__, (Captured, kind), namespace)
+
+
+def _recompile(model: torch.fx.GraphModule) -> object:
+    """Recompiles under the model's own class, into which torch writes the new code."""
+    captured = type(model)
+    model.__class__ = _without_capture(captured)
+    try:
+        return model.recompile()
+    finally:
+        model.__class__ = captured
 
 
 def _entry_points(kind: type) -> list[str]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_ops._torch import capturing
+from fused_ops._torch.accumulators import Accumulators
 from fused_ops.replay.guard.arguments import Arguments
 from fused_ops.replay.guard.history import Pattern
 from fused_ops.replay.guard.snapshot import is_same
@@ -23,10 +24,11 @@ from fused_ops.replay.record.cuda_graphs import Arena
 from fused_ops.replay.record.differentiable import Backwards, DifferentiableRecording
 from fused_ops.replay.record.effects import Effects
 from fused_ops.replay.record.recording import Recording, WholeRecording
-from fused_ops.replay.trace import Dim, Function, GraphBreak, Value, evaluate, first_line
+from fused_ops.replay.trace import OUTSIDE, Dim, Function, GraphBreak, Value, evaluate, first_line
 
 _STAGES = {"backward": "backward", "optimizer": "update"}
 _KEEP_IT = "keep that the same from call to call"
+_LARGEST_INT = torch.iinfo(torch.int64).max
 _grad = operator.attrgetter("grad")
 
 
@@ -49,7 +51,11 @@ class Variant:
                 raise GraphBreak(
                     "it leaves a tensor's requires_grad changed", "change that outside"
                 )
-        self.effects, self.program = Effects(trace), Program(trace)
+        self.effects = Effects(trace)
+        try:
+            self.program = Program(trace)
+        except (ArithmeticError, RuntimeError) as error:  # as for a constant beyond int64
+            raise GraphBreak(f"it could not be padded ({first_line(error)})", OUTSIDE) from None
         names = {call.name for call in trace.calls}
         self.stages = ["forward", *(stage for name, stage in _STAGES.items() if name in names)]
         self.recordings: dict[buckets.Bucket, dict[Arena, Recording]] = {}
@@ -66,6 +72,11 @@ class Variant:
         self._pinned = self._reached_among(observation.arguments)
 
         self._state, self._parameters = [*trace.state.values()], [*self.effects.parameters.values()]
+        # A replay would skip the hooks of these, or run them when eager code does not.
+        self._hookless = (
+            self._backwards.dependencies.partly_used if self._backwards else self._parameters
+        )
+        self._accumulators = Accumulators(self._parameters)
         self._layouts = capturing.Layouts(self._state)
         self._addresses = [*map(Tensor.data_ptr, self.effects.held)]
         # Or new storage might get an old address.
@@ -100,8 +111,12 @@ class Variant:
                 counts[dim] = cast("int", evaluate(recipe, look_up))
         except (ArithmeticError, IndexError, RuntimeError):  # the call itself may raise it
             raise GraphBreak("a size cannot be worked out for this batch", "") from None
-        if any(counts[dim] < least for dim, least in self.program.dims.items()):
-            raise GraphBreak("a batch has too few rows or edges", "")
+        for dim, least in self.program.dims.items():
+            if counts[dim] < least:
+                raise GraphBreak("a batch has too few rows or edges", "")
+        for count in counts.values():
+            if not -_LARGEST_INT <= count <= _LARGEST_INT:
+                raise GraphBreak("it is given an int that torch cannot hold", "")
         for formula, outcome, line in self._guards:
             try:
                 holds = is_same(evaluate(formula, look_up), outcome)
@@ -136,7 +151,10 @@ class Variant:
                     recording: Recording = DifferentiableRecording(self._backwards, *given)
                 else:
                     recording = WholeRecording(*given)
-        except RuntimeError as error:  # in the backward pass, or for want of memory
+        except (
+            ArithmeticError,
+            RuntimeError,
+        ) as error:  # in the backward pass, or for want of memory
             cause = f"it could not be recorded ({first_line(error)})"
             raise GraphBreak(cause, "leave it uncaptured") from error
         self.recordings.setdefault(bucket, {})[arena] = recording
@@ -180,7 +198,7 @@ class Variant:
 
     def _require_no_watchers(self, arguments: Arguments) -> None:
         """Refuses a call in which something would see that the steps are not taken one by one."""
-        if capturing.any_has_hooks(self._parameters):
+        if capturing.any_has_hooks(self._hookless) or self._accumulators.have_hooks():
             raise GraphBreak("a parameter has a hook", "remove the hook")
         for update in self.effects.updates:
             if (graph_break := optimizers.why_not_fused(update.optimizer)) is not None:

@@ -57,6 +57,8 @@ def names_by_line(code: types.CodeType, file: str) -> dict[int | None, Names]:
             strings.update(*[_FIELDS.findall(each) for each in strings if "{" in each])
             names.attributes |= strings
             names.loaded |= strings
+        elif instruction.opname == "MATCH_CLASS":  # `case Point(x, y)` names no attribute
+            names.is_reflective |= value > 0
         elif instruction.opname == "IMPORT_NAME":
             names.imports.add(value)
         elif instruction.opcode in dis.hasname:

@@ -190,6 +190,8 @@ class Reach:
             is_users = trusted.is_users(name := vars(value).get("__name__") or label)
             names = self._by_untrusted_code if is_users else self._of_libraries
             self._open_namespace(name, vars(value), names)
+            if kind is not types.ModuleType:  # its class has properties, as `torch.backends` does
+                self._pending.append((label, kind))
             if is_users:  # Python calls it without naming it
                 self._follow(f"{name}.__getattr__", vars(value), "__getattr__")
         elif isinstance(value, np.ndarray):

@@ -150,9 +150,19 @@ class DryRun(LineTracer):
                 stop(graph_break.cause, graph_break.remedy)
             if optimizers.settings_of(stepped) != settings:
                 stop(f"it changes the settings of {label} for one step", OUTSIDE)
+            if self._has_written_a_rate(stepped):  # a replay reads the rates before it starts
+                stop(f"it writes the rate of {label}", OUTSIDE)
             self._trace_update(stepped)
 
         return step
+
+    def _has_written_a_rate(self, optimizer: Optimizer) -> bool:
+        """Tells whether the call has written in place to a learning rate that is a tensor."""
+        memories = {value.memory for call in self.trace.calls for value in call.writes}
+        rates = [each["lr"] for each in optimizer.param_groups if isinstance(each["lr"], Tensor)]
+        tensors = (tensor for value, tensor in self.trace.state.items() if value.memory in memories)
+        with capturing.no_function_modes():
+            return any(capturing.is_alias(tensor, rate) for tensor in tensors for rate in rates)
 
     def _trace_update(self, optimizer: Optimizer) -> None:
         tracer = self._tracer

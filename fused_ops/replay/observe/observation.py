@@ -121,6 +121,9 @@ class Observation(LineTracer):
             cause = "it calls compiled code"
             self.on_break(GraphBreak(cause, "leave out `torch.compile`", users_line(frame)))
             self.stop()
+        elif capturing.enters_a_trace(frame):
+            self.on_break(GraphBreak("it calls `torch.jit.trace`", OUTSIDE, users_line(frame)))
+            self.stop()
         elif capturing.enters_nested_tensors(frame):
             cause, remedy = "it may use nested tensors", "pass `enable_nested_tensor=False`"
             self.on_break(GraphBreak(cause, remedy, users_line(frame)))

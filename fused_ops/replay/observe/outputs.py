@@ -19,6 +19,7 @@ from fused_ops.replay.observe.tracer import Tracer
 from fused_ops.replay.trace import (
     Call,
     Dim,
+    Formula,
     GraphBreak,
     Joined,
     Value,
@@ -61,13 +62,13 @@ class Outputs:
                 if getattr(value, "__dict__", None):
                     raise GraphBreak("it returns a dict that has attributes", "return a plain dict")
                 met[id(value)] = value
-            return is_same_object(value)
+            return is_same_object(value) or type(value) is torch.Size
 
         def describe(leaf: object) -> object:
             if is_same_object(leaf):
                 return containers.get(id(leaf), leaf)
-            if type(leaf) is torch.Size and all(type(size) is int for size in leaf):
-                return leaf
+            if type(leaf) is torch.Size:  # which pytree would rebuild as a tuple
+                return Formula(_shape, tuple(map(tracer.describe, leaf)))
             described, trace = tracer.describe(leaf), self._trace
             if isinstance(leaf, Tensor) and described not in (*trace.inputs, *trace.state):
                 _require_plain(leaf, trace.is_step())
@@ -144,6 +145,10 @@ class Outputs:
                 raise GraphBreak("it returns tensors that share memory", "return a clone")
         self._views = [*{id(needed[index]): needed[index] for index in sorted(needed)}.values()]
         return [*bases.values()]
+
+
+def _shape(*sizes: int) -> torch.Size:
+    return torch.Size(sizes)
 
 
 def _require_plain(result: Tensor, is_step: bool) -> None:

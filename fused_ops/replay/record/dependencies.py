@@ -30,6 +30,10 @@ class Dependencies:
             cause = "only some of its results depend on an argument that wants a gradient"
             raise GraphBreak(cause, "compute those in a call of their own")
         self.sources = [value for value in (*program.inputs, *program.state) if count(value)]
+        # Autograd runs their hooks from any result, even one that sends them nothing.
+        self.partly_used = [
+            tensor for value, tensor in program.state.items() if 0 < count(value) < len(results)
+        ]
         self._upstream = {
             at: [other for other in results if other != at and results[other] in reached[at]]
             for at in results

@@ -14,6 +14,7 @@ from fused_ops._torch import optimizers as kernels
 from fused_ops.replay.trace import GraphBreak
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"
 _grad = operator.attrgetter("grad")
 _kind = operator.attrgetter("dtype", "device")
 Group = Mapping[str, object]
@@ -63,7 +64,7 @@ class FusedUpdate:
             for group, parameters, grads, states in updates:
                 if isinstance(rate := group["lr"], Tensor):
                     group = {**group, "lr": rate.to(self._device, torch.float32).reshape(())}
-                _update(group, parameters, grads, states)
+                _update(optimizer, group, parameters, grads, states)
                 torch.autograd.graph.increment_version(parameters)
         kernels.mark_stepped(optimizer)
         return True
@@ -71,11 +72,14 @@ class FusedUpdate:
     def _check(
         self, at: int, group: Group, parameters: list[Tensor], grads: list[Tensor], states: States
     ) -> bool:
+        """Tells whether a group can be fused, quickly if its tensors are like the last ones."""
         tensors = [*parameters, *grads, *itertools.chain.from_iterable(map(dict.values, states))]
-        known = self._fusible.get(at)
-        if known is not None and _has_state(group, states[:1]) and known.match(tensors):
+        optimizer, known = self._optimizer, self._fusible.get(at)
+        if known is not None and _has_state(optimizer, group, states[:1]) and known.match(tensors):
             return True
-        if not _can_fuse(group, parameters, grads, states, self._device):
+        if not _has_state(optimizer, group, states):
+            return False
+        if not _can_fuse(parameters, grads, states, self._device):
             return False
         _move_counts(states, self._device)
         if all(isinstance(each, Tensor) for each in tensors):
@@ -100,6 +104,7 @@ class RecordedUpdate:
         return [each for state in states for each in state.values() if isinstance(each, Tensor)]
 
     def send_rates(self) -> None:
+        """Writes the learning rates that have changed to the device, before a replay."""
         for at, group in enumerate(self.optimizer.param_groups):
             if isinstance(rate := group["lr"], Tensor):
                 self._rates[at].copy_(rate.reshape(()))
@@ -111,27 +116,28 @@ class RecordedUpdate:
     @torch.no_grad()
     def __call__(self, stand_ins: list[list[Tensor]]) -> None:
         """Steps the `stand_ins`, which share the parameters' memory and hold their gradients."""
-        groups, state = self.optimizer.param_groups, self.optimizer.state
-        for group, tensors, rate in zip(groups, stand_ins, self._rates, strict=True):
+        optimizer = self.optimizer
+        for group, tensors, rate in zip(
+            optimizer.param_groups, stand_ins, self._rates, strict=True
+        ):
             by_kind = defaultdict[object, list[tuple[Tensor, Tensor]]](list)
             for parameter, tensor in zip(group["params"], tensors, strict=True):
                 if tensor.grad is not None:
                     by_kind[_kind(tensor)].append((parameter, tensor))
             for pairs in by_kind.values():
                 stepped = [tensor for _, tensor in pairs]
-                grads, states = (
-                    [*map(_grad, stepped)],
-                    [state.get(each, _NO_STATE) for each, _ in pairs],
-                )
-                if not _can_fuse(group, stepped, grads, states, rate.device):
+                grads = [*map(_grad, stepped)]
+                states = [optimizer.state.get(each, _NO_STATE) for each, _ in pairs]
+                if not _has_state(optimizer, group, states):
+                    raise RuntimeError("the optimizer has no state for a parameter yet")
+                if not _can_fuse(stepped, grads, states, rate.device):
                     raise RuntimeError(
-                        "a parameter is complex, strided or listed twice, or has no state yet"
+                        "a parameter is complex, strided, listed twice or unlike its state"
                     )
-                _update({**group, "lr": rate}, stepped, grads, states)
+                _update(optimizer, {**group, "lr": rate}, stepped, grads, states)
 
 
 def _can_fuse(
-    group: Group,
     parameters: list[Tensor],
     grads: list[Tensor],
     states: States,
@@ -141,20 +147,29 @@ def _can_fuse(
 
     The kernels take dense tensors of one dtype, and walk them all in the order of memory.
     """
-    tensors = *parameters, *grads
+    pairs = [
+        (parameter, state[name])
+        for parameter, state in zip(parameters, states, strict=True)
+        for name in _MOMENTS
+        if state.get(name) is not None
+    ]
+    if any(parameter.shape != moment.shape for parameter, moment in pairs):
+        return False
+    tensors = *parameters, *grads, *(moment for _, moment in pairs)
     (dtype, place), *others = {*map(_kind, tensors)}
     if others or dtype not in _FLOATS or place != device or any(each.is_sparse for each in grads):
         return False
-    if len({*map(id, parameters)}) < len(parameters):  # torch steps such a one twice, in turn
+    written = [*parameters, *(state["step"] for state in states if "step" in state)]
+    if len({*map(id, written)}) < len(written):  # torch writes such a one twice, in turn
         return False
     if not {*map(type, tensors)} <= {Tensor, torch.nn.Parameter}:
         return False
-    held = (each for state in states for each in state.values() if isinstance(each, Tensor))
-    return _has_state(group, states) and all(map(Tensor.is_contiguous, (*tensors, *held)))
+    return all(map(Tensor.is_contiguous, tensors))
 
 
-def _has_state(group: Group, states: States) -> bool:
-    if "betas" in group:
+def _has_state(optimizer: Optimizer, group: Group, states: States) -> bool:
+    """Tells whether the optimizer's own first step has made the moments that a kernel needs."""
+    if type(optimizer) is not SGD:
         needed = "max_exp_avg_sq" if group["amsgrad"] else "exp_avg"
     elif group["momentum"]:
         needed = "momentum_buffer"
@@ -164,12 +179,13 @@ def _has_state(group: Group, states: States) -> bool:
 
 
 def _update(
+    optimizer: Optimizer,
     group: Group,
     parameters: list[Tensor],
     grads: list[Tensor],
     states: States,
 ) -> None:
-    kernel = kernels.fused_adam if "betas" in group else kernels.fused_sgd
+    kernel = kernels.fused_sgd if type(optimizer) is SGD else kernels.fused_adam
     kernel(group, parameters, grads, states)
 
 

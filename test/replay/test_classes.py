@@ -1,0 +1,78 @@
+"""A captured model has a class of ours, which its own code and torch's tools must not notice."""
+
+import abc
+import copy
+import pickle
+
+import pytest
+import torch
+from fallbacks import any_fallback
+from replay_samples import WIDTH, assert_alike, batches, calls
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch_geometric.nn import SAGEConv
+
+import fused_ops
+from replay.programs import Network, replays
+
+
+@replays("parts")
+def test_a_counter_on_the_type_of_self(script):
+    class Counting(Network, abc.ABC):
+        calls = 0
+
+        def forward(self, batch):
+            type(self).calls += 1
+            return super().forward(batch)
+
+    script.model = script.capture(script.place(Counting()))
+    return [script.update(script.loss(batch)) for batch in script.data], Counting.calls
+
+
+def test_a_registry_of_subclasses():
+    registry = {}
+
+    class Registered(Network):
+        def __init_subclass__(cls, name):
+            registry[name] = cls
+
+    class Small(Registered, name="small"):
+        pass
+
+    fused_ops.capture(Small())
+    assert registry == {"small": Small}
+
+
+@pytest.mark.parametrize(("kind", "given"), [(Network, ()), (SAGEConv, (2, 2))])
+def test_the_type_pickles_and_a_method_equals_itself(kind, given):
+    model = fused_ops.capture(kind(*given))
+    assert pickle.loads(pickle.dumps(type(model))) is kind
+    assert model.forward == model.forward
+
+
+def remove_the_norm(model):
+    parametrize.remove_parametrizations(model, "weight")
+
+
+@pytest.mark.usefixtures("replaying")
+@pytest.mark.parametrize(
+    ("convert", "change"),
+    [
+        (parametrizations.weight_norm, remove_the_norm),
+        (torch.fx.symbolic_trace, lambda model: model.recompile()),
+    ],
+)
+def test_a_model_whose_class_torch_changes(convert, change, device):
+    stock = nn.Linear(WIDTH, 2).to(device, torch.float64)
+    change(ours := fused_ops.capture(convert(copy.deepcopy(stock))))
+    for batch in batches(device):
+        assert_alike(ours(batch.x), stock(batch.x))
+    assert calls(ours, "replayed") == 5
+
+
+@pytest.mark.usefixtures("replaying")
+def test_a_traced_model(device):
+    data, stock = batches(device), nn.Linear(WIDTH, 2).to(device, torch.float64)
+    ours = fused_ops.capture(torch.jit.trace(stock, data[0].x))
+    with any_fallback(), pytest.warns(UserWarning, match="a ScriptMethod"):
+        assert_alike([ours(batch.x) for batch in data], [stock(batch.x) for batch in data])
