@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -251,3 +252,31 @@ def test_a_dense_batch_of_nodes_out_of_order_is_not_replayed(device):
     with any_fallback():
         assert_trains_alike(ours, stock, data)
     assert calls(ours, "replayed") == len(data) - 3
+
+
+def test_a_cast_to_a_type_of_tensor(device):
+    kind = torch.cuda.DoubleTensor if device == "cuda" else torch.DoubleTensor
+    check(lambda _, h, b: h * b.kind.type(kind)[:, None], device)
+
+
+def test_a_product_of_a_size_and_a_number_of_numpys(device):
+    def forward(self, h, b):
+        return h / (scale := np.sqrt(2) * h.size(0)), scale
+
+    ours, stock = twins(model_of(forward), device)
+    with torch.no_grad():
+        for batch in batches(device):
+            (out, scale), expected = ours(batch), stock(batch)
+            torch.testing.assert_close((out, scale), expected)
+            assert type(scale) is np.float64
+    assert calls(ours, "replayed") == len(GRAPHS) - 2
+
+
+def test_a_ufunc_that_calls_python_is_not_taken_for_a_constant(device):
+    options = {"scale": 1.0}
+    scaled = np.frompyfunc(lambda number: number * options["scale"], 1, 1)
+    ours, stock = twins(model_of(lambda _, h, b: h * scaled(1.0)), device)
+    with pytest.warns(UserWarning, match="ufunc"), any_fallback():
+        for scale in (1.0, 2.0):
+            options["scale"] = scale
+            assert_trains_alike(ours, stock, batches(device))

@@ -11,6 +11,7 @@ import re
 import sys
 import types
 import typing
+from typing import cast
 
 import numpy as np
 import torch
@@ -76,9 +77,10 @@ _PURE_BUILTINS = words("""
 FILE_ACCESS = words("tofile fromfile dump memmap")  # by builtins of NumPy's, which are else pure
 _PURE_MODULES = words("math cmath itertools _operator _functools _bisect _heapq numpy")
 _PURE_TYPES = words("builtins collections itertools operator functools types typing numbers")
+TENSOR_TYPE = type(torch.FloatTensor)
 _SCALARS = type(None), bool, int, float, complex, str, bytes, range, np.generic
 _CONSTANTS = (
-    *(type(...), type(NotImplemented), re.Pattern, np.dtype, np.ufunc, types.CodeType),
+    *(type(...), type(NotImplemented), re.Pattern, np.dtype, types.CodeType),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
 )
@@ -125,6 +127,8 @@ def is_scalar(value: object) -> bool:
 def is_constant(value: object) -> bool:
     """Tells whether it holds nothing that can change."""
     kind = type(value)
+    if kind is np.ufunc:  # one from `frompyfunc` calls Python, and takes only objects
+        return any(set(each) - set("O->") for each in cast("np.ufunc", value).types)
     is_description = kind.__module__ in (typing.__name__, "torch_geometric.inspector")
     return is_scalar(value) or issubclass(kind, _CONSTANTS) or is_description
 
@@ -145,6 +149,7 @@ def is_pure_type(kind: type) -> bool:
         kind.__module__ in _PURE_TYPES
         or issubclass(kind, (*_SCALARS, *_CONSTANTS, torch.Size, np.ndarray, BaseException))
         or kind in (capturing.TensorBase, type(torch.Tensor))
+        or type(kind) is TENSOR_TYPE
     )
 
 

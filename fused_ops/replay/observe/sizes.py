@@ -5,6 +5,7 @@ import operator
 from collections.abc import Mapping
 from typing import NoReturn, TypeGuard
 
+import numpy as np
 import torch
 
 from fused_ops.replay.guard.trusted import words
@@ -72,6 +73,8 @@ class Symbolic:
     So C code cannot read its value without calling one of its methods.
     """
 
+    __array_priority__ = 1  # or NumPy's scalars would turn themselves into Python's
+
     def __init__(self, sizes: SymbolicSizes, term: object, value: float) -> None:
         self.sizes, self.term, self.value = sizes, term, value
 
@@ -137,7 +140,7 @@ def _apply(size: Symbolic, function: Function, *operands: object) -> object:
         if terms[0] != terms[1]:
             size.sizes.guard(Formula(function, terms), result)
         return result
-    if type(result) not in (int, float):
+    if type(result) not in (int, float, np.float64):
         _becomes_a_number()
     neutral = {operator.add: 0, operator.mul: 1}.get(function)
     if neutral is not None and any(type(each) is int and each == neutral for each in terms):

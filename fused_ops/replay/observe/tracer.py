@@ -18,6 +18,7 @@ from fused_ops.ops.gin_aggregate import GinAggregate
 from fused_ops.pyg.lazy import Lazy
 from fused_ops.replay.guard.arguments import Unreadable
 from fused_ops.replay.guard.reach import Reach
+from fused_ops.replay.guard.trusted import TENSOR_TYPE
 from fused_ops.replay.observe import names
 from fused_ops.replay.observe.lines import module_of, users_line
 from fused_ops.replay.observe.modes import Keywords, Mode
@@ -44,7 +45,7 @@ from fused_ops.replay.trace import (
 
 LITERALS = (
     *(type(None), type(...), str, range, numbers.Number, enum.Enum),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, TENSOR_TYPE),
 )
 
 
