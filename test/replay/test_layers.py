@@ -276,7 +276,8 @@ def test_a_ufunc_that_calls_python_is_not_taken_for_a_constant(device):
     options = {"scale": 1.0}
     scaled = np.frompyfunc(lambda number: number * options["scale"], 1, 1)
     ours, stock = twins(model_of(lambda _, h, b: h * scaled(1.0)), device)
-    with pytest.warns(UserWarning, match="ufunc"), any_fallback():
-        for scale in (1.0, 2.0):
-            options["scale"] = scale
+    with any_fallback():
+        with pytest.warns(UserWarning, match="ufunc"):
             assert_trains_alike(ours, stock, batches(device))
+        options["scale"] = 2.0
+        assert_trains_alike(ours, stock, batches(device))
