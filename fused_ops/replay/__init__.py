@@ -42,9 +42,9 @@ class CapturedFunction(Generic[Arguments, Result]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        """Pickles a captured function.
+        """Pickles by name if it is a decorated function, and else as the function that it wraps.
 
-        A decorator has taken its function's name, by which pickle would look for that.
+        Pickle cannot find a decorated function itself, since its name now leads to this object.
         """
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:

@@ -48,6 +48,7 @@ class OptimizerPart:
         self.interceptor = Interceptor(optimizer, "step", self._step)
 
     def _step(self, stock: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Takes the place of `optimizer.step`, and leaves to `stock` what cannot be fused."""
         optimizer = self.optimizer
         given = [each for each in (*args, *kwargs.values()) if each is not None]
         graph_break = optimizers.why_not_fused(optimizer)
@@ -58,6 +59,7 @@ class OptimizerPart:
             return stock(*args, **kwargs)
         with torch.enable_grad():
             loss = given[0]() if given else None  # type: ignore[operator]
+        # The closure may have changed the optimizer.
         if not (given and optimizers.why_not_fused(optimizer)) and self._update():
             self.tally.add("update", "fused")
         else:
@@ -88,7 +90,7 @@ class Parts(Generic[Replayer]):
             for key, part in self.optimizers.items()
             if key not in idle - {*observation.stepped}
         }
-        # Its replicas would copy an interceptor, and call the original through it.
+        # DataParallel's replicas would copy an interceptor, and call the original through it.
         is_replicated = any(
             isinstance(each, nn.DataParallel) for each, _ in observation.parts.values()
         )
@@ -116,7 +118,7 @@ class Parts(Generic[Replayer]):
             yield
 
     def _add_module(self, key: tuple[int, str], owner: object, method: str) -> None:
-        if not isinstance(owner, nn.Module):
+        if not isinstance(owner, nn.Module):  # it is the replayer of something captured
             captured = cast("Replayer", owner)
             self.modules[key] = ModulePart(captured.name, owner, CALL, captured, [])
             return
@@ -129,5 +131,6 @@ class Parts(Generic[Replayer]):
             )
 
     def _uses(self) -> dict[object, int]:
+        """Returns how often each part has been called."""
         uses: dict[object, int] = {key: part.replayer.calls for key, part in self.modules.items()}
         return uses | {key: part.tally.total() for key, part in self.optimizers.items()}

@@ -23,10 +23,14 @@ from fused_ops.replay.trace import Function, GraphBreak
 from fused_ops.replay.variant import Variant
 
 _MOST_VARIANTS, _MOST_KEYS, _MOST_ARENAS = 8, 32, 4
-# So many observations in a row may be impure, as a first call often is, or lead to no replay.
+# A fallback begins after this many observations in a row that were impure (a first call often is),
+# or that led to no replay.
 _MOST_IMPURE, _MOST_FRUITLESS = 2, 8
-_FIRST_PAUSE, _LONGEST_PAUSE = 127, 8191  # calls; odd, so that no cycle of steps hides a part
-# Observing or recording costs as much as many eager calls, so only replays earn the right to more.
+# The calls that a fallback lasts. They are odd, so that a loop which alternates between two kinds
+# of call is not always observed at the same kind.
+_FIRST_PAUSE, _LONGEST_PAUSE = 127, 8191
+# Observing or recording takes as long as many eager calls. So each costs one credit, and a replay
+# earns a little back.
 _CREDIT, _EARNED, _CREDIT_AFTER_A_PAUSE = 40, 1 / 32, 4
 _ON_THE_CPU = GraphBreak("nothing is replayed on the CPU", "")
 _GROWING = GraphBreak("its sizes keep growing", "use batches of similar sizes")
@@ -41,20 +45,31 @@ class _Fallback:
     reason: str = ""
     calls_left: int = 0
     next_pause: int = _FIRST_PAUSE
-    impure: int = 0
-    fruitless: int = 0
+    impure: int = 0  # observations in a row
+    fruitless: int = 0  # observations since the last replay
 
     def begin(self, graph_break: GraphBreak) -> None:
+        """Starts a pause in observing, which is four times as long as the last one."""
         self.graph_break = graph_break.at(users_line())
         self.reason = describe(self.graph_break) if graph_break.remedy else str(graph_break)
         self.calls_left, self.impure, self.fruitless = self.next_pause, 0, 0
         self.next_pause = min(4 * self.next_pause + 3, _LONGEST_PAUSE)
 
     def end(self) -> None:
+        """Forgets the failures so far, since a call has been replayed."""
         self.graph_break, self.impure, self.fruitless, self.next_pause = None, 0, 0, _FIRST_PAUSE
 
 
+def _for_one_call(graph_break: GraphBreak) -> _Fallback:
+    """Returns a fallback that leaves the next call free to be replayed or observed."""
+    fallback = _Fallback()
+    fallback.begin(graph_break)
+    return fallback
+
+
 class Replayer:
+    """Holds all that is known of one captured function, model or part."""
+
     def __init__(self, name: str = "", is_part: bool = False) -> None:
         """Makes a replayer that has seen no call.
 
@@ -65,14 +80,16 @@ class Replayer:
         self.parts: Parts[Replayer] = Parts(lambda: Replayer(is_part=True))
         self.methods: dict[str, Replayer] = {}  # of a captured model, other than calling it
         self.calls, self.tally, self.has_warned = 0, Tally(), False
-        self.has_done_work = False
+        self.has_done_work = False  # or else `explain` leaves it out, if it is a method
         self._is_part, self._credit = is_part, float(_CREDIT)
         # A function that builds a model and trains it has other parts at each call.
-        self._makes_its_parts, self._last_loop = False, -1
+        self._makes_its_parts = False
+        self._last_loop = -1  # the number of the last call that was seen to run a loop of steps
         self._fallbacks = _Fallback(), _Fallback()  # without grad mode, and with it
         self._histories: dict[Hashable, SizeHistory] = {}
         self._arenas: list[cuda_graphs.Arena] = []
         self._replaying, self._observing = threading.RLock(), threading.Lock()
+        # The guard that failed last. Until one does, only a new key can make a call miss.
         self._miss = GraphBreak("its plain arguments keep changing", "pass tensors")
 
     def __call__(
@@ -92,22 +109,22 @@ class Replayer:
             self._history(key).add(arguments.sizes)
             admitted = self._admit(key, function, arguments)
         except GraphBreak as graph_break:
-            passing = _Fallback(calls_left=1)
-            passing.begin(graph_break)
+            fallback = _for_one_call(graph_break)
         else:
             if admitted is not None:
                 return self._replay(fallback, *admitted, function, arguments)
             if fallback.calls_left:
                 return self._fall_back(fallback, function, args, kwargs)
             return self._observe(fallback, key, function, arguments, device)
-        return self._fall_back(passing, function, args, kwargs)
+        # Outside the `except`, or an error of the user's would be chained to our graph break.
+        return self._fall_back(fallback, function, args, kwargs)
 
     def __reduce__(self) -> tuple[type["Replayer"], tuple[()]]:
         """Pickles as a new replayer, since a model's copy records for itself."""
         return Replayer, ()
 
     def why_nothing_is_replayed(self, fallback: _Fallback | None = None) -> GraphBreak | None:
-        """Returns the graph break that matters most, once it is clear that no part gains."""
+        """Returns the graph break that matters most, or None while some part may be replayed."""
         graph_break = (fallback or self._fallbacks[torch.is_grad_enabled()]).graph_break
         if graph_break is None:
             return None
@@ -117,10 +134,9 @@ class Replayer:
                 return None
             inner.append(found)
         # What stops a model matters more than what stops the step around it.
-        is_module = self._is_part or not inner
-        return (
-            graph_break if is_module else next((each for each in inner if each.remedy), graph_break)
-        )
+        if self._is_part:
+            return graph_break
+        return next((each for each in inner if each.remedy), graph_break)
 
     def _history(self, key: Hashable) -> SizeHistory:
         if (history := self._histories.get(key)) is None:
@@ -131,6 +147,7 @@ class Replayer:
     def _admit(
         self, key: Hashable, function: Function, arguments: Arguments
     ) -> tuple[Variant, Counts] | None:
+        """Returns the first variant whose guards hold, with the batch's sizes."""
         miss = None
         for at, variant in enumerate(variants := self.variants):
             if variant.key == key:
@@ -154,7 +171,7 @@ class Replayer:
         with self._replaying:
             if (arena := self._free_arena(program.trace.device)) is None:
                 cause = "earlier calls still wait for their backward pass"
-                (fallback := _Fallback()).begin(GraphBreak(cause, ""))
+                fallback = _for_one_call(GraphBreak(cause, ""))
             elif variant.is_recorded(bucket, arena) or self._record(
                 fallback, variant, bucket, arena, arguments, counts
             ):
@@ -166,6 +183,7 @@ class Replayer:
         return self._fall_back(fallback, function, arguments.args, arguments.kwargs)
 
     def _free_arena(self, device: torch.device) -> cuda_graphs.Arena | None:
+        """Returns an arena whose activations no backward pass still needs, if there can be one."""
         arenas = [arena for arena in self._arenas if arena.device == device]
         for arena in arenas:
             if arena.holder() is None:
@@ -206,6 +224,7 @@ class Replayer:
         arguments: Arguments,
         device: torch.device,
     ) -> object:
+        """Makes the call as written and learns from it, unless observing has not paid."""
         args, kwargs = arguments.args, arguments.kwargs
         if fallback.fruitless >= _MOST_FRUITLESS or self._credit < 1:
             fallback.begin(self._miss)
@@ -213,8 +232,8 @@ class Replayer:
             return self._fall_back(fallback, function, args, kwargs)
         if sys.gettrace() is not None:
             cause = "it cannot be observed under a debugger or a coverage tool"
-            (passing := _Fallback()).begin(GraphBreak(cause, "run it without"))
-            return self._fall_back(passing, function, args, kwargs)
+            fallback = _for_one_call(GraphBreak(cause, "run it without"))
+            return self._fall_back(fallback, function, args, kwargs)
         if not self._observing.acquire(blocking=False):  # by another thread, or by a caller
             self._count_eager(_OBSERVED)
             return function(*args, **kwargs)
@@ -222,6 +241,7 @@ class Replayer:
             stack.callback(self._observing.release)
 
             def on_loop(observation: Observation) -> None:
+                """Has the rest of a long call, such as an epoch, replay the parts found so far."""
                 self.parts.update(observation)
                 stack.enter_context(self.parts.intercepted())
                 fallback.impure, self._last_loop = _MOST_IMPURE, self.calls
@@ -233,7 +253,7 @@ class Replayer:
             self._learn(fallback, key, observation)
             self._count_eager(fallback.reason if fallback.calls_left else _OBSERVED)
             self._warn_if_nothing_is_replayed(fallback)
-            if self._makes_its_parts and self._last_loop == self.calls:
+            if self._makes_its_parts and self._last_loop == self.calls:  # observe the next one too
                 fallback.calls_left, self._credit = 0, self._credit + 1
         return result
 

@@ -33,6 +33,8 @@ _grad = operator.attrgetter("grad")
 
 
 class Variant:
+    """A call is admitted if it has this `key`, its sizes fit the pattern, and the guards hold."""
+
     def __init__(
         self,
         key: Hashable,
@@ -67,6 +69,7 @@ class Variant:
         self._outputs, self._schedulers, self._extras = run.outputs, run.schedulers, run.extras
         self._function, self._reach = observation.function, observation.reach
         self._pattern, self._lines = pattern, observation.lines
+        # Where each dim is found among `Arguments.sizes`.
         self._places = {size: at for at, size in enumerate(pattern) if isinstance(size, Dim)}
         self._guards = *trace.size_guards.values(), *trace.data_guards.values()
         self._pinned = self._reached_among(observation.arguments)
@@ -79,7 +82,7 @@ class Variant:
         self._accumulators = Accumulators(self._parameters)
         self._layouts = capturing.Layouts(self._state)
         self._addresses = [*map(Tensor.data_ptr, self.effects.held)]
-        # Or new storage might get an old address.
+        # Keeps that memory alive, so that no new tensor can get one of those addresses.
         self._kept = [tensor.detach() for tensor in self.effects.held]
         self._lacked_grads = [value not in trace.had_grad for value in self.effects.parameters]
 
@@ -93,12 +96,12 @@ class Variant:
         if sizes != [size if type(size) is int else counts[size] for size in self._pattern]:  # type: ignore[index]
             return GraphBreak("its shapes keep changing", "vary the numbers of rows alone")
         if (label := self._reach.snapshot.change()) is not None:
-            is_a_setting = "'s " in label  # of an optimizer
+            is_a_setting = "'s " in label  # such as "Adam's eps"
             remedy = _KEEP_IT if is_a_setting else "hold it in a tensor, and write that in place"
             return GraphBreak(f"`{label}` keeps changing", remedy, line_of(label, self._lines))
         if (changed := self._change(function, arguments)) is not None:
             return GraphBreak(f"{changed} keeps changing", _KEEP_IT)
-        self._require_no_watchers(arguments)
+        self._require_unnoticed(arguments)
 
         def look_up(term: Dim | Value) -> object:
             if isinstance(term, Dim):
@@ -131,6 +134,7 @@ class Variant:
         return buckets.choose([counts[dim] for dim in self.program.dims], self.recordings)
 
     def is_recorded(self, bucket: buckets.Bucket, arena: Arena) -> bool:
+        """Tells whether there is a recording, with its backward pass from the right results."""
         recording = self.recordings.get(bucket, {}).get(arena)
         if isinstance(recording, DifferentiableRecording):
             return recording.seeds.keys() == recording.backwards.seeds
@@ -139,7 +143,10 @@ class Variant:
     def record(
         self, bucket: buckets.Bucket, arena: Arena, arguments: Arguments, counts: Counts
     ) -> None:
-        """Raises `GraphBreak`."""
+        """Records the program at that size, in place of the smallest if there are too many.
+
+        Raises `GraphBreak`.
+        """
         if bucket not in self.recordings and len(self.recordings) >= buckets.MOST:
             del self.recordings[min(self.recordings, key=sum)]
         program = self.program
@@ -174,14 +181,15 @@ class Variant:
         return [arguments.tensors[value.index] for value in self.program.inputs]
 
     def _reached_among(self, arguments: Arguments) -> list[int | None]:
-        """Returns the id of each argument that the call also reaches by another way.
+        """Returns the id of each argument that the call also reaches by a name, and else None.
 
-        An argument that the call also reaches by another way was traced as that very object.
+        Such an argument was traced as that very object, so no other can take its place.
         """
         ids = map(id, (*arguments.tensors, *arguments.containers, *arguments.extras.values()))
         return [each if each in self._reach.objects else None for each in ids]
 
     def _change(self, function: Function, arguments: Arguments) -> str | None:
+        """Names what differs from the traced call, among the things that no snapshot covers."""
         if function != self._function:
             return "its function"
         addresses = [*map(Tensor.data_ptr, self.effects.held)]
@@ -196,8 +204,8 @@ class Variant:
                 return f"the batch's `{field[1]}`"
         return None
 
-    def _require_no_watchers(self, arguments: Arguments) -> None:
-        """Refuses a call in which something would see that the steps are not taken one by one."""
+    def _require_unnoticed(self, arguments: Arguments) -> None:
+        """Raises `GraphBreak` if a hook or an alias could tell a replay from the eager call."""
         if capturing.any_has_hooks(self._hookless) or self._accumulators.have_hooks():
             raise GraphBreak("a parameter has a hook", "remove the hook")
         for update in self.effects.updates:

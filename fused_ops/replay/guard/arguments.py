@@ -217,6 +217,7 @@ def _is_plain_key(key: object) -> bool:
 
 
 def _holders_of(value: object) -> list[Holder]:
+    """Returns the holders of a list, a dict or a batch, and none for any other object."""
     if type(value) is dict and not all(map(_is_plain_key, value)):
         return []
     if type(value) in (list, dict):

@@ -38,14 +38,16 @@ class Reach:
         self.snapshot = Snapshot()
         self.objects: dict[int, object] = {}  # all that are reached, by id
         self.had_grad: set[int] = set()  # the tensors that had a gradient when they were reached
-        self.is_reflective = False
+        self.is_reflective = False  # whether the code may use attributes that it does not name
+        # An attribute is followed once code has named it. Whose code counts depends on its owner.
         self._by_any_code, self._by_untrusted_code = AttributeNames(), AttributeNames()
         self._of_libraries = AttributeNames()  # of torch and the like, whose attributes are legion
         self._strings: set[str] = set()
         self._stored, self._stores = set[str](), Stores()
         self._instances: set[int] = set()  # the ids of their dicts
         self._reflected: set[int] = set()  # the modules that `_follow_all_of` has been given
-        self._entries: set[tuple[int, str]] = set()
+        self._entries: set[tuple[int, str]] = set()  # that are followed, by their dict's id and key
+        self._guarded_only: set[tuple[int, str]] = set()  # and those whose values are not opened
         self._functions = collections.defaultdict[int, list[types.FunctionType]](list)  # by code
         self._codes: dict[int, types.CodeType] = {}  # that have run
         self._pending = collections.deque[tuple[str, object]]()
@@ -107,6 +109,7 @@ class Reach:
         self._drain()
 
     def _drain(self) -> None:
+        """Opens each pending object, and those that it leads to."""
         while True:
             if self.is_reflective:
                 self._by_any_code.use_all()
@@ -156,11 +159,12 @@ class Reach:
         elif isinstance(value, types.ModuleType):
             for name in attributes & vars(value).keys():
                 self._follow_trusted(f"{label}.{name}", vars(value), name, attributes - {name})
-        elif (entry := (-id(mapping), key)) not in self._entries:
-            self._entries.add(entry)
+        elif (entry := (id(mapping), key)) not in self._guarded_only:
+            self._guarded_only.add(entry)
             self.snapshot.add_entry(label, mapping, key)
 
     def _open(self, label: str, value: object) -> None:
+        """Guards what an object holds and adds that to the pending ones, or raises `GraphBreak`."""
         kind = type(value)
         if kind in objects.HOLDERS:
             for name in objects.HOLDERS[kind]:

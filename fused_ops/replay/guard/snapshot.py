@@ -93,9 +93,8 @@ class Snapshot:
         self.size = 0
         self._by_dict: dict[int, tuple[dict, list[_Guard]]] = {}
         self._attributes: list[_Place] = []
-        self._empty: list[
-            _Contents | _Keys
-        ] = []  # whose containers are quicker to test than to version
+        # An empty container is checked by its truth, which is quicker to read than a version.
+        self._empty: list[_Contents | _Keys] = []
         self._sequences: list[_Contents] = []
         self._rest: list[_Place] = []  # cells and arrays
         self._classes: dict[int, type] = {}  # by the id of their dict
@@ -270,6 +269,7 @@ def _first_change(guards: Iterable[_Guard]) -> str | None:
 
 
 def _is_vacant(value: object) -> bool:
+    """Tells whether the user has nothing in that place. Our interceptors come and go."""
     return value is _ABSENT or type(value) is Interceptor
 
 

@@ -52,27 +52,29 @@ class Observation(LineTracer):
         self.mirror = Mirror(arguments)
         self.graph_break: GraphBreak | None = None
         self.path: list[tuple[int, int]] = []  # the user's instructions, as they ran
-        self.overwritten: list[snapshot.Entry] = []
+        self.overwritten: list[snapshot.Entry] = []  # attributes that it sets without reading
         self.parts: dict[tuple[int, str], Entry] = {}  # the outermost
         self.stepped: dict[int, Optimizer | LRScheduler] = {}
         self._mode, self._on_loop = Repeatable(), on_loop
         self._entered = collections.Counter[tuple[int, str]]()
-        self._part: tuple[types.FrameType, Entry, int] | None = None  # with the work before it
+        # The part that is running, with its frame and the work that was done before it.
+        self._part: tuple[types.FrameType, Entry, int] | None = None
         self.last_line: Line | None = None  # of the user's
         self.lines: dict[str, Line] = {}  # the last that used a name, or the last that stored it
         self._stored: set[str] = set()
 
     @property
     def work(self) -> int:
+        """Counts the torch functions so far that have returned a tensor."""
         return self._mode.work
 
     def run(self) -> object:
         """Makes the call, and returns its result."""
         arguments, settings = self.arguments, capturing.settings(self.device)
-        tuples = (
+        named_tuples = (
             kind for kind in arguments.key if isinstance(kind, type) and hasattr(kind, "_make")
         )
-        roots = self.function, *arguments.objects, *map(type, arguments.containers), *tuples
+        roots = self.function, *arguments.objects, *map(type, arguments.containers), *named_tuples
         try:
             self.reach.add_roots(roots)
         except Exception as error:
@@ -102,6 +104,7 @@ class Observation(LineTracer):
         bypassed.set(False)
 
     def on_break(self, graph_break: GraphBreak) -> None:
+        """Keeps the first break. The call goes on, and only its parts are still noted."""
         self.graph_break, self.is_following = self.graph_break or graph_break, False
 
     def on_users_line(self, frame: types.FrameType, names: Names) -> None:
@@ -149,6 +152,7 @@ class Observation(LineTracer):
                 self._count(entry, _LOOP_CALLS)
 
     def _count(self, entry: Entry, most: int) -> None:
+        """Counts a call of a part, and stops observing once an impure call proves to be a loop."""
         self._entered[key := (id(entry.owner), entry.method)] += 1
         if self._entered[key] > most and self.graph_break is not None:
             self.stop()
@@ -157,6 +161,7 @@ class Observation(LineTracer):
             self._on_loop(self)
 
     def _entry_of(self, frame: types.FrameType, trust: Trust) -> Entry | None:
+        """Returns the part that the frame enters, if an interceptor could stand there."""
         code = frame.f_code
         if code.co_varnames[:1] != ("self",) or code.co_flags & inspect.CO_GENERATOR:
             return None
@@ -170,7 +175,7 @@ class Observation(LineTracer):
         if any(owner in [*each.modules()][1:] for each in self.uncompiled):
             return None  # the compiler must not meet an interceptor
         name, own_name = CALL if is_call else code.co_name, getattr(self.function, "__name__", CALL)
-        if owner is getattr(self.function, "__self__", None):
+        if owner is getattr(self.function, "__self__", None):  # a call is no part of itself
             is_own_call = "call" in own_name and own_name.startswith("_")
             if name == own_name or (is_own_call and name in (CALL, "forward")):
                 return None

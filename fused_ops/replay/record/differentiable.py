@@ -45,9 +45,10 @@ class Backwards:
     def __init__(
         self, program: Program, lock: AbstractContextManager[object], count: Callable[[str], None]
     ) -> None:
-        """Finds the dependencies. `count` is told why each pass was not replayed, or gets ""."""
+        """Finds the dependencies. `count` gets why each pass ran eagerly, or "" for a replay."""
         self.lock, self.count, self.dependencies = lock, count, Dependencies(program)
-        # Only the results that the loss depends on: a zero gradient times infinity would be NaN.
+        # The results from which the recorded pass starts. It narrows to those that the loss uses,
+        # since a zero gradient for another would give NaN wherever it met an infinity.
         self.seeds = frozenset(at for at, each in enumerate(program.results) if each.requires_grad)
         self.graph_break: GraphBreak | None = None  # once a pass has shown that replays do not pay
         # The state that each forward pass copies, in case it is written before a pass is repeated.

@@ -12,8 +12,8 @@ _GRADIENT_ACCESS = "grad", "set_grad", "set_requires_grad", "retain_grad"
 
 class Effects:
     def __init__(self, trace: Trace) -> None:
-        """Raises `GraphBreak`."""
-        _check(trace)
+        """Finds the effects. Raises `GraphBreak` if a replay could not have them."""
+        _require_replayable(trace)
         calls, state = trace.calls, trace.state
         toggled = {call.args[0] for call in calls if call.name in _GRADIENT_ACCESS}
         # Those whose gradients a step may find, or leave.
@@ -24,11 +24,12 @@ class Effects:
             and (value.requires_grad or value in toggled or isinstance(tensor, nn.Parameter))
         }
         used = {value for call in calls for value in call.operands()} | {*trace.result}
+        # The parameters whose earlier gradient matters, so that a replay must be given it.
         self.adds_to = {each for each in trace.had_grad if _reads_grad_of(each, calls, used)}
         self.updates = [
             call.function for call in calls if isinstance(call.function, RecordedUpdate)
         ]
-        # A recording has their addresses.
+        # The tensors whose addresses a recording holds, and which so must not move.
         self.held = [*state.values()]
         for update in self.updates:
             moments = update.prepare(trace.device)
@@ -39,10 +40,8 @@ class Effects:
         self._written_addresses = _addresses(
             state[each] for each in state if each.memory in memories
         )
-        self._addresses, self._adding = (
-            _addresses(state.values()),
-            [state[each] for each in self.adds_to],
-        )
+        self._addresses = _addresses(state.values())
+        self._adding = [state[each] for each in self.adds_to]
         # Autograd is not told of batch norm's writes, or of those through `.data`.
         untracked = _through_data(calls)
         told = {
@@ -52,6 +51,7 @@ class Effects:
             for each in call.writes
             if each not in untracked
         }
+        # The tensors whose versions a replay must raise.
         self.written: list[Tensor] = [
             tensor
             for value, tensor in state.items()
@@ -98,7 +98,7 @@ def _reads_grad_of(parameter: Value, calls: Sequence[Call], used: set[Value]) ->
     return True
 
 
-def _check(trace: Trace) -> None:
+def _require_replayable(trace: Trace) -> None:
     inputs = {value.memory for value in trace.inputs}
     outliving = {value.memory for value in (*trace.inputs, *trace.state, *trace.result)}
     owners: dict[int, object] = {}  # of gradients, by memory

@@ -27,6 +27,7 @@ _ALIGNMENT = 16  # elements; as in a tensor of its own, or an optimizer's loads 
 
 
 def live_part(padded: Tensor, value: Value, counts: Counts) -> Tensor:
+    """Returns a view without the padding."""
     for axis, size in enumerate(value.shape):
         if isinstance(size, Dim):
             padded = padded.narrow(axis, 0, host_size(size, counts))
@@ -69,12 +70,8 @@ class Recording:
         counts: Counts,
     ) -> None:
         """Records the program. `tensors` and `counts` are those of a batch that fits."""
-        self.program, self.effects, self.capacities, self.arena = (
-            program,
-            effects,
-            capacities,
-            arena,
-        )
+        self.program, self.effects = program, effects
+        self.capacities, self.arena = capacities, arena
         self._inputs = [*map(self.buffer_for, program.inputs)]
         self._counts = {dim: self.buffer_for(value) for dim, value in program.counts.items()}
         self._prepared = program.prepare(capacities)
@@ -96,7 +93,11 @@ class Recording:
         return torch.zeros(shape, dtype=value.dtype, device=value.device)
 
     def _stand_ins(self) -> dict[Value, Tensor]:
-        """Returns fresh leaves: autograd ties a parameter to the stream of any living loss."""
+        """Returns new leaves that share the memory of the inputs and the state.
+
+        A parameter itself will not do. While an eager loss lives, autograd adds to its gradient
+        on that loss's stream, which is not the one that records.
+        """
         program = self.program
         held = *zip(program.inputs, self._inputs, strict=True), *program.state.items()
         given = {
@@ -106,6 +107,7 @@ class Recording:
         return self._prepared | given | counts
 
     def _stage(self, tensors: list[Tensor], counts: Counts) -> None:
+        """Copies a batch and its sizes into the buffers that the graph reads."""
         if tensors or self._counts:
             values = [counts[dim] for dim in self._counts]
             copy_into_padded(self._inputs, tensors, [*self._counts.values()], values)
@@ -125,9 +127,11 @@ class WholeRecording(Recording):
         program, effects = self.program, self.effects
         values = [value for value in effects.parameters if value in program.state]
         self._parameters = [program.state[value] for value in values]
+        # Results such as the loss, which want a gradient but have had their backward pass.
         self._spent = [at for at, value in enumerate(program.results) if value.requires_grad]
         self._anchor = torch.empty(0, requires_grad=True)
-        self._found = {
+        # Buffers for the gradients that a step finds and adds to.
+        self._old_grads = {
             at: torch.zeros_like(program.state[value])
             for at, value in enumerate(values)
             if value in effects.adds_to
@@ -135,14 +139,14 @@ class WholeRecording(Recording):
 
         def work() -> tuple[list[Tensor], Bundle]:
             given = self._stand_ins()
-            for at, grad in self._found.items():
+            for at, grad in self._old_grads.items():
                 given[values[at]].grad = grad
             results = [each.detach() for each in program.run(given, self.capacities)]
             grads = dict(enumerate(given[value].grad for value in values))
             left = {
                 at: grad
                 for at, grad in grads.items()
-                if grad is None or grad is not self._found.get(at)
+                if grad is None or grad is not self._old_grads.get(at)
             }
             self._replaced = {at: self._parameters[at] for at in left}
             return results, Bundle(left)
@@ -150,8 +154,8 @@ class WholeRecording(Recording):
         self._graph = self.arena.record(work, effects.held)
 
     def __call__(self, tensors: list[Tensor], counts: Counts) -> Sequence[Tensor]:
-        ours = [*self._found.values()]
-        theirs = cast("list[Tensor]", [self._parameters[at].grad for at in self._found])
+        ours = [*self._old_grads.values()]
+        theirs = cast("list[Tensor]", [self._parameters[at].grad for at in self._old_grads])
         self.arena.enter()
         with dispatcher.without_autograd():
             self._stage(tensors, counts)
