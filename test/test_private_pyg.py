@@ -1,6 +1,7 @@
 """Pins the behaviour of PyG's private interfaces, as fused_ops._pyg relies on it."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -102,3 +103,10 @@ def test_a_data_set_in_memory_keeps_its_whole_and_a_cache():
     dataset = FakeDataset(3, avg_num_nodes=4)
     assert len(pyg_data.whole_of(dataset[:1]).x) == sum(len(dataset.get(at).x) for at in range(3))
     assert pyg_data.cache_of(dataset)[1].x is dataset[1].x
+
+
+def test_the_function_that_moves_a_graphs_attributes():
+    with mock.patch(f"{_pyg.STORAGE}.{_pyg.APPLY}") as apply:
+        Data(name="water").to("cpu")
+    value, function = apply.call_args.args
+    assert (value, function.__module__.startswith("torch_geometric.data.")) == ("water", True)

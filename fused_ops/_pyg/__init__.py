@@ -29,6 +29,9 @@ DATA_LINKS = frozenset(
     )
 )
 
+# The function by which `Data.to` and its like go through a store's attributes.
+STORAGE, APPLY = "torch_geometric.data.storage", "recursive_apply"
+
 # The homes of PyG's functions that work out a size for themselves, under `torch_geometric`.
 SCATTER, AGGREGATION = "utils._scatter.scatter", "nn.aggr.base.__call__"
 MAYBE_NUM_NODES = "utils.num_nodes.maybe_num_nodes"

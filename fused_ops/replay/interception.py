@@ -2,12 +2,14 @@
 
 import contextlib
 import contextvars
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sized
 
 from torch import Tensor, nn
 
+from fused_ops import _pyg
 from fused_ops._torch import capturing
 
 Handler = Callable[[Callable[..., object], tuple[object, ...], dict[str, object]], object]
@@ -97,6 +99,17 @@ def following_len(namespace: dict[str, object]) -> Interceptor:
         return value.size(0) if type(value) is Tensor and value.dim() else stock(value)
 
     return Interceptor(_Globals(namespace), "len", length)
+
+
+def passing_by(is_passed: Callable[[object], bool]) -> Interceptor:
+    """Has `Data.to`, `Data.clone` and their like leave alone each attribute that `is_passed`."""
+
+    def apply(stock: Callable[..., object], args: tuple[object, ...], _: object) -> object:
+        value, function = args
+        is_pygs = str(getattr(function, "__module__", "")).startswith("torch_geometric.data.")
+        return value if is_pygs and is_passed(value) else stock(value, function)
+
+    return Interceptor(_Globals(vars(sys.modules[_pyg.STORAGE])), _pyg.APPLY, apply)
 
 
 @contextlib.contextmanager

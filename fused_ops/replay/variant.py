@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_ops._torch import capturing
 from fused_ops._torch.accumulators import Accumulators
-from fused_ops.replay.guard.arguments import Arguments
+from fused_ops.replay.guard.arguments import Arguments, is_text
 from fused_ops.replay.guard.history import Pattern
 from fused_ops.replay.guard.snapshot import is_same
 from fused_ops.replay.observe.dry_run import DryRun
@@ -67,6 +67,7 @@ class Variant:
             else None
         )
         self._outputs, self._schedulers, self._extras = run.outputs, run.schedulers, run.extras
+        self._texts = {*run.texts}
         self._function, self._reach = observation.function, observation.reach
         self._pattern, self._lines = pattern, observation.lines
         # Where each dim is found among `Arguments.sizes`.
@@ -201,6 +202,9 @@ class Variant:
             return "an argument that it also reads as a variable"
         for field, value in self._extras.items():
             if not is_same(arguments.extras[field], value):
+                return f"the batch's `{field[1]}`"
+        for field in self._texts:
+            if not is_text(arguments.extras[field]):
                 return f"the batch's `{field[1]}`"
         return None
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 from replay_samples import WIDTH
 from torch import nn
+from torch_geometric.nn import HeteroConv, SAGEConv
 
+import fused_ops
 from replay.programs import compare, replays
 
 
@@ -72,3 +74,35 @@ def test_a_model_that_is_traced_after_its_epoch(script):
         return sums, torch.jit.trace(model, script.data[0].x)(script.data[1].x)
 
     return epoch(), epoch(), epoch()
+
+
+@replays("whole")
+def test_a_batch_with_text_that_is_moved_and_cloned(script):
+    for at, batch in enumerate(script.data):
+        batch.smiles = ["C" * at] * batch.num_graphs
+    results = script.run(lambda batch: script.update(script.loss(batch.to(script.device).clone())))
+    return results, [len("".join(batch.smiles)) for batch in script.data]
+
+
+@replays("whole")
+def test_text_that_comes_to_hold_a_tensor(script):
+    for at, batch in enumerate(script.data):
+        batch.notes = ["none", torch.ones(1, requires_grad=True) if at == 8 else "none"]
+    results = script.run(lambda batch: script.loss(batch.detach()).detach())
+    return results, script.data[8].notes[1].requires_grad
+
+
+@replays("parts")
+def test_the_first_epoch_over_a_loader_that_does_not_shuffle(script):
+    graphs = [graph for batch in script.data for graph in batch.to_data_list()]
+    loader = fused_ops.DataLoader(graphs, batch_size=4)
+    return script.capture(lambda: [script.update(script.loss(batch)) for batch in loader])()
+
+
+@replays("whole")
+def test_a_function_of_torch_that_a_layer_looks_up_by_name(script):
+    kinds = ("atom", "bond", "atom"), ("atom", "reversed", "atom")
+    layer = script.place(HeteroConv({kind: SAGEConv(WIDTH, 2) for kind in kinds}))
+    return script.run(
+        lambda batch: layer({"atom": batch.x}, dict.fromkeys(kinds, batch.edge_index))["atom"]
+    )

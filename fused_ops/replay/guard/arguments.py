@@ -187,7 +187,7 @@ class Unreadable:
     """Stands for an attribute of a batch that no guard covers, and stops the code that uses it."""
 
     def __init__(self, name: str, value: object) -> None:
-        vars(self).update(name=name, kind=type(value))
+        vars(self).update(name=name, kind=type(value), is_text=is_text(value))
 
     def __getattribute__(self, name: str) -> object:
         if name in ("__dict__", "__class__"):  # for `isinstance`: the type is in the key
@@ -201,6 +201,11 @@ class Unreadable:
 
     __bool__ = __eq__ = __ne__ = __hash__ = __repr__ = __format__ = __setattr__ = stop
     __iter__ = __len__ = __getitem__ = __contains__ = __call__ = __float__ = __index__ = stop
+
+
+def is_text(value: object) -> bool:
+    """Tells whether it is a list of strings, such as the SMILES of a batch of molecules."""
+    return type(value) is list and {*map(type, value)} <= {str}
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -120,7 +120,8 @@ class Reach:
             while self._pending:
                 label, value = self._pending.popleft()
                 if type(value) is str:
-                    self._strings.add(value)
+                    if not objects.is_special(value):  # as in `use_all`
+                        self._strings.add(value)
                 elif id(value) not in self.objects and not trusted.is_constant(value):
                     self.objects[id(value)] = value
                     self._open(label, value)
@@ -159,7 +160,7 @@ class Reach:
         elif isinstance(value, types.ModuleType):
             for name in attributes & vars(value).keys():
                 self._follow_trusted(f"{label}.{name}", vars(value), name, attributes - {name})
-        elif (entry := (id(mapping), key)) not in self._guarded_only:
+        elif (entry := (id(mapping), key)) not in self._guarded_only and entry not in self._entries:
             self._guarded_only.add(entry)
             self.snapshot.add_entry(label, mapping, key)
 

@@ -17,10 +17,18 @@ from torch.optim.lr_scheduler import LRScheduler
 from fused_ops import pyg
 from fused_ops._torch import capturing
 from fused_ops.replay.guard import trusted
+from fused_ops.replay.guard.arguments import Field, Unreadable, is_text
 from fused_ops.replay.guard.bytecode import Names
 from fused_ops.replay.guard.history import Pattern
 from fused_ops.replay.guard.trusted import Trust
-from fused_ops.replay.interception import Handler, Interceptor, bypassed, following_len, installed
+from fused_ops.replay.interception import (
+    Handler,
+    Interceptor,
+    bypassed,
+    following_len,
+    installed,
+    passing_by,
+)
 from fused_ops.replay.observe import omitted_sizes
 from fused_ops.replay.observe.lines import LineTracer, users_line
 from fused_ops.replay.observe.observation import Observation, stepped_by
@@ -51,6 +59,7 @@ class DryRun(LineTracer):
             if (trusted.is_scalar(value) or id(value) in self.reach.objects)
             and self.reach.is_named(str(field[1]))
         }
+        self.texts: list[Field] = []  # extras that were passed by, as lists of strings can be
         try:
             with _one_at_a_time, self._leaving_no_trace():
                 self.outputs = self._run(pattern)
@@ -82,8 +91,10 @@ class DryRun(LineTracer):
         args, kwargs = observation.mirror.build(stand_in, integer, self.extras, self.reach.objects)
         attributes = [dict(vars(tracer.copy_of(value))) for value in self.trace.inputs]
         stepped = observation.stepped.values()
-        steps = [Interceptor(each, "step", self._step_of(each)) for each in stepped]
-        with installed(steps), tracer, self.following():
+        interceptors = [Interceptor(each, "step", self._step_of(each)) for each in stepped]
+        if any(map(is_text, observation.arguments.extras.values())) and pyg.is_imported():
+            interceptors.append(passing_by(self._passes_text))
+        with installed(interceptors), tracer, self.following():
             result = observation.function(*args, **kwargs)
             is_intact = self.is_intact()
         if self._first_break or not is_intact or next(self._path, None) is not None:
@@ -124,6 +135,14 @@ class DryRun(LineTracer):
             raise GraphBreak(f"it changes `{changed}`", OUTSIDE)
         if drew_on_the_host:
             raise GraphBreak("it draws random numbers on the host", "draw them on the device")
+
+    def _passes_text(self, value: object) -> bool:
+        """Tells whether a stand-in is for a list of strings, which a move or a clone keeps."""
+        if type(value) is not Unreadable or not vars(value)["is_text"]:
+            return False
+        extras, name = self._observation.arguments.extras, vars(value)["name"]
+        self.texts += (field for field in extras if field[1] == name and is_text(extras[field]))
+        return True
 
     def _step_of(self, stepped: Optimizer | LRScheduler) -> Handler:
         """Returns what takes the place of `step`: it notes the step, and does not make it."""

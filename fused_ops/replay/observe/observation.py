@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from fused_ops._torch import capturing
 from fused_ops.replay.guard import snapshot
@@ -29,6 +30,7 @@ LEAST_WORK = 6  # torch functions; fewer run faster than a replay's own copies a
 _MOST_INSTRUCTIONS = 500_000
 # A call that has come to a part or an optimizer so often holds a loop, such as a whole epoch.
 _LOOP_CALLS, _LOOP_STEPS = 16, 2
+_LOOP_REMEDY = "capture the loop's body"
 
 
 class Entry(NamedTuple):
@@ -131,6 +133,8 @@ class Observation(LineTracer):
             cause, remedy = "it may use nested tensors", "pass `enable_nested_tensor=False`"
             self.on_break(GraphBreak(cause, remedy, users_line(frame)))
             self.stop()
+        elif _enters_a_loader(frame):
+            self.on_break(GraphBreak("it iterates over a loader", _LOOP_REMEDY, users_line(frame)))
         elif (stepped := stepped_by(frame)) is not None:
             self.stepped[id(stepped)] = stepped
             self._count(Entry(stepped, "step"), _LOOP_STEPS)
@@ -156,8 +160,7 @@ class Observation(LineTracer):
         self._entered[key := (id(entry.owner), entry.method)] += 1
         if self._entered[key] > most and self.graph_break is not None:
             self.stop()
-            remedy = "capture the loop's body"
-            self.graph_break = GraphBreak("it runs a loop of steps", remedy, users_line())
+            self.graph_break = GraphBreak("it runs a loop of steps", _LOOP_REMEDY, users_line())
             self._on_loop(self)
 
     def _entry_of(self, frame: types.FrameType, trust: Trust) -> Entry | None:
@@ -202,6 +205,11 @@ def stepped_by(frame: types.FrameType) -> Optimizer | LRScheduler | None:
     else:
         owner = variables.get("self") or next(iter(variables.get("args", ())), None)
     return owner if isinstance(owner, (Optimizer, LRScheduler)) else None
+
+
+def _enters_a_loader(frame: types.FrameType) -> bool:
+    is_iter = frame.f_code.co_name == "__iter__"
+    return is_iter and issubclass(type(frame.f_locals.get("self")), DataLoader)
 
 
 def _has_closure(frame: types.FrameType) -> bool:
