@@ -20,7 +20,7 @@ from replay_samples import (
 from torch import nn
 from torch.nn import functional as F
 from torch_geometric import utils
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, HeteroData
 from torch_geometric.nn import aggr
 
 pytestmark = pytest.mark.usefixtures("replaying")
@@ -281,3 +281,25 @@ def test_a_ufunc_that_calls_python_is_not_taken_for_a_constant(device):
             assert_trains_alike(ours, stock, batches(device))
         options["scale"] = 2.0
         assert_trains_alike(ours, stock, batches(device))
+
+
+def test_several_types_of_nodes(device):
+    def with_kinds(atoms):
+        graph, typed = molecule(atoms, torch.float64), HeteroData()
+        typed["atom"].x, typed["kind"].x = graph.x, graph.x[:2]
+        typed["atom", "bonds", "atom"].edge_index = graph.edge_index
+        typed["kind", "of", "atom"].edge_index = torch.stack([graph.kind, torch.arange(atoms)])
+        return typed
+
+    def forward(self, b):
+        atoms = self.layer(b.x_dict, b.edge_index_dict)["atom"]
+        return pyg.global_mean_pool(atoms, b["atom"].batch)
+
+    data = [Batch.from_data_list([*map(with_kinds, sizes)]).to(device) for sizes in GRAPHS]
+    layers = {relation: pyg.SAGEConv(WIDTH, 3) for relation in data[0].edge_types}
+    with pytest.warns(UserWarning, match="do not get updated"):
+        layer = pyg.HeteroConv(layers)
+    ours, stock = twins(Around(forward, layer=layer), device)
+    with any_fallback():
+        assert_trains_alike(ours, stock, data)
+    assert calls(ours, "replayed") == calls(ours, "replayed", "backward") == len(GRAPHS) - 2

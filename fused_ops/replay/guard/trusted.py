@@ -47,7 +47,7 @@ _PACKAGES = {
     Trust.INTERNAL: f"""
         fused_ops fused_ops.pyg.lazy torch.compiler torch.onnx torch.overrides
         torch_geometric._compile torch_geometric._onnx torch_geometric.inspector numpy._core
-        {capturing.PURE_MODULES}
+        re sre_compile sre_parse {capturing.PURE_MODULES}
     """,
     Trust.BLIND: """
         warnings _py_warnings importlib triton triton_ops torch.autograd.profiler
