@@ -106,6 +106,8 @@ class _Method:
         function = getattr(self._kind, self._name)
         if model is None:
             return function
+        if torch.compiler.is_dynamo_compiling():  # which cannot bind a method in torch 2.11
+            return functools.partial(function, model)
         if not _may_replay(model) or _is_torchs(sys._getframe(1)):
             return function.__get__(model)
         return types.MethodType(self._replaying(function), model)

@@ -14,15 +14,15 @@ pytestmark = pytest.mark.usefixtures("replaying")
 @pytest.mark.parametrize("held_from", [0, 6])
 def test_a_later_hook_on_the_node_that_accumulates_a_gradient(register, held_from, device):
     def program(script):
-        nodes, seen = [], []
+        nodes, handles, seen = [], [], []
 
         def between(at):
             if at == held_from:
                 nodes.append(torch.autograd.graph.get_gradient_edge(script.model.head.bias).node)
             if at == 6:
-                getattr(nodes[0], register)(lambda *_: seen.append(0))
+                handles.append(getattr(nodes[0], register)(lambda *_: seen.append(0)))
             if at == 9:
-                nodes.clear()
+                handles[0].remove()
 
         return script.run(lambda batch: script.update(script.loss(batch)), between), seen
 
