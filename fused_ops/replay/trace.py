@@ -164,6 +164,8 @@ class Trace:
     device: torch.device
     values: list[Value] = dataclasses.field(default_factory=list)
     shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)  # as they were
+    # The order in memory of the axes of each value that was not contiguous.
+    dim_orders: dict[Value, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     inputs: list[Value] = dataclasses.field(default_factory=list)
     # Tensors that were there before and are no arguments, such as parameters.
     state: dict[Value, Tensor] = dataclasses.field(default_factory=dict)

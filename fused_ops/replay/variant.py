@@ -159,10 +159,7 @@ class Variant:
                     recording: Recording = DifferentiableRecording(self._backwards, *given)
                 else:
                     recording = WholeRecording(*given)
-        except (
-            ArithmeticError,
-            RuntimeError,
-        ) as error:  # in the backward pass, or for want of memory
+        except (ArithmeticError, RuntimeError) as error:  # such as for want of memory
             cause = f"it could not be recorded ({first_line(error)})"
             raise GraphBreak(cause, "leave it uncaptured") from error
         self.recordings.setdefault(bucket, {})[arena] = recording

@@ -113,3 +113,21 @@ def test_a_stock_optimizer_resumes_from_the_state(script):
     script.optimizer = Adam(script.model.parameters())
     script.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     return [script.update(script.loss(batch)) for batch in script.data]
+
+
+@pytest.mark.parametrize(("steps_last", "level"), [(False, "parts"), (True, "whole")])
+@pytest.mark.usefixtures("replaying")
+def test_a_schedule_that_reads_a_tensor_which_the_call_writes(steps_last, level, device):
+    def program(script):
+        seen = torch.ones((), device=device)
+        scheduler = lr_scheduler.LambdaLR(script.optimizer, lambda _: 1 / seen.item())
+
+        def step(batch):
+            script.update(script.loss(batch))
+            seen.add_(int(steps_last))
+            scheduler.step()
+            return None if steps_last else seen.add_(1)
+
+        return script.run(step)
+
+    assert compare(program, device).replayed() == level

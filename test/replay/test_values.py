@@ -106,3 +106,15 @@ def test_a_function_of_torch_that_a_layer_looks_up_by_name(script):
     return script.run(
         lambda batch: layer({"atom": batch.x}, dict.fromkeys(kinds, batch.edge_index))["atom"]
     )
+
+
+@pytest.mark.parametrize("wants_gradient", [False, True])
+@pytest.mark.usefixtures("replaying")
+def test_results_of_a_transposed_argument_have_eager_strides(wants_gradient, device):
+    def program(script):
+        scale = script.model.head.bias[0].detach().requires_grad_(wants_gradient)
+        both_ways = script.capture(lambda x: (x * scale, x.t() * scale))
+        results = [both_ways(batch.x.t()) for batch in script.data]
+        return [(turned.t().view(-1), upright.view(-1)) for turned, upright in results]
+
+    assert compare(program, device).replayed() == "whole"

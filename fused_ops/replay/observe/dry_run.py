@@ -52,6 +52,8 @@ class DryRun(LineTracer):
         self.trace, self.copy_of = self._tracer.trace, self._tracer.copy_of
         self._first_break: GraphBreak | None = None  # the user's code may catch its `Stop`
         self.schedulers: list[LRScheduler] = []
+        # A replay steps them at its end. This is where the first with a function of the user's did.
+        self._calls_back_at: int | None = None
         extras = observation.arguments.extras
         self.extras = {  # that the call may have read
             field: value
@@ -103,6 +105,8 @@ class DryRun(LineTracer):
             if [*map(id, vars(tracer.copy_of(value)).values())] != [*map(id, before.values())]:
                 stop("it sets an attribute of a tensor that it is given", OUTSIDE)
         stored = [each._replace(value=each.mapping[each.key]) for each in self.reach.overwritten()]
+        if self._calls_back_at is not None and (stored or self._written_since(self._calls_back_at)):
+            stop("a scheduler's function may read what it writes later", "step the scheduler last")
         return Outputs(result, observation.mirror, stored, tracer, self.reach.objects)
 
     @contextlib.contextmanager
@@ -162,6 +166,8 @@ class DryRun(LineTracer):
                         f"it steps {label}, and may read the new rate", "step that outside the call"
                     )
                 self.schedulers.append(stepped)
+                if self._calls_back_at is None and _calls_back(stepped):
+                    self._calls_back_at = len(self.trace.calls)
                 return
             if self.schedulers:
                 stop("a scheduler steps before an optimizer", "step the scheduler last")
@@ -177,11 +183,15 @@ class DryRun(LineTracer):
 
     def _has_written_a_rate(self, optimizer: Optimizer) -> bool:
         """Tells whether the call has written in place to a learning rate that is a tensor."""
-        memories = {value.memory for call in self.trace.calls for value in call.writes}
         rates = [each["lr"] for each in optimizer.param_groups if isinstance(each["lr"], Tensor)]
-        tensors = (tensor for value, tensor in self.trace.state.items() if value.memory in memories)
+        tensors = self._written_since(0)
         with capturing.no_function_modes():
             return any(capturing.is_alias(tensor, rate) for tensor in tensors for rate in rates)
+
+    def _written_since(self, place: int) -> list[Tensor]:
+        """Returns the tensors of the state that the calls from that place on have written."""
+        memories = {value.memory for call in self.trace.calls[place:] for value in call.writes}
+        return [tensor for value, tensor in self.trace.state.items() if value.memory in memories]
 
     def _trace_update(self, optimizer: Optimizer) -> None:
         tracer = self._tracer
@@ -220,6 +230,13 @@ class DryRun(LineTracer):
 
 
 _ANOTHER_WAY = "it branches on the type of a size, or on which object it is given", OUTSIDE
+
+
+def _calls_back(scheduler: LRScheduler) -> bool:
+    """Tells whether it holds a function, as `LambdaLR` does, or a scheduler that may."""
+    held = (value for name, value in vars(scheduler).items() if name != "step")
+    members = (each for value in held for each in (value if type(value) is list else [value]))
+    return any(callable(each) or isinstance(each, LRScheduler) for each in members)
 
 
 def _frames_of(error: Exception) -> Iterator[types.FrameType]:

@@ -239,6 +239,9 @@ class Tracer(Mode):
         value = Value(index, shape, tensor.dtype, tensor.device, tensor.requires_grad, memory)
         self.trace.values.append(value)
         self.trace.shapes.append(shape)
+        if not tensor.is_contiguous():
+            axes = sorted(range(len(shape)), key=tensor.stride().__getitem__, reverse=True)
+            self.trace.dim_orders[value] = tuple(axes)
         # An input or a tensor of the state keeps its one value, whatever is written to it.
         if not any(source is tensor and known in self._copies for source, known in pairs):
             self._known[id(tensor)] = weakref.ref(tensor), value

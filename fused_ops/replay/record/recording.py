@@ -113,8 +113,16 @@ class Recording:
             copy_into_padded(self._inputs, tensors, [*self._counts.values()], values)
 
     def _copies_of(self, padded: Sequence[Tensor], counts: Counts) -> list[Tensor]:
-        pairs = zip(padded, self.program.results, strict=True)
-        return [live_part(tensor, value, counts).clone() for tensor, value in pairs]
+        """Copies the results, laid out as they were traced, which a later `view` may need."""
+        copies, orders = [], self.program.trace.dim_orders
+        for tensor, value in zip(padded, self.program.results, strict=True):
+            live = live_part(tensor, value, counts)
+            if (order := orders.get(value)) is None:
+                copies.append(live.clone(memory_format=torch.contiguous_format))
+            else:
+                like = torch.empty_permuted(live.shape, order, dtype=live.dtype, device=live.device)
+                copies.append(like.copy_(live))
+        return copies
 
 
 class WholeRecording(Recording):
