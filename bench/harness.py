@@ -41,6 +41,7 @@ Input = TypeVar("Input")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _SAMPLE_SECONDS = 0.01  # shorter calls are repeated to fill this
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 31
+_MUCH_MEMORY = 1 << 30  # bytes
 _WRONG = 0.2  # peers that add in bfloat16 are this far off; more is another function
 
 
@@ -188,6 +189,8 @@ def measure(
         if error is not None and not error <= (tolerance if name.startswith("ours") else _WRONG):
             raise AssertionError(f"{name} is off by {error:.3g}")
         del output
+        if (memory or 0) > _MUCH_MEMORY:
+            torch.cuda.empty_cache()  # other scripts may be sharing the GPU
         results[name] = {"error": error, "memory": memory}
 
     if device == "cuda":
