@@ -65,7 +65,8 @@ def compare_layers(bench: Benchmark, layer: str, graph: str) -> None:
     for labels, _ in bench.settings(["fp32"]):
         steps = {"ours": step_of(fused_ops.patch(copy.deepcopy(model)), x, edges)}
         steps["eager"] = step_of(model, x, edges)
-        if x.is_cuda and graph != "Cora":
+        crashes = (layer, graph) == ("GATConv", "GitHub") and torch.__version__.startswith("2.11")
+        if x.is_cuda and graph != "Cora" and not crashes:  # in Inductor's own backward kernel
             steps["compiled"] = step_of(compile_module(copy.deepcopy(model)), x, edges)
         # In float32 a ReLU may fall on the other side of zero than in float64.
         case = {"layer": layer, "graph": graph} | labels

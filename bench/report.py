@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 ROOT = RESULTS.parent.parent
 PAGES = ROOT / "docs" / "results"
-SHORT_NAMES = {"h100": "H100", "amx": "Xeon", "avx512": "EPYC"}
+SHORT_NAMES = {"h100": "H100", "amx": "Xeon with AMX", "avx512": "Ice Lake"}
 Machine = dict[str, Record]  # by script
 
 
@@ -24,9 +24,10 @@ class Headline(NamedTuple):
 
 
 HEADLINES = [
-    Headline("An epoch of a script as written, four models", "An epoch as written"),
+    Headline("An epoch of a script as written", "An epoch as written"),
     Headline("An epoch with a step written for us, GIN paper", "An epoch of NCI1", "paper"),
     Headline("The same, OGB-style model", "An epoch of NCI1", "bonded"),
+    Headline("Eager training at small sizes, patched", "Patched training, eager"),
     Headline("TorchBench's GIN, patched", "GIN inference", "torchbench"),
     Headline("TorchBench's GIN, captured", "GIN inference", "torchbench", "ours, captured"),
     Headline("Training GraphSAGE and GCN on a large graph", "Other layers in training"),

@@ -63,8 +63,9 @@ def remove_the_norm(model):
     ],
 )
 def test_a_model_whose_class_torch_changes(convert, change, device):
-    stock = nn.Linear(WIDTH, 2).to(device, torch.float64)
-    change(ours := fused_ops.capture(convert(copy.deepcopy(stock))))
+    linear = nn.Linear(WIDTH, 2).to(device, torch.float64)
+    change(stock := convert(copy.deepcopy(linear)))  # on a GPU, `weight_norm` rounds the weight
+    change(ours := fused_ops.capture(convert(copy.deepcopy(linear))))
     for batch in batches(device):
         assert_alike(ours(batch.x), stock(batch.x))
     assert calls(ours, "replayed") == 5
