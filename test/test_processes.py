@@ -137,7 +137,8 @@ def rank_main(rank, store):
 @pytest.mark.slow
 def test_ddp_and_dtensor_on_two_ranks(tmp_path):
     def rank(number):
-        code = f"import test_processes as it; it.rank_main({number}, {str(tmp_path / 'store')!r})"
+        store = str(tmp_path / "store")
+        code = f"from test_processes import rank_main; rank_main({number}, {store!r})"
         return run_python(code, check=False, GLOO_SOCKET_IFNAME="lo")
 
     with ThreadPoolExecutor(2) as pool:

@@ -15,6 +15,7 @@ from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from fused_ops import _pyg
 from fused_ops._checks import INDICES, Refusal
+from fused_ops._subclasses import Unannounced, subclass_like
 from fused_ops.graph import Graph, sharing
 from fused_ops.pyg import attention, gin
 from fused_ops.pyg.aggregation import stock_edges
@@ -57,7 +58,7 @@ class Patched(_pyg.GeneratesForStockClass):
     propagate = _Propagate()
 
 
-class _AnyLayer(Patched):
+class _AnyLayer(Patched, Unannounced):
     def __call__(self, *args: object, **kwargs: object) -> object:
         call = super().__call__  # type: ignore[misc]
         if torch.compiler.is_compiling():
@@ -168,7 +169,6 @@ _ATTENTION = {
         (pyg.TransformerConv, attention.run_transformer),
     )
 }
-_ORIGIN = "__module__", "__firstlineno__", "__doc__"
 # It grows with each class that is patched.
 FUSED: dict[type, type] = {pyg.GINConv: GINConv, pyg.GINEConv: GINEConv}
 
@@ -179,13 +179,10 @@ def patched_class(kind: type) -> type:
     if issubclass(kind, Patched) or not issubclass(kind, pyg.MessagePassing):
         return kind
     if kind not in FUSED:
-        # TorchScript finds a layer's overloads of `forward` in the source that these lead to.
-        origin = {name: vars(kind)[name] for name in _ORIGIN if name in vars(kind)}
-        namespace = {"stock_class": kind, "__qualname__": kind.__qualname__, **origin}
         # An attention base comes just before PyG's class, where a subclass's `super()` finds it.
         ours = [base for stock, base in _ATTENTION.items() if issubclass(kind, stock)]
         bases = ours if kind in _ATTENTION else (kind, *ours)
-        FUSED[kind] = type(kind.__name__, (_AnyLayer, *bases), namespace)
+        FUSED[kind] = subclass_like(kind, (_AnyLayer, *bases), {"stock_class": kind})
     return FUSED[kind]
 
 

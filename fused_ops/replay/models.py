@@ -4,14 +4,11 @@ Pickled models refer to `capture` and `new_captured` here, so these must not mov
 """
 
 import copy
-import copyreg
 import functools
 import inspect
-import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, SupportsIndex
 
 import torch
@@ -19,6 +16,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fused_ops import pyg
+from fused_ops._subclasses import Unannounced, subclass_like
 from fused_ops.pyg import Model
 from fused_ops.replay.guard import trusted
 from fused_ops.replay.replayer import Replayer
@@ -28,15 +26,10 @@ _REPLAYER = "_fused_ops_replayer"
 _classes = weakref.WeakValueDictionary[type, type]()  # so that a copy has its original's
 
 
-class Captured:
+class Captured(Unannounced):
     # TorchScript reads the annotations of the first base that has any, which must be the model's.
     if TYPE_CHECKING:
         uncaptured_class: ClassVar[type[nn.Module]]
-
-    def __init_subclass__(cls, **options: object) -> None:
-        """Hides our subclass from the model's bases, which may keep a registry of theirs."""
-        if "uncaptured_class" not in vars(cls):
-            super().__init_subclass__(**options)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         call = super().__call__  # type: ignore[misc]
@@ -50,45 +43,6 @@ class Captured:
         if kind.__reduce__ is not object.__reduce__:  # it has a way of its own, as `to_hetero`'s do
             return capture, (plain,)
         return new_captured, (vars(kind).get("stock_class", kind),), *plain.__reduce_ex__(2)[2:]
-
-
-class _CapturedType(type):
-    """Passes `type(self).count += 1` and the like on to the class that the user wrote."""
-
-    def __setattr__(cls, name: str, value: object) -> None:
-        if (kind := _owner_of(cls, name)) is cls:
-            super().__setattr__(name, value)
-        else:
-            setattr(kind, name, value)
-
-    def __delattr__(cls, name: str) -> None:
-        if (kind := _owner_of(cls, name)) is cls:
-            super().__delattr__(name)
-        else:
-            delattr(kind, name)
-
-
-def _owner_of(kind: type, name: str) -> type:
-    """Returns the class that is to hold an attribute which is set on `kind`."""
-    is_its_own = name in vars(kind) or name.startswith(("__", "_abc_"))
-    return kind if is_its_own else vars(kind).get("uncaptured_class", kind)
-
-
-@functools.cache
-def _metaclass_over(metaclass: type) -> type:
-    """Returns `_CapturedType` joined with the model's own metaclass."""
-    if issubclass(metaclass, _CapturedType):
-        return metaclass
-    joined = type("CapturedType", (_CapturedType, metaclass), {})
-    copyreg.pickle(joined, _reduce_class)
-    return joined
-
-
-def _reduce_class(kind: type) -> str | tuple[Callable[..., type], tuple[object, ...]]:
-    """Pickles `type(model)` as the class that the user wrote, which has its name."""
-    if (uncaptured := vars(kind).get("uncaptured_class")) is None:
-        return kind.__qualname__
-    return operator.getitem, ([vars(uncaptured).get("stock_class", uncaptured)], 0)
 
 
 class _Method:
@@ -183,11 +137,8 @@ def _captured_class(kind: type[Model]) -> type[Model]:
 def _new_captured_class(kind: type[Model]) -> type[Model]:
     if kind.__module__ == parametrize.__name__:  # it must stay outermost, to be taken off again
         return type(kind.__name__, (_captured_class(kind.__bases__[0]),), dict(vars(kind)))
-    # TorchScript finds a model's overloads of `forward` in the source that these lead to.
-    origin = ("__module__", "__firstlineno__", "__doc__")
-    namespace = {name: vars(kind)[name] for name in origin if name in vars(kind)}
-    namespace |= {"uncaptured_class": kind, "__qualname__": kind.__qualname__}
-    namespace["__annotations__"] = inspect.get_annotations(kind)  # and `Final` there
+    namespace: dict[str, object] = {"uncaptured_class": kind}
+    namespace["__annotations__"] = inspect.get_annotations(kind)  # TorchScript finds `Final` there
     namespace |= {name: _Method(kind, name) for name in _entry_points(kind)}
     if hasattr(kind, "__deepcopy__"):
         namespace["__deepcopy__"] = lambda self, memo: capture(
@@ -195,8 +146,9 @@ def _new_captured_class(kind: type[Model]) -> type[Model]:
         )
     if issubclass(kind, torch.fx.GraphModule):
         namespace["recompile"] = _recompile
-    metaclass: type = type(kind)
-    return _metaclass_over(metaclass)(kind.__name__, (Captured, kind), namespace)
+    if (materialized := getattr(kind, "cls_to_become", None)) is not None:  # of a lazy module
+        namespace["cls_to_become"] = _captured_class(materialized)
+    return subclass_like(kind, (Captured, kind), namespace)
 
 
 def _recompile(model: torch.fx.GraphModule) -> object:

@@ -1,4 +1,4 @@
-"""A captured model has a class of ours, which its own code and torch's tools must not notice."""
+"""A patched or captured model has a class of ours, which its code and torch must not notice."""
 
 import abc
 import copy
@@ -15,6 +15,12 @@ from torch_geometric.nn import SAGEConv
 import fused_ops
 from replay.programs import Network, replays
 
+CONVERSIONS = [
+    (fused_ops.capture, Network, ()),
+    (fused_ops.capture, SAGEConv, (2, 2)),
+    (fused_ops.patch, SAGEConv, (2, 2)),
+]
+
 
 @replays("parts")
 def test_a_counter_on_the_type_of_self(script):
@@ -29,23 +35,40 @@ def test_a_counter_on_the_type_of_self(script):
     return [script.update(script.loss(batch)) for batch in script.data], Counting.calls
 
 
-def test_a_registry_of_subclasses():
+@pytest.mark.parametrize("convert", [fused_ops.patch, fused_ops.capture])
+def test_a_counter_on_the_type_of_a_layer(convert):
+    class Counting(SAGEConv):
+        calls = 0
+
+        def forward(self, x, edge_index):
+            type(self).calls += 1
+            return super().forward(x, edge_index)
+
+    layer, batch = convert(Counting(WIDTH, 2).double()), batches("cpu")[0]
+    layer(batch.x, batch.edge_index)
+    assert Counting.calls == 1
+    Counting.calls = 10
+    assert layer.calls == 10
+
+
+@pytest.mark.parametrize(("convert", "kind", "given"), CONVERSIONS)
+def test_a_registry_of_subclasses(convert, kind, given):
     registry = {}
 
-    class Registered(Network):
+    class Registered(kind):
         def __init_subclass__(cls, name):
             registry[name] = cls
 
     class Small(Registered, name="small"):
         pass
 
-    fused_ops.capture(Small())
+    convert(Small(*given))
     assert registry == {"small": Small}
 
 
-@pytest.mark.parametrize(("kind", "given"), [(Network, ()), (SAGEConv, (2, 2))])
-def test_the_type_pickles_and_a_method_equals_itself(kind, given):
-    model = fused_ops.capture(kind(*given))
+@pytest.mark.parametrize(("convert", "kind", "given"), CONVERSIONS)
+def test_the_type_pickles_and_a_method_equals_itself(convert, kind, given):
+    model = convert(kind(*given))
     assert pickle.loads(pickle.dumps(type(model))) is kind
     assert model.forward == model.forward
 
@@ -69,6 +92,15 @@ def test_a_model_whose_class_torch_changes(convert, change, device):
     for batch in batches(device):
         assert_alike(ours(batch.x), stock(batch.x))
     assert calls(ours, "replayed") == 5
+
+
+@pytest.mark.usefixtures("replaying")
+def test_a_lazy_module_stays_captured_when_it_takes_its_final_class(device):
+    ours = fused_ops.capture(nn.LazyLinear(2, device=device, dtype=torch.float64))
+    for batch in batches(device):
+        assert_alike(ours(batch.x), nn.functional.linear(batch.x, ours.weight, ours.bias))
+    assert calls(ours, "replayed") == 5
+    assert type(fused_ops.unpatch(ours)) is nn.Linear
 
 
 @pytest.mark.usefixtures("replaying")
