@@ -28,6 +28,8 @@ version = operator.attrgetter("_version")
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 reaches_all_leaves = torch.autograd._is_checkpoint_valid
 _tensor_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+# Whether `clamp` sends a gradient to an entry that equals a bound which is a number.
+CLAMP_PASSES_TIES = _torch.RELEASE < (2, 14)
 
 # A module's `__call__` calls its attribute of the first name if it has one, or else the second.
 MODULE_CALL, UNWRAPPED_MODULE_CALL = "_compiled_call_impl", "_call_impl"

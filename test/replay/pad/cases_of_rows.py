@@ -8,6 +8,11 @@ from torch.nn import functional as F
 from replay.pad.cases import GROUPS, WIDTH, assigned
 
 
+def _tied(x):
+    """Rounds the entries, so that some equal a bound, and lets their gradient through."""
+    return x.detach().round() + (x - x.detach())
+
+
 def _in_order(rows):
     """Sums rows whose number only the device knows, in a way that tells their order."""
     places = torch.arange(1, rows.size(0) + 1, device=rows.device)
@@ -53,7 +58,12 @@ CASES = {
         lambda t: _in_order(t.x[torch.where(t.keep)[0]]),
         lambda t: torch.where(t.keep, t.group, t.x.size(0) - 1),
     ],
-    "clamp": [lambda t: (t.edges.mul(2).clamp(1, t.x.size(0)), t.x.clamp(max=9 / t.x.size(0)))],
+    "clamp": [
+        lambda t: (t.edges.mul(2).clamp(1, t.x.size(0)), t.x.clamp(max=9 / t.x.size(0))),
+        lambda t: (_tied(t.x).clamp(0, t.x.size(0) // 7), _tied(t.x).clamp_(t.x.size(0) // 7)),
+    ],
+    "clamp_min": [lambda t: _tied(t.x).clamp_min(t.x.size(0) // 7)],
+    "clamp_max": [lambda t: _tied(t.x).clamp_max(max=t.x.size(0) // 7)],
     "pow": [lambda t: (t.x * t.x.size(0) ** -0.5, t.y.sigmoid() ** (1 / t.e.size(0)))],
     "remainder": [lambda t: (t.edges * 3 % t.x.size(0), t.edges * 3 // t.x.size(0))],
     "add": [lambda t: t.x + math.ceil(t.x.size(0) / 4) + abs(t.x.size(0) - t.e.size(0))],

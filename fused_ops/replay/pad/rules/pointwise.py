@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fused_ops._torch import capturing
 from fused_ops.replay.pad.formulas import on_device
 from fused_ops.replay.pad.padder import Padder
 from fused_ops.replay.pad.rules.table import rule
@@ -116,7 +117,24 @@ def _clamp(padder: Padder, call: Call) -> None:
     if any(dims_in(call.given())):
         dtype = call.results[0].dtype
         call = map_given(call, as_tensor)
+        if padder.wants_gradient(call.tensor()):
+            is_upper = call.name == "clamp_max"
+            low = None if is_upper else call.get(1, "min")
+            args = call.tensor(), low, call.get(1 if is_upper else 2, "max"), bool(call.writes)
+            call = call._replace(function=_clamp_as_to_numbers, args=args, kwargs={})
     append_pointwise(padder, call)
+
+
+def _clamp_as_to_numbers(
+    x: Tensor, low: Tensor | None, high: Tensor | None, in_place: bool
+) -> Tensor:
+    """Clamps with the gradient that numbers as bounds give, which differs at ties and at NaN."""
+    is_below = torch.le if capturing.CLAMP_PASSES_TIES else torch.lt
+    inside = ~x.isnan() if low is None else is_below(low, x)
+    if high is not None:
+        inside &= is_below(x, high)
+    clamped = torch.where(inside, x, x.detach().clamp(low, high))
+    return x.copy_(clamped) if in_place else clamped
 
 
 def append_pointwise(padder: Padder, call: Call) -> None:
