@@ -87,8 +87,8 @@ def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str
         edges = size_hint(x.shape[0])
     if width is None or edges is None or width < least_width or width * edges < least_work:
         return "it is too small to repay a sort"
-    # Only Inductor's atomics repay storing edge features, and only if malloc recycles the memory.
-    costly = torch.get_num_threads() == 1 or width * edges * x.element_size() > 32 << 20
+    # Storing edge features pays only while malloc recycles their memory.
+    costly = width * edges * x.element_size() > 32 << 20
     if x.is_cpu and costly and not training and _is_computed_in_place(found.messages.form.attr):
         return "its edge features would have to be written out"
     return None

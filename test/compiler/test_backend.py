@@ -217,11 +217,12 @@ def test_layers_share_one_sort_in_each_direction(device, any_size, name):
     assert calls == {"sort_edges": 2, "aggregate": 4}
 
 
-@pytest.mark.parametrize(("count", "fused"), [(1, 0), (2, 1)])
+@pytest.mark.parametrize(("count", "fused"), [(E, 1), ((8 << 20) // F + 1, 0)])
 @torch.no_grad()
-def test_a_bond_encoder_in_inference_is_fused_unless_on_one_thread(any_size, count, fused):
-    with threads(count):
-        calls = compare(OgbLayer(), torch.randn(N, F), random_edges(N, N, E))
+def test_a_bond_encoder_in_inference_is_fused_up_to_32_mb(any_size, count, fused):
+    nodes = N * count // E
+    with threads(1):
+        calls = compare(OgbLayer(), torch.randn(nodes, F), random_edges(nodes, nodes, count))
     assert calls["aggregate"] == fused
 
 
