@@ -13,7 +13,7 @@ constexpr int64_t kBlockEdges = 256;
 constexpr int64_t kPrefetchEdges = 16, kPrefetchBytes = 12 << 10;
 // Features smaller than these stay in L2, where prefetching only costs instructions, and in L3.
 constexpr int64_t kL2Bytes = 384 << 10, kL3Bytes = 8 << 20;
-// Wide rows take several passes over a tile of rows, whose edges should stay in L1 meanwhile.
+// The edges of a tile of rows are checked and then read once or twice, and should stay in L1.
 constexpr int64_t kTileRows = 256;
 
 // x[j] or weight[e] * x[j], with the element type fixed at compile time.
@@ -51,24 +51,26 @@ struct Segments {
   Matrix out;
 };
 
-// The hot loop. Segments longer than a block are left to the caller.
-template <class Message, class Reduce, class A, class P>
-[[gnu::noinline]] void reduce_panel(const Aggregation& shared_job, P panel, Segments segments) {
+// The hot loop, over `count` panels side by side. A segment takes them all in turn, so that its
+// neighbours' rows are read in order. Segments longer than a block are left to the caller.
+template <class Message, class Reduce, class A, class P, class Count>
+[[gnu::noinline]] void reduce_run(const Aggregation& shared_job, P leftmost, Count count,
+                                  Segments segments) {
   using V = typename P::Value;
   const Aggregation job = shared_job;  // a private copy cannot alias `out`, so stays in registers
   const Reduce reduce(job);
   const A scale = A(job.self_scale);
   constexpr int64_t kElementBytes = sizeof(typename Message::Element);
-  constexpr int64_t kFarAhead = std::clamp(kPrefetchBytes / (P::kColumns * kElementBytes),
-                                           kPrefetchEdges, 3 * kPrefetchEdges);
+  const int64_t far_ahead = std::clamp(kPrefetchBytes / (count * P::kColumns * kElementBytes),
+                                       kPrefetchEdges, 3 * kPrefetchEdges);
   const int64_t bytes = job.csr.num_cols * job.width * kElementBytes;
-  const int64_t ahead = bytes > kL3Bytes ? kFarAhead : kPrefetchEdges;
+  const int64_t ahead = bytes > kL3Bytes ? far_ahead : kPrefetchEdges;
   const int64_t prefetch_end = bytes <= kL2Bytes && !job.weight ? 0 : job.csr.num_edges - ahead;
-  for (int64_t s = 0; s < segments.count; ++s) {
+  const auto reduce_panel = [&](int64_t s, P panel) FUSED_OPS_INLINE_LAMBDA {
     int64_t edge = segments.bounds[s];
     const int64_t end = segments.bounds[s + 1], row = segments.first_row + s;
     const int64_t degree = end - edge;
-    if (degree > kBlockEdges) continue;
+    if (degree > kBlockEdges) return;
     typename P::Values values, ties;
     const auto update = [&](const auto& step) FUSED_OPS_INLINE_LAMBDA {
       FUSED_OPS_UNROLL
@@ -109,6 +111,9 @@ template <class Message, class Reduce, class A, class P>
       for (int v = 0; v < P::kCount; ++v) values.v[v] += scale * self_term.v[v];
     }
     panel.write(segments.out, s, values);
+  };
+  for (int64_t s = 0; s < segments.count; ++s) {
+    for (int64_t at = 0; at < count; ++at) reduce_panel(s, leftmost.shifted(at));
   }
 }
 
@@ -197,8 +202,10 @@ void reduce_panels(const Aggregation& job, Segments segments) {
     using Message = PlainMessage<A, decltype(element), Weighted>;
     // AVX-512 has the registers to read as many bytes of a 16-bit row at once as of any other.
     constexpr bool kTwice = kVectorBytes == 64 && sizeof(element) == 2 && !Reduce::kHasTies;
-    for_each_panel<A, Reduce::kPanelVectors*(kTwice ? 2 : 1)>(
-        job.width, [&](auto panel) { reduce_panel<Message, Reduce, A>(job, panel, segments); });
+    constexpr int kVectors = Reduce::kPanelVectors * (kTwice ? 2 : 1);
+    for_each_run<A, kVectors>(job.width, [&](auto leftmost, auto count) {
+      reduce_run<Message, Reduce, A>(job, leftmost, count, segments);
+    });
   };
   if constexpr (std::is_same_v<A, double>) {
     reduce(double{});

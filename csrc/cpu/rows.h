@@ -175,6 +175,10 @@ struct Panel {
 
   int64_t first, last;
 
+  FUSED_OPS_INLINE Panel shifted(int64_t panels) const {
+    return {first + panels * kColumns, last + panels * kColumns};
+  }
+
   FUSED_OPS_INLINE static Values zeros() {
     Values values;  // GCC would clear a whole struct in memory, with `rep stos`
     for (int v = 0; v < Count; ++v) values.v[v] = Value{};
@@ -255,18 +259,22 @@ struct Panel {
   }
 };
 
-// Covers [0, width) with panels of at most MaxCount vectors.
+// Covers [0, width) with f(leftmost, count): a run of panels of MaxCount vectors, and then one
+// panel for the rest. A count of 1 is a constant, since a loop would cost narrow rows a tenth.
 template <class A, int MaxCount, int Lanes = kLanes<A>, class F>
-FUSED_OPS_INLINE void for_each_panel(int64_t width, const F& f) {
+FUSED_OPS_INLINE void for_each_run(int64_t width, const F& f) {
   if constexpr (Lanes > 1) {
-    if (width < Lanes) return for_each_panel<A, (Lanes > 2 ? 2 : 1), Lanes / 2>(width, f);
+    if (width < Lanes) return for_each_run<A, (Lanes > 2 ? 2 : 1), Lanes / 2>(width, f);
   }
-  const int64_t vectors = ceil_div(width, Lanes);
-  for (int64_t v = 0; v < vectors; v += MaxCount) {
-    with_constant<MaxCount>(vectors - v, [&](auto count) {
-      f(Panel<A, Lanes, count>{v * Lanes, std::min((v + count - 1) * Lanes, width - Lanes)});
-    });
-  }
+  using Full = Panel<A, Lanes, MaxCount>;
+  const Full leftmost{0, Full::kColumns - Lanes};
+  const int64_t count = width / Full::kColumns, rest = width % Full::kColumns;
+  if (count == 1) f(leftmost, Constant<1>{});
+  if (count > 1) f(leftmost, count);
+  if (rest == 0) return;
+  with_constant<MaxCount>(ceil_div(rest, Lanes), [&](auto vectors) {
+    f(Panel<A, Lanes, vectors>{width - rest, width - Lanes}, Constant<1>{});
+  });
 }
 
 }  // namespace

@@ -141,6 +141,10 @@ FUSED_OPS_INLINE Vec<A, N> load(const T* from) {
   if constexpr (std::is_enum_v<T>) {
     const auto bits = load<uint16_t, N>(reinterpret_cast<const uint16_t*>(from));
     return __builtin_convertvector(widen<N>(bits, T{}), Vec<A, N>);
+  } else if constexpr (std::is_same_v<T, float> && N == 2) {
+    // GCC would take a copy of eight bytes through an integer register.
+    typedef float Pair __attribute__((vector_size(8), aligned(1), may_alias));
+    return __builtin_convertvector(*reinterpret_cast<const Pair*>(from), Vec<A, N>);
   } else {
     Vec<T, N> v;
     std::memcpy(&v, from, sizeof(v));

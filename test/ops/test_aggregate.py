@@ -46,7 +46,7 @@ def test_values_and_gradients_are_exact_sums_rounded_once(device, variant, dtype
 def test_every_width(device, dtype):
     edges = random_edges(30, 30, 200, device)
     narrow = [*range(1, 140), *range(145, 255, 15)] if device == "cpu" else range(1, 10)
-    for width in [*narrow, 255, 256, 300, 1433]:
+    for width in [*narrow, 255, 256, 300, 512, 1433]:
         x = dyadic(30, width, dtype=dtype, device=device)
         assert_rounded_once(op(x, edges, 0.5), reference.gin_aggregate(x, edges, 0.5))
 
