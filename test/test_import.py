@@ -14,7 +14,7 @@ from fused_ops import _library
 
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    ["triton_ops"],
+    ["triton_ops", "fused_ops._subclasses"],
     ["fused_ops._checks", "fused_ops._library", "fused_ops._pyg", "fused_ops._torch"],
     ["fused_ops.graph"],
     ["fused_ops.ops"],
