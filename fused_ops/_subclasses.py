@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 _ORIGIN = "__module__", "__firstlineno__", "__doc__"
 
 
-class Unannounced:
+class SkipsInitSubclass:
     """Hides our subclass from the module's bases, which may keep a registry of theirs."""
 
     def __init_subclass__(cls, **options: object) -> None:

@@ -15,7 +15,7 @@ from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from fused_ops import _pyg
 from fused_ops._checks import INDICES, Refusal
-from fused_ops._subclasses import Unannounced, subclass_like
+from fused_ops._subclasses import SkipsInitSubclass, subclass_like
 from fused_ops.graph import Graph, sharing
 from fused_ops.pyg import attention, gin
 from fused_ops.pyg.aggregation import stock_edges
@@ -58,7 +58,7 @@ class Patched(_pyg.GeneratesForStockClass):
     propagate = _Propagate()
 
 
-class _AnyLayer(Patched, Unannounced):
+class _AnyLayer(Patched, SkipsInitSubclass):
     def __call__(self, *args: object, **kwargs: object) -> object:
         call = super().__call__  # type: ignore[misc]
         if torch.compiler.is_compiling():

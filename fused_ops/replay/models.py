@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fused_ops import pyg
-from fused_ops._subclasses import Unannounced, subclass_like
+from fused_ops._subclasses import SkipsInitSubclass, subclass_like
 from fused_ops.pyg import Model
 from fused_ops.replay.guard import trusted
 from fused_ops.replay.replayer import Replayer
@@ -26,7 +26,7 @@ _REPLAYER = "_fused_ops_replayer"
 _classes = weakref.WeakValueDictionary[type, type]()  # so that a copy has its original's
 
 
-class Captured(Unannounced):
+class Captured(SkipsInitSubclass):
     # TorchScript reads the annotations of the first base that has any, which must be the model's.
     if TYPE_CHECKING:
         uncaptured_class: ClassVar[type[nn.Module]]

@@ -182,6 +182,11 @@ class Trace:
             call.name in ("backward", "optimizer", "grad", "set_grad") for call in self.calls
         )
 
+    def add_data_guard(self, guard: Guard) -> str | None:
+        """Adds a guard and returns its key, or None if its formula is guarded already."""
+        key = repr(guard.formula)
+        return key if self.data_guards.setdefault(key, guard) is guard else None
+
     def new_value(self, like: Value) -> Value:
         value = dataclasses.replace(like, index=len(self.values), memory=len(self.values))
         self.values.append(value)

@@ -73,7 +73,7 @@ class Dims:
         if size == actual and may_be_new and is_near and not is_fixed:
             return self.measured(formula, actual)
         guard = Guard(Formula(operator.eq, (formula, size)), True, users_line())
-        self._trace.data_guards.setdefault(repr(guard.formula), guard)
+        self._trace.add_data_guard(guard)
         return size
 
     def note_count(self, mask: Value, count: Dim) -> None:
@@ -94,7 +94,7 @@ class Dims:
         if (batch := self._recipes.entries_along(size)) is None:
             return False
         guard = Guard(Formula(_has_several_graphs, (batch,)), True, users_line())
-        self._trace.data_guards.setdefault(repr(guard.formula), guard)
+        self._trace.add_data_guard(guard)
         return True
 
     def joined(self, parts: tuple[Size, ...]) -> None:

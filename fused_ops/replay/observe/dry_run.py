@@ -199,7 +199,7 @@ class DryRun(LineTracer):
         with capturing.no_function_modes():
             groups = [[*map(tracer.value_of, each["params"])] for each in optimizer.param_groups]
         update, writes = optimizers.RecordedUpdate(optimizer), tuple(values_in(groups))
-        tracer.append(
+        tracer.shapes.append(
             Call("optimizer", update, (groups,), {}, (), writes, tracer.modes(), users_line())
         )
 

@@ -128,12 +128,11 @@ def _guard_the_choice_of_kernel(tracer: Tracer, frame: types.FrameType) -> None:
     if frame.f_back is None or _name_in_pyg(frame.f_back) != "nn.conv.rgcn_conv.forward":
         return
     if (key := tracer.last_read) is not None:
-        guards, choose = tracer.trace.data_guards, frame.f_globals[frame.f_code.co_name]
-        read = guards.pop(key)
+        read, choose = tracer.trace.data_guards.pop(key), frame.f_globals[frame.f_code.co_name]
         sizes = {name: frame.f_locals[name] for name in inspect.signature(choose).parameters}
         formula = Formula(choose, (*(sizes | {"max_segment_size": read.formula}).values(),))
         with capturing.no_function_modes():
-            guards.setdefault(repr(formula), Guard(formula, choose(**sizes), read.line))
+            tracer.trace.add_data_guard(Guard(formula, choose(**sizes), read.line))
 
 
 def _name_in_pyg(frame: types.FrameType) -> str:

@@ -63,6 +63,11 @@ class Shapes:
             call = self._with_fixed_rows(call)
         return call if call.name in names.ARITHMETIC else map_given(call, simplify)
 
+    def append(self, call: Call) -> None:
+        """Adds a call, whose results have their shapes, to the trace and the recipes."""
+        self._trace.calls.append(call)
+        self._recipes.add(call)
+
     def infer(self, call: Call, tensors: Sequence[Tensor]) -> None:
         """Puts dims into the shapes of the call's results, which are those tensors."""
         if (cause := names.why_it_waits(call)) is not None:
@@ -183,13 +188,9 @@ class Shapes:
         if not counts:
             return ranging
         numbers.shape = (size,)
-        self._append(ranging._replace(results=(numbers,)))
+        self.append(ranging._replace(results=(numbers,)))
         counting = call.becomes(torch.bincount, x, None)
         return counting._replace(kwargs={"minlength": size}, results=tuple(counts))
-
-    def _append(self, call: Call) -> None:
-        self._trace.calls.append(call)
-        self._recipes.add(call)
 
     def _with_fixed_rows(self, call: Call) -> Call:
         """Fixes the number of rows that a mask picks, if they meet a fixed number of others.
@@ -212,7 +213,7 @@ class Shapes:
                 live.shape, live.memory = (actual[0], *x.shape[1:]), x.memory
                 self._trace.shapes.append(actual)
                 narrowing = call.becomes(Tensor.narrow, x, 0, 0, actual[0])
-                self._append(narrowing._replace(results=(live,)))
+                self.append(narrowing._replace(results=(live,)))
         return substitute(call, cut)
 
     def _with_indices(self, call: Call, mask: Value) -> Call:

@@ -106,10 +106,6 @@ class Tracer(Mode):
             stop("it changes one of torch's settings", OUTSIDE)
         return Modes(grad, autocast)
 
-    def append(self, call: Call) -> None:
-        self.trace.calls.append(call)
-        self.recipes.add(call)
-
     def call(
         self, function: Function, kinds: Sequence[type], args: Sequence[object], kwargs: Keywords
     ) -> object:
@@ -169,7 +165,7 @@ class Tracer(Mode):
         results = tuple(self._add(each, tensors, operands) for each in made)
         call = self.shapes.simplified(call._replace(results=results, writes=tuple(writes)), made)
         self.shapes.infer(call, made)
-        self.append(call)
+        self.shapes.append(call)
         if not writes:
             self.views.update({each: call for each in results if each.memory != each.index})
         return self._original(result) if len(made) == 1 and result is made[0] else result
@@ -275,8 +271,7 @@ class Tracer(Mode):
             last = Formula(operator.sub, (size, 1)) if isinstance(size, Dim) else None
             return self.sizes.symbolic(last, result)
         formula = Formula(getattr(Tensor, "item" if name == "item" else f"__{name}__"), (recipe,))
-        self.last_read = None if repr(formula) in self.trace.data_guards else repr(formula)
-        self.trace.data_guards.setdefault(repr(formula), Guard(formula, result, users_line()))
+        self.last_read = self.trace.add_data_guard(Guard(formula, result, users_line()))
         return result
 
 

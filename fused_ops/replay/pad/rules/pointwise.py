@@ -121,11 +121,11 @@ def _clamp(padder: Padder, call: Call) -> None:
             is_upper = call.name == "clamp_max"
             low = None if is_upper else call.get(1, "min")
             args = call.tensor(), low, call.get(1 if is_upper else 2, "max"), bool(call.writes)
-            call = call._replace(function=_clamp_as_to_numbers, args=args, kwargs={})
+            call = call._replace(function=_clamp_with_scalar_bounds, args=args, kwargs={})
     append_pointwise(padder, call)
 
 
-def _clamp_as_to_numbers(
+def _clamp_with_scalar_bounds(
     x: Tensor, low: Tensor | None, high: Tensor | None, in_place: bool
 ) -> Tensor:
     """Clamps with the gradient that numbers as bounds give, which differs at ties and at NaN."""
