@@ -1,4 +1,9 @@
-"""For PyTorch Geometric models. PyG is imported when the first of these is called."""
+"""Patches PyTorch Geometric models. PyG is imported only when a function here needs it.
+
+`patch` gives each layer a subclass from `layers`. A call of a `GINConv` or a `GINEConv` then goes
+to `gin`, a call of an attention layer to `attention`, and any other to `propagate`. "Stock" means
+PyG's own code, which runs wherever ours cannot.
+"""
 
 import contextlib
 import sys
@@ -20,7 +25,7 @@ def patch(model: Model) -> Model:
 
     Each call of a layer decides for itself, and runs the stock code where ours would differ.
     """
-    _require(model)
+    _require_module_and_pyg(model)
     from fused_ops.pyg.layers import Patched
 
     patch_layers(model.modules())
@@ -35,7 +40,7 @@ def patch(model: Model) -> Model:
 
 def unpatch(model: Model) -> Model:
     """Undoes `patch`, in place."""
-    _require(model)
+    _require_module_and_pyg(model)
     from fused_ops.pyg.layers import Patched, stock_class
 
     for module in model.modules():
@@ -50,7 +55,7 @@ def explain(model: nn.Module, *inputs: object, **keywords: object) -> Report:
 
     The model's buffers and attributes, and the random streams, are left as they were.
     """
-    _require(model)
+    _require_module_and_pyg(model)
     from fused_ops.pyg import dry_run
 
     return dry_run.explain(model, lambda: model(*inputs, **keywords))
@@ -62,6 +67,7 @@ def is_imported() -> bool:
 
 
 def class_when_patched(kind: type[Model]) -> type[Model]:
+    """Returns the class that `patch` gives to such a module, which is `kind` if it is no layer."""
     if not is_imported():
         return kind
     from fused_ops.pyg.layers import patched_class
@@ -77,6 +83,7 @@ def patch_layers(modules: Iterable[nn.Module]) -> None:
 
 @contextlib.contextmanager
 def patched_meanwhile(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Patches the layers among `modules` inside the context, and restores their classes after."""
     before = [type(module) for module in modules]
     try:
         patch_layers(modules)
@@ -87,7 +94,7 @@ def patched_meanwhile(modules: Sequence[nn.Module]) -> Iterator[None]:
                 module.__class__ = kind
 
 
-def _require(model: nn.Module) -> None:
+def _require_module_and_pyg(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     require_pyg("to patch a model")

@@ -1,6 +1,7 @@
-"""The steps that every patched layer shares: may it be fused, its sorted edges, and the kernel.
+"""The steps that all patched layers share: checking a call, sorting its edges, and aggregating.
 
-Each check returns its value or a `Refusal`, on which the stock code runs.
+A `check_` function returns None and a `read_` function returns what it has read. Either returns a
+`Refusal` instead if the call cannot be fused, and the caller then runs the stock code.
 """
 
 from typing import cast
@@ -72,7 +73,7 @@ def read_reduction(layer: MessagePassing) -> str | Refusal:
 def check_inputs(
     layer: MessagePassing, x: Features, edges: Tensor | Graph, eps: float | Tensor = 0.0
 ) -> Refusal | None:
-    """Checks all about a layer's inputs but their sizes, which `read_nodes` checks."""
+    """Checks a layer's inputs, except for their sizes, which `read_nodes` checks."""
     return check_kinds(x, edges, eps) or check_x(layer, x if isinstance(x, Tensor) else x[0])
 
 
@@ -90,6 +91,7 @@ def has_heads(layer: MessagePassing, x: object) -> bool:
 
 
 def check_for_kernels(x: Tensor) -> Refusal | None:
+    """Checks that `x` is an ordinary tensor and, if it is on a GPU, that we can use that GPU."""
     if not _torch.is_ordinary(x):
         return Refusal(f"x is a {type(x).__name__}")
     reason = _why_not_on_gpu(x.get_device()) if x.is_cuda else None
@@ -109,7 +111,7 @@ def read_nodes(
     eps: float | Tensor | None,
     size: SizePair,
 ) -> Nodes | Refusal:
-    """Checks the sizes. `size` counts the sources and the targets of the messages."""
+    """Checks the sizes, and returns the nodes. `size` counts the messages' sources and targets."""
     nodes = read_sizes(x, edges, eps, size)
     is_flipped_graph = layer.flow == "target_to_source" and isinstance(edges, Graph)
     if is_flipped_graph and isinstance(nodes, Nodes) and nodes.size[0] != nodes.size[1]:
@@ -120,7 +122,7 @@ def read_nodes(
 def graph_of(
     layer: MessagePassing, edges: Tensor | Graph, size: tuple[int, int], with_ids: bool
 ) -> Graph:
-    """Returns the edges sorted in the direction of the layer's messages, by a shared sort."""
+    """Returns the edges as a Graph in the direction of the layer's flow. Layers share the sort."""
     flip = layer.flow == "target_to_source"
     if isinstance(edges, Graph):
         return flipped(edges) if flip else edges
@@ -144,7 +146,7 @@ def reduce_messages(
     reduction: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Runs the fused aggregation, once nothing can refuse."""
+    """Sorts the edges and runs the fused aggregation. The call must have passed every check."""
     graph = graph_of(layer, edges, nodes.size, message.needs_ids())
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         nodes = _safe_from_writes(nodes, message, reduction)
@@ -165,9 +167,10 @@ def sum_heads(
 
 
 def _safe_from_writes(nodes: Nodes, message: Message, reduction: str) -> Nodes:
-    """Copies what our backward pass reads and the stock one does not.
+    """Clones `x`, and an `eps` that is not trained, where only our backward pass would read them.
 
-    Users add residuals to x in place, and DDP broadcasts into a buffer such as eps.
+    Code that works with the stock layer may write to them before the backward pass: users add
+    residuals to x in place, and DDP broadcasts into a buffer such as eps.
     """
     x, size, x_dst, eps = nodes
     if message.relu or reduction in EXTREMES:

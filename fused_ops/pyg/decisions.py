@@ -1,8 +1,8 @@
-"""Lets a patched layer repeat a decision, for much less than it cost to make it.
+"""Caches a patched layer's decision to fuse, which costs much more to make than to look up.
 
-Deciding to fuse reads the layer's hooks, methods and settings, and the kinds of its inputs: all
-about them but their sizes. `describe` gathers the same facts by a few loops in C. A decision holds
-whenever its description comes again, for any layer, and only the sizes are left to check.
+The decision depends on the layer's hooks, methods and settings, and on everything about its inputs
+but their sizes. `describe` gathers those facts into a cache key, by a few loops that run in C. The
+decision holds for any layer and call with that description, so only the sizes are left to check.
 """
 
 from collections.abc import Hashable
@@ -27,7 +27,7 @@ _MOST_DECISIONS = 256  # programs have few, unless they keep making classes
 
 
 class Decisions(dict[Hashable, Decision]):
-    """Decisions by their descriptions. They hold no layer and no tensor."""
+    """A cache of decisions, keyed by their descriptions. It keeps no layer or tensor alive."""
 
     def keep(self, description: Hashable | None, decision: Decision) -> Decision:
         if len(self) >= _MOST_DECISIONS:
@@ -38,22 +38,24 @@ class Decisions(dict[Hashable, Decision]):
 
 
 def describe(layer: nn.Module, *inputs: object) -> tuple[object, ...] | None:
-    """Returns all that a decision depends on, or None if the call must be decided afresh."""
+    """Returns a key of all that a decision depends on, or None if it must not be cached."""
     if is_dynamo_compiling() or dispatcher.is_intercepted():
         return None
     state, kind = layer.__dict__, type(layer)
     aggregation = nn_modules.unhooked_child(state, "aggr_module")
     if aggregation is None or any(_read_hooks(state)) or not state.keys().isdisjoint(_METHODS):
         return None
-    kinds = [_read_tensor(value) if type(value) is Tensor else _kind_of(value) for value in inputs]
+    kinds = [
+        _read_tensor(value) if type(value) is Tensor else _describe_input(value) for value in inputs
+    ]
     return kind, _read_methods(kind), _read_settings(state), _read_aggregation(aggregation), *kinds
 
 
-def _kind_of(value: object) -> object:
+def _describe_input(value: object) -> object:
     if value is None:
         return None
     if isinstance(value, (tuple, list)):
-        return tuple(map(_kind_of, value)) if len(value) == 2 else type(value)
+        return tuple(map(_describe_input, value)) if len(value) == 2 else type(value)
     if isinstance(value, Graph):
         return Graph, value.device
     return _read_tensor(value) if isinstance(value, Tensor) else type(value)

@@ -1,4 +1,8 @@
-"""What `GINConv` and `GINEConv` fuse beyond their messages: the self term, and the whole layer."""
+"""The `forward` of a patched `GINConv` or `GINEConv`.
+
+It fuses the self term, `(1 + eps) * x`, into the aggregation. In inference the layer's `nn` may run
+in the same kernel too.
+"""
 
 import torch
 import torch_geometric.nn as pyg
@@ -35,18 +39,18 @@ def run_gin(
     """Returns the layer's result, or why its stock `forward` must run."""
     if isinstance(edges, Tensor) and edges.layout is not torch.strided:
         return _run_sparse(layer, x, edges)
-    found = _read_call(layer, pyg.GINConv, x, edges, size)
-    return found if isinstance(found, Refusal) else _run(layer, *found, edges, PLAIN)
+    checked = _check_call(layer, pyg.GINConv, x, edges, size)
+    return checked if isinstance(checked, Refusal) else _run_fused(layer, *checked, edges, PLAIN)
 
 
 def run_gine(
     layer: pyg.GINEConv, x: Features, edges: Tensor | Graph, edge_attr: Tensor, size: SizePair
 ) -> Tensor | Refusal:
     """Returns the layer's result, or why its stock `forward` must run."""
-    found = _read_call(layer, pyg.GINEConv, x, edges, size)
-    if isinstance(found, Refusal):
-        return found
-    features, lin = found[1].x, nn_modules.part(layer, "lin")
+    checked = _check_call(layer, pyg.GINEConv, x, edges, size)
+    if isinstance(checked, Refusal):
+        return checked
+    features, lin = checked[1].x, nn_modules.part(layer, "lin")
     if refusal := check_floats("edge_attr", edge_attr, features.device):
         return refusal
     # `lin` must not run until nothing can refuse, or the stock code would run it again.
@@ -61,21 +65,22 @@ def run_gine(
     if lin is None and not torch.compiler.is_compiling() and _is_unsavable(edge_attr, features):
         return Refusal("edge_attr was made in inference mode")
     message = Message(None, edge_attr if lin is None else lin(edge_attr), True)
-    return _run(layer, *found, edges, message)
+    return _run_fused(layer, *checked, edges, message)
 
 
 def _is_unsavable(edge_attr: Tensor, x: Tensor) -> bool:
+    """Tells whether autograd would have to save an inference tensor, which it refuses to do."""
     return edge_attr.is_inference() and dispatcher.records_gradient((x,))
 
 
-def _read_call(
+def _check_call(
     layer: pyg.MessagePassing,
     stock: type[nn.Module],
     x: Features,
     edges: Tensor | Graph,
     size: SizePair,
 ) -> tuple[str, Nodes] | Refusal:
-    """Returns the reduction and the nodes."""
+    """Checks that the call can be fused, and returns its reduction and its nodes."""
     eps = nn_modules.tensor(layer, "eps")
     description = describe(layer, x, edges, eps)
     reduction = None if description is None else _reductions.get(description)
@@ -105,7 +110,10 @@ def _decide(
     edges: Tensor | Graph,
     eps: Tensor,
 ) -> str | Refusal:
-    """Returns the reduction. It reads nothing that `describe` leaves out."""
+    """Checks all but the sizes, and returns the reduction.
+
+    The result is cached under the key from `describe`, so it must depend on nothing else.
+    """
     reduction, kind, state = read_reduction(layer), type(layer), layer.__dict__
     if isinstance(reduction, Refusal):
         return reduction
@@ -120,7 +128,7 @@ def _decide(
 
 
 def _run_sparse(layer: pyg.GINConv, x: Features, adj_t: Tensor) -> Tensor | Refusal:
-    """Runs the layer on a sparse matrix. PyG multiplies by that, so its values are weights."""
+    """Runs the layer on a sparse matrix. PyG multiplies by it, so its values are weights."""
     multiplies = type(layer).message_and_aggregate
     if "message_and_aggregate" in layer.__dict__ or not nn_modules.is_from(multiplies, pyg.GINConv):
         return Refusal("its message_and_aggregate is overridden")
@@ -138,10 +146,10 @@ def _run_sparse(layer: pyg.GINConv, x: Features, adj_t: Tensor) -> Tensor | Refu
         rows = torch.repeat_interleave(adj_t.crow_indices().diff(), output_size=cols.numel())
     weight = adj_t.values().clone()  # Dynamo fails on a view of a sparse tensor
     edge_index = torch.stack((cols, rows))
-    found = _read_call(layer, pyg.GINConv, x, edge_index, (adj_t.shape[1], adj_t.shape[0]))
-    if isinstance(found, Refusal):
-        return found
-    reduction, nodes = found
+    checked = _check_call(layer, pyg.GINConv, x, edge_index, (adj_t.shape[1], adj_t.shape[0]))
+    if isinstance(checked, Refusal):
+        return checked
+    reduction, nodes = checked
     if layer.aggr not in {"sum": ("add", "sum"), "mean": ("mean",)}.get(reduction, ()):
         return Refusal("aggr, which PyG reads for a sparse adj_t, is not its aggregation module")
     if nodes.x.dim() != 2 or weight.dtype != nodes.x.dtype:
@@ -149,14 +157,15 @@ def _run_sparse(layer: pyg.GINConv, x: Features, adj_t: Tensor) -> Tensor | Refu
     if refusal := check_operand("adj_t's values", weight, nodes.x, weight.shape[:1]):
         return refusal
     graph = shared_graph(layer, edge_index, nodes.size, True, 1, cols)
-    return _run(layer, reduction, nodes, graph, Message(weight))
+    return _run_fused(layer, reduction, nodes, graph, Message(weight))
 
 
-def _run(
+def _run_fused(
     layer: pyg.MessagePassing, reduction: str, nodes: Nodes, edges: Tensor | Graph, message: Message
 ) -> Tensor:
+    """Runs the whole layer as one kernel if it can, and else the aggregation and then `nn`."""
     network = nn_modules.part(layer, "nn")
-    dtype = _dtype_for(network, nodes, message)
+    dtype = _aggregation_dtype(network, nodes, message)
     if message.needs_ids() or reduction not in ("sum", "mean"):
         mlp: Mlp | Refusal = Refusal("as usual with this message or reduction")
     else:
@@ -169,8 +178,11 @@ def _run(
     return one_pass(nodes, graph_of(layer, edges, nodes.size, False), reduction, dtype, mlp)
 
 
-def _dtype_for(network: nn.Module, nodes: Nodes, message: Message) -> torch.dtype:
-    """Returns what PyG's layer hands to its `nn`, or autocast's dtype if that casts it at once."""
+def _aggregation_dtype(network: nn.Module, nodes: Nodes, message: Message) -> torch.dtype:
+    """Returns the dtype that PyG's layer would pass to its `nn`.
+
+    If `nn` starts with a Linear, autocast would cast that input at once, so its dtype is returned.
+    """
     x, _, x_dst, eps = nodes
     dtype = x.dtype
     for other in (message.attr,) if x_dst is None else (message.attr, eps, x_dst):

@@ -1,4 +1,4 @@
-"""The classes that `patch` gives to layers: subclasses with no state, and the same name.
+"""The classes that `patch` gives to layers. Each has its base's name, and adds no state.
 
 Pickled models refer to `GINConv`, `GINEConv` and `new_patched` here, so these must not move.
 """
@@ -26,7 +26,10 @@ Method = Callable[..., Tensor]
 
 
 class _Propagate:
-    """Ours on an instance. On the class, where PyG and TorchScript look, it is the stock one."""
+    """A descriptor that gives our `propagate` on an instance, and the stock one on the class.
+
+    PyG and TorchScript look it up on the class.
+    """
 
     def __get__(self, layer: "pyg.MessagePassing | None", kind: "type[Patched]") -> Method:
         if layer is None:
@@ -45,13 +48,15 @@ class _Propagate:
 def _propagate_if_patched(
     layer: nn.Module, stock: Method, /, edge_index: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
-    """Runs our `propagate`, or the stock one if this method was kept beyond `unpatch`."""
+    """Runs our `propagate`, or the stock one if a caller kept this method after `unpatch`."""
     if isinstance(layer, Patched):
         return propagate(layer, stock, edge_index, args, kwargs)
     return stock(edge_index, *args, **kwargs)
 
 
 class Patched(_pyg.GeneratesForStockClass):
+    """The base of every patched layer. `stock_class` is the class that it had before."""
+
     # TorchScript reads the annotations of the first base that has any, which must be the layer's.
     if TYPE_CHECKING:
         stock_class: ClassVar[type[pyg.MessagePassing]]
@@ -59,12 +64,15 @@ class Patched(_pyg.GeneratesForStockClass):
 
 
 class _AnyLayer(Patched, SkipsInitSubclass):
+    """The base of the classes that `patched_class` makes at run time."""
+
     def __call__(self, *args: object, **kwargs: object) -> object:
         call = super().__call__  # type: ignore[misc]
         if torch.compiler.is_compiling():
             return call(*args, **kwargs)
         record_call(self, "it does not pass messages")
-        # Edges that the layer builds for itself die with the call; their sort is for the next.
+        # Edges that the layer builds for itself are freed after the call. The next call can reuse
+        # their sort, so that is kept for as long as the caller's edges are.
         token = sharing.origin.set(_find_edge_index((*args, *kwargs.values())))
         try:
             return call(*args, **kwargs)
@@ -84,10 +92,10 @@ def _find_edge_index(values: tuple[object, ...]) -> Tensor | None:
     return None
 
 
-def _renamed(forward: types.FunctionType) -> Method:
-    """Returns a copy of `forward` under another name.
+def _as_stock_forward(forward: types.FunctionType) -> Method:
+    """Returns a copy of `forward` that is named `_stock_forward`.
 
-    TorchScript knows no `super()`, and files a method under its function's own name.
+    TorchScript does not support `super()`, and registers a method under its function's own name.
     """
     copy = types.FunctionType(
         forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__
@@ -96,12 +104,13 @@ def _renamed(forward: types.FunctionType) -> Method:
     return copy
 
 
+# For a caller that kept a bound `forward`, and calls it after `unpatch`.
 _UNPATCHED = Refusal("it is not patched")
 
 
 class GINConv(Patched, pyg.GINConv):
     stock_class = pyg.GINConv
-    _stock_forward = _renamed(pyg.GINConv.forward)
+    _stock_forward = _as_stock_forward(pyg.GINConv.forward)
 
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         if torch.jit.is_scripting():
@@ -110,12 +119,13 @@ class GINConv(Patched, pyg.GINConv):
         if isinstance(out, Tensor):
             return out
         record_call(self, out.reason)
+        # This calls our `propagate`, which may still fuse the messages.
         return pyg.GINConv.forward(self, x, *stock_edges(edge_index, size))
 
 
 class GINEConv(Patched, pyg.GINEConv):
     stock_class = pyg.GINEConv
-    _stock_forward = _renamed(pyg.GINEConv.forward)
+    _stock_forward = _as_stock_forward(pyg.GINEConv.forward)
 
     def forward(
         self,
@@ -169,28 +179,31 @@ _ATTENTION = {
         (pyg.TransformerConv, attention.run_transformer),
     )
 }
-# It grows with each class that is patched.
-FUSED: dict[type, type] = {pyg.GINConv: GINConv, pyg.GINEConv: GINEConv}
+# The patched class for each stock class. `patched_class` adds those that it makes.
+_PATCHED_CLASSES: dict[type, type] = {pyg.GINConv: GINConv, pyg.GINEConv: GINEConv}
 
 
 def patched_class(kind: type) -> type:
+    """Returns the patched class for `kind`, or `kind` if it is patched already or is no layer."""
     if _is_wrapper(kind):
         return _rebased(kind, patched_class)
     if issubclass(kind, Patched) or not issubclass(kind, pyg.MessagePassing):
         return kind
-    if kind not in FUSED:
+    if kind not in _PATCHED_CLASSES:
         # An attention base comes just before PyG's class, where a subclass's `super()` finds it.
         ours = [base for stock, base in _ATTENTION.items() if issubclass(kind, stock)]
         bases = ours if kind in _ATTENTION else (kind, *ours)
-        FUSED[kind] = subclass_like(kind, (_AnyLayer, *bases), {"stock_class": kind})
-    return FUSED[kind]
+        _PATCHED_CLASSES[kind] = subclass_like(kind, (_AnyLayer, *bases), {"stock_class": kind})
+    return _PATCHED_CLASSES[kind]
 
 
 def stock_class(kind: type) -> type:
+    """Returns the class that a patched class replaced, and any other class as it is."""
     return _rebased(kind, stock_class) if _is_wrapper(kind) else vars(kind).get("stock_class", kind)
 
 
 def new_patched(kind: type[pyg.MessagePassing]) -> object:
+    """Returns an empty patched layer, for pickle to fill in."""
     return object.__new__(patched_class(kind))
 
 

@@ -1,4 +1,8 @@
-"""Reading a layer's `nn`. Types must match exactly and have no hooks, or it might do more."""
+"""Parses a layer's `nn` into a flat list of stages, and runs them.
+
+A module is recognised only by its exact class, and only if it has no hooks. Any other might do more
+than we know, so it is called as it is.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,16 +21,17 @@ from fused_ops.ops.gin_layer import Linear, Mlp
 from fused_ops.ops.operator import accumulator
 
 Part = Callable[[Tensor], Tensor]
-# A part, and its class if it is one that we know and is sure to do no more than that.
+# A part's class, or None if it is not recognised, and the part.
 Stage = tuple[type | None, Part]
 Norms = list[nn.BatchNorm1d | None]
 _LINEARS = (nn.Linear, pyg.Linear)
-_NORM_PARTS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+_NORM_TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 # Under these numbers of elements, the Python around our batch norm costs more than it saves.
 _LEAST_ON_A_CPU, _LEAST_ON_A_GPU = 1 << 16, 1 << 24
 
 
 def _plain_class(part: Part) -> type | None:
+    """Returns the class of `part` if we know that class and the part has no hooks."""
     kind = nn_modules.class_of(module := cast("nn.Module", part))
     # The class comes first: a lazy module's hook removes itself, which would break Dynamo's guard.
     return None if kind not in _KNOWN or nn_modules.has_own_hooks(module, kind) else kind
@@ -45,7 +50,11 @@ def first_linear(module: Part) -> nn.Linear | None:
 
 
 def read_mlp(stages: Sequence[Stage], x: Tensor) -> tuple[Mlp, Norms] | None:
-    """Returns two Linears and the batch norm after each, if there is only that and ReLUs."""
+    """Returns the two Linears and their batch norms, if the stages are an MLP for `gin_layer`.
+
+    That is Linear, ReLU, Linear and an optional ReLU. A batch norm in eval mode may follow each
+    Linear.
+    """
     linears: list[Linear] = []
     norms: Norms = []
     rectified = False
@@ -79,13 +88,14 @@ def read_mlp(stages: Sequence[Stage], x: Tensor) -> tuple[Mlp, Norms] | None:
 
 
 def with_norms(mlp: Mlp, norms: Norms) -> Mlp:
+    """Returns the MLP with each batch norm turned into a scale and a shift after its Linear."""
     return Mlp(_with_norm(mlp.first, norms[0]), _with_norm(mlp.second, norms[1]), mlp.final_relu)
 
 
 def _with_norm(linear: Linear, norm: nn.BatchNorm1d | None) -> Linear:
     if norm is None:
         return linear
-    weight, bias, mean, variance = (nn_modules.tensor(norm, name) for name in _NORM_PARTS[:-1])
+    weight, bias, mean, variance = (nn_modules.tensor(norm, name) for name in _NORM_TENSORS[:-1])
     scale = torch.rsqrt(variance.to(accumulator(variance.dtype)) + norm.eps)
     scale = scale if weight is None else scale * weight
     shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
@@ -93,52 +103,56 @@ def _with_norm(linear: Linear, norm: nn.BatchNorm1d | None) -> Linear:
 
 
 def repays_reading(x: Tensor) -> bool:
-    """Tells whether `x` may be large enough for our batch norm, once a network has widened it."""
+    """Tells whether parsing a network may pay, since `x` may get large enough for our batch norm.
+
+    It allows for a network that makes `x` 16 times as wide.
+    """
     return x.numel() >= (_LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU) // 16
 
 
 def run_stages(stages: Sequence[Stage], x: Tensor) -> Tensor:
     """Applies the stages. A batch norm and a ReLU after it are one call, if that is faster."""
-    is_rectified = False
+    fused_relu = False
     for place, (kind, part) in enumerate(stages):
         module = cast("nn.BatchNorm1d", part)
-        if is_rectified:
-            is_rectified = False
+        if fused_relu:
+            fused_relu = False
         elif kind in _LINEARS:
             x = functional.linear(x, *nn_modules.weight_and_bias(module))
-        elif kind is nn.BatchNorm1d and _fits(module, x):
-            is_rectified = place + 1 < len(stages) and stages[place + 1][0] is nn.ReLU
-            x = _normalise(module, x, is_rectified)
+        elif kind is nn.BatchNorm1d and _suits_our_batch_norm(module, x):
+            fused_relu = place + 1 < len(stages) and stages[place + 1][0] is nn.ReLU
+            x = _normalise(module, x, fused_relu)
         else:
             x = part(x) if kind is None else module.forward(x)
     return x
 
 
-def _fits(norm: nn.BatchNorm1d, x: Tensor) -> bool:
+def _suits_our_batch_norm(norm: nn.BatchNorm1d, x: Tensor) -> bool:
+    """Tells whether our batch norm takes these tensors, and is the faster one at this size."""
     if not _torch.is_ordinary(x) or x.dim() != 2:
         return False
     if x.numel() < (_LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU):
         return False
-    vectors = {name: nn_modules.tensor(norm, name) for name in _NORM_PARTS[:-1]}
+    vectors = {name: nn_modules.tensor(norm, name) for name in _NORM_TENSORS[:-1]}
     ordinary = all(vector is None or _torch.is_ordinary(vector) for vector in vectors.values())
     return ordinary and check_batch(x, None, **vectors) is None
 
 
 def _normalise(norm: nn.BatchNorm1d, x: Tensor, relu: bool) -> Tensor:
-    """Does what the module does around `F.batch_norm`."""
-    weight, bias, *running = (nn_modules.tensor(norm, name) for name in _NORM_PARTS)
+    """Runs our batch norm, and treats the running statistics as the module's `forward` does."""
+    weight, bias, *running = (nn_modules.tensor(norm, name) for name in _NORM_TENSORS)
     mean, variance, count = running if norm.track_running_stats or not norm.training else [None] * 3
     if not norm.training and mean is not None:
         return batch_norm(x, mean, variance, weight, bias, eps=norm.eps, relu=relu)
     momentum = norm.momentum
-    if momentum is None:  # a plain average
+    if momentum is None:  # a cumulative average
         momentum = 0.0 if count is None else 1 / (float(count) + 1)
     call = BatchNorm(x, weight, bias, None, mean, variance, count, momentum, norm.eps, relu)
     return call.dispatch()[0]
 
 
 def read_stages(module: Part) -> list[Stage]:
-    """Returns what `module` applies, in order, less what does nothing."""
+    """Returns the stages that `module` applies, in order, and leaves out those that do nothing."""
     if nn_modules.has_global_hooks():
         return [(None, module)]
     stages, waiting = [], [module]
@@ -169,7 +183,7 @@ def _parts_of_mlp(mlp: pyg.MLP) -> list[Part] | None:
     return parts
 
 
-# The parts of each, or None where it must run itself.
+# For each class, a function that returns a module's parts, or None if it must be called whole.
 _CONTAINERS: dict[type | None, Callable[..., Sequence[Part] | None]] = {
     nn.Sequential: nn_modules.children,
     nn.Identity: lambda _: [],

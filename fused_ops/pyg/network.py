@@ -1,7 +1,7 @@
-"""Running a GIN layer's `nn`: in the same kernel as the aggregation, or else stage by stage.
+"""Runs a GIN layer's `nn`, or network: in the same kernel as the aggregation, or stage by stage.
 
-Reading `nn` takes longer than a small call's kernels, so the reading is kept while `nn` stays as it
-is. Its stages then run with less Python than `nn` itself would spend.
+Parsing `nn` into stages takes longer than a small call's kernels, so the stages are cached until
+`nn` changes. They then run with less Python than `nn` itself would spend.
 """
 
 import weakref
@@ -39,49 +39,52 @@ _IN_TRAINING, _TORCH_IS_FASTER = Refusal(IN_TRAINING), Refusal(TORCH_IS_FASTER)
 _read_parameter = attrgetter("__class__", "dtype", "device", "shape", "requires_grad")
 
 
-class _Reading:
-    """A network's stages, and the kinds of tensors with which it was last fused whole."""
+class _ParsedNetwork:
+    """A network's stages, with a snapshot that tells whether they are still valid."""
 
     def __init__(self, network: nn.Module) -> None:
         self.snapshot, self.stages = nn_modules.Snapshot(network), read_stages(network)
-        self.whole: tuple[Mlp, Norms, Hashable] | None = None
+        # The operands of `gin_layer` that last passed the checks, with their `_describe_tensors`.
+        self.checked_mlp: tuple[Mlp, Norms, Hashable] | None = None
 
 
-# None is for a network with parts of the user's own. They may refer to it, and keep it alive here.
-_readings: weakref.WeakKeyDictionary[nn.Module, _Reading | None] = weakref.WeakKeyDictionary()
+# None marks a network that holds the user's own modules or functions. They may refer back to the
+# network, so caching them would keep it alive.
+_cache: weakref.WeakKeyDictionary[nn.Module, _ParsedNetwork | None] = weakref.WeakKeyDictionary()
 
 
-def _recall(network: nn.Module) -> _Reading | None:
-    """Returns the network's reading, unless it has to be read afresh at each call."""
+def _parse_cached(network: nn.Module) -> _ParsedNetwork | None:
+    """Returns the parsed network from the cache, which it fills, or None if it is not cacheable."""
     if is_dynamo_compiling() or dispatcher.is_intercepted() or nn_modules.has_global_hooks():
         return None
     if not isinstance(network, nn.Module):
         return None
-    reading = _readings.get(network)
-    if reading.snapshot.holds(network) if reading else network in _readings:
-        return reading
-    _readings.pop(network, None)
+    parsed = _cache.get(network)
+    if parsed.snapshot.holds(network) if parsed else network in _cache:
+        return parsed
+    _cache.pop(network, None)
     modules = list(network.modules())
     if not all(map(_is_from_a_library, modules)):
-        _readings[network] = None
+        _cache[network] = None
     elif not any(map(nn_modules.has_hooks, modules)):
-        _readings[network] = _Reading(network)
-    return _readings.get(network)
+        _cache[network] = _ParsedNetwork(network)
+    return _cache.get(network)
 
 
 def _is_from_a_library(module: nn.Module) -> bool:
-    is_ours_to_read = not nn_modules.is_compiled(module) and not any(
+    is_unmodified = not nn_modules.is_compiled(module) and not any(
         isinstance(value, (FunctionType, MethodType)) for value in vars(module).values()
     )
-    return is_ours_to_read and type(module).__module__.startswith(("torch.", "torch_geometric."))
+    return is_unmodified and type(module).__module__.startswith(("torch.", "torch_geometric."))
 
 
 def run_network(network: nn.Module, x: Tensor) -> Tensor:
     """Returns `network(x)`, by the cheapest way that is sure to do the same."""
-    if (reading := _recall(network)) is not None:
-        return run_stages(reading.stages, x)
-    is_theirs = torch.compiler.is_compiling() or tracers.is_observed()  # to fuse
-    if is_theirs or not repays_reading(x) or tracers.has_function_modes():
+    if (parsed := _parse_cached(network)) is not None:
+        return run_stages(parsed.stages, x)
+    # The compiler and `capture` fuse the network for themselves.
+    is_traced = torch.compiler.is_compiling() or tracers.is_observed()
+    if is_traced or not repays_reading(x) or tracers.has_function_modes():
         return network(x)
     return run_stages(read_stages(network), x)
 
@@ -91,22 +94,22 @@ def fusable_mlp(network: nn.Module, nodes: Nodes, dtype: torch.dtype) -> Mlp | R
     x, _, x_dst, eps = nodes
     if torch.is_grad_enabled() and _is_trained(network, x, None if x_dst is None else eps):
         return _IN_TRAINING
-    if x.is_cuda and x.shape[-1] > WIDEST_ON_A_GPU:  # before the slower look
+    if x.is_cuda and x.shape[-1] > WIDEST_ON_A_GPU:  # a quick exit before the slower checks
         return _TORCH_IS_FASTER
-    reading = _recall(network)
-    whole = reading and reading.whole
-    if whole and whole[2] == _kinds(nodes, whole[0], dtype):
-        mlp, norms, _ = whole
+    parsed = _parse_cached(network)
+    checked = parsed and parsed.checked_mlp
+    if checked and checked[2] == _describe_tensors(nodes, checked[0], dtype):
+        mlp, norms, _ = checked
     elif not torch.compiler.is_compiling() and tracers.has_function_modes():
         return Refusal("a function mode is active")
-    elif (found := read_mlp(reading.stages if reading else read_stages(network), x)) is None:
+    elif (found := read_mlp(parsed.stages if parsed else read_stages(network), x)) is None:
         return Refusal("it is more than Linear, ReLU, Linear in inference")
     else:
         mlp, norms = found
         if refusal := _check_dtypes(x, mlp, dtype) or _check_operands(nodes, mlp, dtype):
             return refusal
-        if reading:
-            reading.whole = mlp, norms, _kinds(nodes, mlp, dtype)
+        if parsed:
+            parsed.checked_mlp = mlp, norms, _describe_tensors(nodes, mlp, dtype)
     if loses_on_the_cpu(nodes, mlp, dtype):
         return _TORCH_IS_FASTER
     if norms[0] is None and norms[1] is None:
@@ -116,15 +119,15 @@ def fusable_mlp(network: nn.Module, nodes: Nodes, dtype: torch.dtype) -> Mlp | R
 
 
 def _is_trained(network: nn.Module, x: Tensor, eps: Tensor | float | None) -> bool:
-    """Finds the usual reasons for a gradient, before the slower look at everything."""
+    """Tells quickly whether a gradient is needed for a usual reason. Later checks find the rest."""
     if x.requires_grad or (isinstance(eps, Tensor) and eps.requires_grad):
         return True
     linear = first_linear(network)
     return linear is not None and nn_modules.tensor(linear, "weight").requires_grad
 
 
-def _kinds(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> Hashable:
-    """Returns all that the checks read of the tensors."""
+def _describe_tensors(nodes: Nodes, mlp: Mlp, dtype: torch.dtype) -> Hashable:
+    """Returns a key of all that `_check_dtypes` and `_check_operands` read of the tensors."""
     x, x_dst, first, second = nodes.x, nodes.x_dst, mlp.first, mlp.second
     parameters = first.weight, first.bias, second.weight, second.bias
     return (

@@ -1,7 +1,7 @@
 """A patched layer's `propagate`, which finds out what the layer's `message` computes.
 
-A message that is a mere formula is read once. Any other runs at each call, on a lazy `x_j`, inside
-PyG's own `propagate`.
+A `message` that only combines its arguments is run once, and its formula is cached. Any other runs
+at each call, on a lazy `x_j`, inside PyG's own `propagate`.
 """
 
 from collections.abc import Callable, Mapping
@@ -61,7 +61,7 @@ def propagate(
     kwargs: dict[str, object],
 ) -> Tensor:
     """Passes the messages. `stock` is the method that the layer has when it is not patched."""
-    decision = None if args or is_dynamo_compiling() else _recall(layer, edges, kwargs)
+    decision = None if args or is_dynamo_compiling() else _decide_cached(layer, edges, kwargs)
     if decision is not None:
         reduction, features, formula, update_arguments = decision
         nodes = read_sizes(kwargs[features], edges, None, kwargs.get("size"))  # type: ignore[arg-type]
@@ -74,9 +74,10 @@ def propagate(
     return _run_message(layer, stock, edges, args, kwargs)
 
 
-def _recall(
+def _decide_cached(
     layer: MessagePassing, edges: Tensor | Graph, kwargs: Mapping[str, object]
 ) -> _Decision | None:
+    """Returns the decision from the cache, which it fills, or None if `message` has to run."""
     method = type(layer).message
     pure = as_pure_function(method) if type(method) is FunctionType else None
     if pure is None or not pure.is_unchanged():
@@ -92,7 +93,10 @@ def _recall(
 def _decide(
     layer: MessagePassing, pure: PureFunction, edges: Tensor | Graph, kwargs: Mapping[str, object]
 ) -> _Decision | None:
-    """Reads a call on [N, F] features, whose methods take only what was passed by name."""
+    """Works out how to propagate without running `message`, or returns None.
+
+    The features must be [N, F], and `message` and `update` may take only what was passed by name.
+    """
     reduction = _read_layer(layer, edges)
     if isinstance(reduction, Refusal) or layer.flow != "source_to_target":
         return None

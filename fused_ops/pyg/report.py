@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 
 class Calls:
-    """By the id of a layer: how its messages went, and why a call may have passed none."""
+    """Holds, by each layer's id, the paths that it took and the reason to give if it took none."""
 
     def __init__(self) -> None:
         self.outcomes: defaultdict[int, list[Outcome]] = defaultdict(list)
@@ -72,12 +72,14 @@ def recording() -> Iterator[Calls]:
 def record(
     layer: object, path: str, reason: str, reduction: str = "", message: Message | None = None
 ) -> None:
+    """Notes for `explain` which path a layer took. It does nothing outside `explain`."""
     if not torch.compiler.is_compiling() and (calls := _calls.get()) is not None:
         formula = "" if message is None else f"{reduction}({_formula(message)})"
         calls.outcomes[id(layer)].append(Outcome(path, reason, formula))
 
 
 def record_call(layer: object, excuse: str) -> None:
+    """Notes that a layer was called, with the reason that `explain` gives if it records no path."""
     if not torch.compiler.is_compiling() and (calls := _calls.get()) is not None:
         calls.excuses[id(layer)] = excuse
 
