@@ -1,7 +1,8 @@
-"""Derivatives of any order, in autograd and torch.func, from `saved`, `backward` and `jvp`.
+"""Builds an autograd Function from an `Operator`'s `saved`, `backward` and `jvp` methods.
 
-Autograd sees a call as a flat row of slots: one for each argument, but one for each tensor of a
-last argument that is a list.
+It gives derivatives of any order, in autograd and in torch.func. Autograd sees a call's arguments
+as a flat list of slots. Each argument has one, except that a list in the last position has one for
+each of its tensors.
 """
 
 import itertools
@@ -35,17 +36,19 @@ class Unsaved:
 
 
 class _Context(dispatcher.Context):
-    # The names of the wanted gradients; the slots and then the results, with an Unsaved or None
-    # for each tensor; and the places of the tensors that were saved.
-    record: tuple[set[str], list[object], list[int]]
-    tensor_places: list[int]
+    # Holds three things:
+    # - the names of the arguments that need a gradient;
+    # - the slots and then the results, with an Unsaved or None for each tensor but a needed cache;
+    # - the indices in that list of the tensors that went to `save_for_backward`.
+    for_backward: tuple[set[str], list[object], list[int]]
+    tensor_places: list[int]  # the indices of those that went to `save_for_forward`
 
 
 def differentiable(kind: type[Operator]) -> Callable[..., Results]:
-    """Returns a function that runs a call and records it as one node.
+    """Returns a function that runs a call and records it as one autograd node.
 
-    That takes an `Origin`, or None for a plain call that has not been through the dispatcher, and
-    then the operator's arguments.
+    The function's first argument is an `Origin`, or None for a plain call that has not been through
+    the dispatcher. The operator's arguments follow.
     """
     op, names, caches, result_names = kind.op, kind.names, kind.caches, kind.result_names
     list_place = len(names) - 1 if dispatcher.ends_in_a_list(op) else None
@@ -59,7 +62,7 @@ def differentiable(kind: type[Operator]) -> Callable[..., Results]:
 
     def forward(ctx: _Context, origin: Origin | None, *slots: object) -> Results:
         values = slots if list_place is None else arguments(slots)
-        out = dispatcher.call_kernel(op, values) if origin is None else go_on(origin, values)
+        out = dispatcher.call_kernel(op, values) if origin is None else pass_down(origin, values)
         results = out if isinstance(out, tuple) else (out,)
         needs_gradient, tensors, count = ctx.needs_input_grad[1:], named_tensors, len(slots)
         wanted = set(itertools.compress(names, needs_gradient))
@@ -79,7 +82,7 @@ def differentiable(kind: type[Operator]) -> Callable[..., Results]:
                     kept[place] = None
                     saved.append(tensor)
                     saved_places.append(place)
-        ctx.record = wanted, kept, saved_places
+        ctx.for_backward = wanted, kept, saved_places
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if constant_places:
@@ -91,13 +94,15 @@ def differentiable(kind: type[Operator]) -> Callable[..., Results]:
             ctx.save_for_forward(*cast("list[Tensor]", [given[n] for n in ctx.tensor_places]))
         return out
 
-    def go_on(origin: Origin, values: Sequence[object]) -> Results:
+    def pass_down(origin: Origin, values: Sequence[object]) -> Results:
         if origin.may_have_tangents and tracers.transforms_active():
-            with torch.enable_grad(), dispatcher.tangents_enabled():  # for the levels further out
+            # The outer levels of torch.func must still see the call.
+            with torch.enable_grad(), dispatcher.tangents_enabled():
                 return dispatcher.redispatch(op, origin.route, values)
         return dispatcher.redispatch(op, origin.route, values)
 
-    def restore(kept: list[object], places: list[int], tensors: Sequence[Tensor]) -> Operator:
+    def rebuild_call(kept: list[object], places: list[int], tensors: Sequence[Tensor]) -> Operator:
+        """Rebuilds the forward call, with the saved tensors back in their places."""
         slots = kept.copy()
         for index, place in enumerate(places):
             slots[place] = tensors[index]
@@ -106,19 +111,20 @@ def differentiable(kind: type[Operator]) -> Callable[..., Results]:
         return call
 
     def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        wanted, kept, saved_places = ctx.record
-        call = restore(kept, saved_places, ctx.saved_tensors)
+        wanted, kept, saved_places = ctx.for_backward
+        call = rebuild_call(kept, saved_places, ctx.saved_tensors)
         if grads[0] is None and all(grad is None for grad in grads):
-            found = Derivatives()
+            input_grads = Derivatives()
         elif torch.is_grad_enabled() or is_dynamo_compiling() or dispatcher.is_intercepted():
-            found = call.backward(wanted, *grads)
+            input_grads = call.backward(wanted, *grads)
         else:
-            with dispatcher.without_autograd():  # our Python kernels there would record nothing
-                found = call.backward(wanted, *grads)
+            # There is nothing to record, so skip our Autograd kernels, which are Python.
+            with dispatcher.without_autograd():
+                input_grads = call.backward(wanted, *grads)
         if list_place is None:
-            return None, *map(found.get, names)
-        listed = found.get(names[-1], [None] * len(kept))  # autograd drops spare Nones
-        return None, *map(found.get, names[:-1]), *listed
+            return None, *map(input_grads.get, names)
+        listed = input_grads.get(names[-1], [None] * len(kept))  # autograd drops spare Nones
+        return None, *map(input_grads.get, names[:-1]), *listed
 
     def jvp(ctx: _Context, _: None, *tangents: Tensor | None) -> object:
         present = {
@@ -131,7 +137,7 @@ def differentiable(kind: type[Operator]) -> Callable[..., Results]:
                 dispatcher.primal(tensor) if tensor.is_floating_point() else tensor
                 for tensor in ctx.saved_tensors
             ]
-            call = restore(ctx.record[1], ctx.tensor_places, primals)
+            call = rebuild_call(ctx.for_backward[1], ctx.tensor_places, primals)
             return call.jvp(cast("Derivatives", present))
 
     methods: list[Callable[..., object]] = [forward, backward, jvp]

@@ -44,7 +44,7 @@ def gin_aggregate(
         out_dtype: by default that of `x`, or autocast's.
         edge_weight: `[E]` or `[E, 1]` factors for the messages.
         reduce: "sum" (or "add"), "mean", "max" or "min" of the messages; 0 if there are none.
-        size: `(N_src, N_dst)`, where the features do not tell it.
+        size: `(N_src, N_dst)`, for when the features do not give both numbers.
     """
     nodes, reduction = require_nodes(x, graph, eps, size), require_reduction(reduce)
     message = PLAIN if edge_weight is None else Message(_require_weights(edge_weight, nodes, graph))
@@ -92,6 +92,8 @@ def _require_weights(weight: Tensor | None, nodes: Nodes, graph: Tensor | Graph)
 
 @register(torch.ops.fused_ops.gin_aggregate.default)
 class GinAggregate(Operator):
+    """`torch.ops.fused_ops.gin_aggregate`, a composite that decomposes into the function above."""
+
     x: Tensor
     edge_index: Tensor
     eps: Tensor | float | None = None
@@ -108,4 +110,4 @@ class GinAggregate(Operator):
 
 @register(torch.ops.fused_ops.gin_aggregate.float)
 class GinAggregateWithNumber(GinAggregate):
-    pass
+    """The overload whose `eps` is a number."""

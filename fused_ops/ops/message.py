@@ -27,11 +27,11 @@ class Message(NamedTuple, Generic[Operand]):
     relu: bool = False
 
     def needs_ids(self) -> bool:
-        """Tells whether the sorted edges must keep their original places."""
+        """Tells whether the sort must keep each edge's id, which is its column in `edge_index`."""
         return self.weight is not None or self.attr is not None
 
 
-PLAIN: Message = Message()
+PLAIN: Message = Message()  # just `x_j`
 
 
 def extend(
@@ -68,7 +68,7 @@ class SelfTerm(NamedTuple, Generic[Operand]):
 def read_self_terms(
     term: Operand, operands_of: Callable[[Function, Operand], Iterable[tuple[Operand, Operand]]]
 ) -> Iterator[SelfTerm[Operand]]:
-    """Yields each way to read `term` as a self term, with the one that takes in most work first.
+    """Yields each way to read `term` as a self term, starting with the one that fuses the most.
 
     `operands_of(function, value)` yields the operands in both orders, if that function made the
     value. The caller checks their shapes.

@@ -1,4 +1,4 @@
-"""The one mechanism that registers an `Operator`. It knows none of them by name."""
+"""Registers the rules of an `Operator` with torch. Nothing here is specific to one operator."""
 
 import dataclasses
 import functools
@@ -21,7 +21,10 @@ Kind = TypeVar("Kind", bound=Operator)
 
 @dataclass_transform()
 def register(op: _torch.Overload) -> Callable[[type[Kind]], type[Kind]]:
-    """Gives `op` its fake kernel, its derivatives and its other rules."""
+    """Returns a class decorator that gives `op` its fake kernel, derivatives and other rules.
+
+    A class that does not define `allocate` is registered as a composite of other operators.
+    """
 
     def decorate(kind: type[Kind]) -> type[Kind]:
         dataclasses.dataclass(kind, eq=False, repr=False)
@@ -65,12 +68,13 @@ def _register_composite(kind: type[Operator]) -> None:
 
 
 def _register_kernels(kind: type[Operator]) -> None:
+    """Registers the fake kernel and the Autograd kernel of an operator that C++ computes."""
     op, differentiates = kind.op, hasattr(kind, "backward")
     decomposes = kind.decompose is not Operator.decompose
     function = differentiable(kind)
 
     def fake(*values: object) -> Results | None:
-        _refuse_some_on_meta(kind.names, values)
+        _require_all_or_none_on_meta(kind.names, values)
         return kind(*values).allocate()
 
     def with_autograd(keys: dispatcher.Keys, *values: object) -> Results:
@@ -98,6 +102,8 @@ def _register_kernels(kind: type[Operator]) -> None:
 
 
 def _restore_value_errors(op: _torch.Overload) -> None:
+    """Keeps the checks in C++ raising ValueError, where torch would make it a RuntimeError."""
+
     def redispatch(keys: dispatcher.Keys, *values: object) -> Results:
         return dispatcher.redispatch(op, dispatcher.route_of(keys), values)
 
@@ -105,7 +111,7 @@ def _restore_value_errors(op: _torch.Overload) -> None:
         library.impl(op, redispatch, "BackendSelect", with_keyset=True)
 
 
-def _refuse_some_on_meta(names: Sequence[str], values: Sequence[object]) -> None:
+def _require_all_or_none_on_meta(names: Sequence[str], values: Sequence[object]) -> None:
     """Raises if only some of the tensors are on the meta device.
 
     One meta tensor among real ones brings a call to the fake kernel, which computes nothing.
@@ -131,7 +137,7 @@ def _register_batching(kind: type[Operator]) -> None:
         def batch_first(tensor: Tensor, dim: int | None) -> Tensor:
             """Moves vmap's dimension to the front.
 
-            In a list with a batch, every tensor gets one.
+            A tensor without one is expanded, since it is in a list with tensors that have one.
             """
             return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 

@@ -1,4 +1,8 @@
-"""The typed values that code above the operators passes, and reading them from a user's call."""
+"""Reads a user's arguments into terms: the checked values, such as `Nodes`, of an aggregation.
+
+A `check_` or `read_` function returns a `Refusal` for a bad argument, so that a patched layer can
+fall back to the stock code. A `require_` function raises the error instead.
+"""
 
 import numbers
 from typing import NamedTuple
@@ -30,7 +34,7 @@ class Nodes(NamedTuple):
 
     x: Tensor
     size: tuple[int, int]
-    x_dst: Tensor | None  # of the self term `(1 + eps) * x_dst`; None leaves that out
+    x_dst: Tensor | None  # for the self term `(1 + eps) * x_dst`; None if there is none
     eps: float | Tensor
 
 
@@ -70,9 +74,9 @@ def check_kinds(x: Features, graph: Tensor | Graph, eps: float | Tensor) -> Refu
 def read_sizes(
     x: Features, graph: Tensor | Graph, eps: float | Tensor | None, size: GraphSize
 ) -> Nodes | Refusal:
-    """Counts the sources and targets, if all that tells of them agrees.
+    """Returns the nodes, if `x`, `graph` and `size` agree on the numbers of sources and targets.
 
-    The arguments have passed `check_kinds`. Without `eps` there is no self term.
+    The arguments must have passed `check_kinds`. Without `eps` there is no self term.
     """
     x_src, x_dst = (x, x) if isinstance(x, Tensor) else x
     shape = x_src.shape
@@ -114,6 +118,7 @@ def read_sizes(
 
 
 def check_batched_graphs(graph: object) -> Refusal | None:
+    """Refuses a list of Graphs, with advice on how to avoid it."""
     if isinstance(graph, list) and graph and isinstance(graph[0], Graph):
         return Refusal(
             "edge_index is a list of Graph, which is what a loader makes of a Graph stored in "
@@ -144,6 +149,7 @@ def count_edges(graph: Tensor | Graph) -> int:
 
 
 def as_graph(graph: Tensor | Graph, nodes: Nodes, message: Message) -> Graph:
+    """Returns a Graph as it is, and sorts an `edge_index` for this call alone."""
     if isinstance(graph, Graph):
         return graph
     return sort_for_one_call(graph, nodes.size, message.needs_ids())
@@ -158,6 +164,7 @@ def autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 
 def result_dtype(out_dtype: torch.dtype | None, x: Features) -> torch.dtype:
+    """Returns `out_dtype` if it is given, and else the features' dtype after any autocast."""
     if out_dtype is not None:
         require(check_float_dtype("out_dtype", out_dtype))
         return out_dtype

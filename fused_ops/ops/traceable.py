@@ -13,15 +13,16 @@ from fused_ops.graph import Graph
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_REAL = {Tensor, Graph, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype}
-_are_surely_real = _REAL.issuperset
+# An argument of one of these types is no Proxy and holds none, so most calls skip the search.
+_CONCRETE = {Tensor, Graph, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype}
+_are_concrete = _CONCRETE.issuperset
 
 
 def traceable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         given = (*args, *kwargs.values()) if kwargs else args
-        if not (is_dynamo_compiling() or _are_surely_real(map(type, given))):
+        if not (is_dynamo_compiling() or _are_concrete(map(type, given))):
             for proxy in map(_find_proxy, given):
                 if proxy is not None:
                     node = proxy.tracer.create_proxy("call_function", call, args, kwargs)
