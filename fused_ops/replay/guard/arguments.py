@@ -19,14 +19,15 @@ Holder = MutableMapping[object, object] | list[object]  # a part of an argument 
 Field = tuple[int, object]  # the number of a holder, and a key in it
 _IN_THE_KEY = frozenset((type(None), bool, torch.dtype, torch.device))
 _CHANGES_TYPES = "it changes the types of nodes or edges in a batch", OUTSIDE
-_LONGEST = 256  # a longer list, such as a data set or a log, is state and no batch
+_LONGEST = 256  # a longer list, such as a data set or a log, is treated as state
 
 
 class Arguments:
-    """A batch is a `Data`, or an object of the user's that holds tensors and no model.
+    """The arguments of one call, taken apart.
 
-    Its attributes other than tensors and ints, such as a list of names, are its `extras`. They
-    count only in a call that names them.
+    A batch is a `Data`, or an object of the user's that holds tensors and no model. Its attributes
+    other than tensors and ints, such as a list of names, are its `extras`. Their values are guarded
+    only if the call names them.
     """
 
     def __init__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
@@ -90,7 +91,7 @@ class Arguments:
                 self.extras[number, name] = value
             else:
                 self._read(value)
-        self.key.append(...)  # which ends it
+        self.key.append(...)  # marks the end of this holder's entries
 
 
 class Mirror:
@@ -111,7 +112,7 @@ class Mirror:
         readable: Collection[Field],
         kept: Collection[int],
     ) -> tuple[tuple[object, ...], dict[str, object]]:
-        """Returns the copy. Of the extras only the `readable` can be used.
+        """Returns the copy. Using an extra that is not in `readable` stops the dry run.
 
         The callbacks are called in the order of `Arguments.sizes`. Objects whose ids are in `kept`
         stand for themselves.

@@ -34,25 +34,32 @@ _MOST_PLACES, _MOST_ARRAY_BYTES = 30_000, 1 << 16  # beyond these a check costs 
 
 
 class Reach:
+    """The objects that a call can reach by the names that it has used, and their `snapshot`."""
+
     def __init__(self) -> None:
         self.snapshot = Snapshot()
         self.objects: dict[int, object] = {}  # all that are reached, by id
         self.had_grad: set[int] = set()  # the tensors that had a gradient when they were reached
         self.is_reflective = False  # whether the code may use attributes that it does not name
-        # An attribute is followed once code has named it. Whose code counts depends on its owner.
+        # An attribute is followed once code has named it. Its owner decides which code counts: any
+        # for an instance or a class, and only untrusted code for a module, function or tensor.
         self._by_any_code, self._by_untrusted_code = AttributeNames(), AttributeNames()
-        self._of_libraries = AttributeNames()  # of torch and the like, whose attributes are legion
+        self._of_libraries = AttributeNames()  # for modules such as torch, which are huge
         self._strings: set[str] = set()
         self._stored, self._stores = set[str](), Stores()
-        self._instances: set[int] = set()  # the ids of their dicts
+        self._instances: set[int] = set()  # the id of the `__dict__` of each instance
         self._reflected: set[int] = set()  # the modules that `_follow_all_of` has been given
-        self._entries: set[tuple[int, str]] = set()  # that are followed, by their dict's id and key
-        self._guarded_only: set[tuple[int, str]] = set()  # and those whose values are not opened
-        self._functions = collections.defaultdict[int, list[types.FunctionType]](list)  # by code
+        # Entries, by their dict's id and their key. Both kinds are guarded, but only the values of
+        # the first are opened in turn.
+        self._entries: set[tuple[int, str]] = set()
+        self._guarded_only: set[tuple[int, str]] = set()
+        # Functions that are reached but have not run yet, by the id of their code.
+        self._functions = collections.defaultdict[int, list[types.FunctionType]](list)
         self._codes: dict[int, types.CodeType] = {}  # that have run
         self._pending = collections.deque[tuple[str, object]]()
 
     def is_named(self, attribute: str) -> bool:
+        """Tells whether the code that has run may have used an attribute of this name."""
         return self.is_reflective or attribute in self._by_any_code.used
 
     def restore(self) -> None:
@@ -62,11 +69,11 @@ class Reach:
     def overwritten(self) -> list[Entry]:
         """Returns the attributes that the code has set without reading, with their old values."""
 
-        def may_be(mapping: Namespace, name: str, old: object) -> bool:
+        def is_write_only(mapping: Namespace, name: str, old: object) -> bool:
             is_attribute = id(mapping) in self._instances and not self.is_reflective
             return is_attribute and self._stores.is_overwritten(name, old)
 
-        return self.snapshot.overwritten(may_be)
+        return self.snapshot.overwritten(is_write_only)
 
     def add_roots(self, roots: Iterable[object]) -> None:
         self._pending += ((type(root).__name__, root) for root in roots)
@@ -129,6 +136,7 @@ class Reach:
                     raise GraphBreak(f"it reads too many objects, as in `{label}`", _PASS_IT)
 
     def _follow(self, label: str, mapping: Namespace, key: str) -> None:
+        """Guards `mapping[key]`, and queues its value to be opened."""
         if (entry := (id(mapping), key)) not in self._entries:
             self._entries.add(entry)
             self._pending.append((label, self.snapshot.add_entry(label, mapping, key)))

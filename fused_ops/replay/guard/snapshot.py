@@ -41,7 +41,7 @@ class _Place:
     holder: object
     key: str
     value: object
-    is_overwritten: bool = False  # by the call, which so depends on its type at most
+    is_overwritten: bool = False  # the call sets it without reading, so only its type is guarded
 
     def now(self) -> object:
         return self.read(self.holder, self.key, _ABSENT)
@@ -57,10 +57,12 @@ class _Place:
 
 @dataclasses.dataclass
 class _Contents:
+    """Guards the items of a dict, a list, a set or a deque."""
+
     label: str
     container: Container
-    views: list[Collection[object]]  # which follow the container
-    items: list[list[object]]  # of each view
+    views: list[Collection[object]]  # live views, which change with the container
+    items: list[list[object]]  # what each view held at first
 
     def change(self) -> str | None:
         pairs = zip(self.views, self.items, strict=True)
@@ -89,6 +91,8 @@ _Guard = _Place | _Contents | _Keys
 
 
 class Snapshot:
+    """A set of guards on places in Python. Each has a label, which names it in a graph break."""
+
     def __init__(self) -> None:
         self.size = 0
         self._by_dict: dict[int, tuple[dict, list[_Guard]]] = {}
@@ -150,23 +154,23 @@ class Snapshot:
             self._check = _Check(dicts, self._attributes, self._empty, self._sequences)
         return self._check.change() or _first_change(self._rest)
 
-    def overwritten(self, may_be: Callable[[Namespace, str, object], bool]) -> list[Entry]:
-        """Returns the entries that have changed and `may_be`, and from now on guards their types.
+    def overwritten(self, qualifies: Callable[[Namespace, str, object], bool]) -> list[Entry]:
+        """Returns the overwritten entries, and from now on guards only their types.
 
-        `may_be` is given the dict, the key and the old value.
+        Those are the changed entries for which `qualifies(dict, key, old value)` is true.
         """
         found = []
         for mapping, guards in self._by_dict.values():
             for place in (guard for guard in guards if isinstance(guard, _Place)):
                 is_there = place.value is not _ABSENT and place.now() is not _ABSENT
-                if is_there and place.change() and may_be(mapping, place.key, place.value):
+                if is_there and place.change() and qualifies(mapping, place.key, place.value):
                     place.is_overwritten = True
                 if place.is_overwritten:
                     found.append(Entry(mapping, place.key, place.value))
         return found
 
     def restore(self, is_stored: IsStored) -> None:
-        """Puts back what containers held, and the variables and attributes that `is_stored`.
+        """Restores the containers, and each variable or attribute whose name `is_stored` accepts.
 
         Any other that has changed was set by another thread.
         """

@@ -31,7 +31,7 @@ class Trust(enum.Enum):
     LIBRARY = enum.auto()  # all that it names is guarded, and its own builtins are pure
     HELPER = enum.auto()  # the attributes that it names are guarded, but not its own caches
     INTERNAL = enum.auto()  # it names nothing of the user's
-    BLIND = enum.auto()  # nor does anything that it calls
+    BLIND = enum.auto()  # as INTERNAL, and so is everything that it calls
 
 
 _PACKAGES = {

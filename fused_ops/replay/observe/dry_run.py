@@ -39,11 +39,13 @@ from fused_ops.replay.observe.tracer import Tracer
 from fused_ops.replay.record import cuda_graphs, optimizers
 from fused_ops.replay.trace import OUTSIDE, Call, Dim, GraphBreak, first_line, values_in
 
-# Layers are patched meanwhile, and two runs would put back each other's classes.
+# A run patches layers while it lasts, and two runs at once would put back each other's classes.
 _one_at_a_time = threading.RLock()
 
 
 class DryRun(LineTracer):
+    """Repeats an observed call on stand-ins, and holds its `trace` and its `outputs`."""
+
     def __init__(self, observation: Observation, pattern: Pattern) -> None:
         """Makes the run. Raises `GraphBreak`."""
         super().__init__(observation.reach)
@@ -52,18 +54,19 @@ class DryRun(LineTracer):
         self.trace, self.copy_of = self._tracer.trace, self._tracer.copy_of
         self._first_break: GraphBreak | None = None  # the user's code may catch its `Stop`
         self.schedulers: list[LRScheduler] = []
-        # A replay steps them at its end. This is where the first with a function of the user's did.
-        self._calls_back_at: int | None = None
+        # A replay steps the schedulers last, which matters if one calls a function of the user's.
+        # This is the index in `trace.calls` at which the first such scheduler stepped.
+        self._callback_at: int | None = None
         extras = observation.arguments.extras
-        self.extras = {  # that the call may have read
+        self.extras = {  # the batches' extras that the call may have read
             field: value
             for field, value in extras.items()
             if (trusted.is_scalar(value) or id(value) in self.reach.objects)
             and self.reach.is_named(str(field[1]))
         }
-        self.texts: list[Field] = []  # extras that were passed by, as lists of strings can be
+        self.texts: list[Field] = []  # lists of strings that the call only moved or cloned
         try:
-            with _one_at_a_time, self._leaving_no_trace():
+            with _one_at_a_time, self._undoing_side_effects():
                 self.outputs = self._run(pattern)
         except Stop as stopped:
             raise self._first_break or stopped.graph_break from None
@@ -100,21 +103,21 @@ class DryRun(LineTracer):
             result = observation.function(*args, **kwargs)
             is_intact = self.is_intact()
         if self._first_break or not is_intact or next(self._path, None) is not None:
-            stop(*_ANOTHER_WAY)
+            stop(*_TOOK_ANOTHER_PATH)
         for value, before in zip(self.trace.inputs, attributes, strict=True):
             if [*map(id, vars(tracer.copy_of(value)).values())] != [*map(id, before.values())]:
                 stop("it sets an attribute of a tensor that it is given", OUTSIDE)
         stored = [each._replace(value=each.mapping[each.key]) for each in self.reach.overwritten()]
-        if self._calls_back_at is not None and (stored or self._written_since(self._calls_back_at)):
+        if self._callback_at is not None and (stored or self._written_since(self._callback_at)):
             stop("a scheduler's function may read what it writes later", "step the scheduler last")
         return Outputs(result, observation.mirror, stored, tracer, self.reach.objects)
 
     @contextlib.contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _undoing_side_effects(self) -> Iterator[None]:
         """Restores the user's objects, which a run that stops halfway may have left changed."""
         device, snapshot = self._observation.device, self.reach.snapshot
         generators = {torch.default_generator, cuda_graphs.backend.generator(device)}
-        draws = {each: each.get_state() for each in generators}
+        random_states = {each: each.get_state() for each in generators}
         modules = [each for each in self.reach.objects.values() if isinstance(each, nn.Module)]
         is_grad_enabled, drew_on_the_host = torch.is_grad_enabled(), False
         kept = [
@@ -127,7 +130,7 @@ class DryRun(LineTracer):
         finally:
             bypassed.set(False)
             torch.set_grad_enabled(is_grad_enabled)
-            for generator, state in draws.items():
+            for generator, state in random_states.items():
                 if not torch.equal(generator.get_state().cpu(), state.cpu()):
                     drew_on_the_host |= generator.device.type != device.type
                     generator.set_state(state)
@@ -166,8 +169,8 @@ class DryRun(LineTracer):
                         f"it steps {label}, and may read the new rate", "step that outside the call"
                     )
                 self.schedulers.append(stepped)
-                if self._calls_back_at is None and _calls_back(stepped):
-                    self._calls_back_at = len(self.trace.calls)
+                if self._callback_at is None and _calls_back(stepped):
+                    self._callback_at = len(self.trace.calls)
                 return
             if self.schedulers:
                 stop("a scheduler steps before an optimizer", "step the scheduler last")
@@ -219,7 +222,7 @@ class DryRun(LineTracer):
 
     def on_users_instruction(self, frame: types.FrameType) -> None:
         if next(self._path, None) != (id(frame.f_code), frame.f_lasti):
-            raise Stop(GraphBreak(*_ANOTHER_WAY, users_line(frame)))
+            raise Stop(GraphBreak(*_TOOK_ANOTHER_PATH, users_line(frame)))
 
     def on_exception(self, error: BaseException, frame: types.FrameType) -> None:
         if isinstance(error, Stop) and self._first_break is None:
@@ -229,7 +232,7 @@ class DryRun(LineTracer):
         raise Stop(graph_break)
 
 
-_ANOTHER_WAY = "it branches on the type of a size, or on which object it is given", OUTSIDE
+_TOOK_ANOTHER_PATH = "it branches on the type of a size, or on which object it is given", OUTSIDE
 
 
 def _calls_back(scheduler: LRScheduler) -> bool:

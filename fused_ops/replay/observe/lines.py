@@ -23,7 +23,7 @@ from fused_ops.replay.observe.modes import Mode
 from fused_ops.replay.trace import OUTSIDE, GraphBreak, Line
 
 TraceFunction = Callable[[types.FrameType, str, object], "TraceFunction | None"]
-_NOTHING = Names()
+_NO_NAMES = Names()
 
 
 def users_line(frame: types.FrameType | None = None) -> Line:
@@ -38,11 +38,14 @@ def users_line(frame: types.FrameType | None = None) -> Line:
 
 
 class LineTracer:
-    """Acts on the current thread alone."""
+    """Follows a call on the current thread with `sys.settrace`.
+
+    `Observation` and `DryRun` fill in its `on_` methods.
+    """
 
     def __init__(self, reach: Reach) -> None:
         self.reach, self.is_following = reach, True
-        self._skipped: types.FrameType | None = None  # with all that it calls
+        self._skipped: types.FrameType | None = None  # a frame that is ignored, with its callees
         self.uncompiled: set[nn.Module] = set()
         self._interceptors: list[Interceptor] = []
         self._thread, self._is_collecting = threading.get_ident(), False
@@ -71,19 +74,20 @@ class LineTracer:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        """Follows the code that runs inside the context."""
         try:
             gc.callbacks.append(self._after_collection)
             gc.callbacks.insert(0, self._before_collection)
             for is_asked in (True, False):  # Python 3.12 reports instructions only once it is asked
                 sys._getframe().f_trace_opcodes = is_asked
-            sys.settrace(self._on_call)
+            sys.settrace(self._trace_call)
             yield
         finally:
             self.stop()
 
     def stop(self) -> None:
         self.is_following = False
-        if sys.gettrace() == self._on_call:  # or else the code has started a debugger
+        if sys.gettrace() == self._trace_call:  # or else the code has started a debugger
             sys.settrace(None)
         for interceptor in self._interceptors:
             interceptor.uninstall()
@@ -98,7 +102,7 @@ class LineTracer:
 
     def is_intact(self) -> bool:
         """Tells whether every line so far was seen. An exception in a trace function unsets it."""
-        return sys.gettrace() == self._on_call
+        return sys.gettrace() == self._trace_call
 
     def _before_collection(self, phase: str, _: object) -> None:
         """Pauses while the garbage collector runs, whose finalizers are no part of the call."""
@@ -107,11 +111,12 @@ class LineTracer:
     def _after_collection(self, phase: str, _: object) -> None:
         self._is_collecting &= phase == "start"
 
-    def _on_call(self, frame: types.FrameType, event: str, _: object) -> TraceFunction | None:
+    def _trace_call(self, frame: types.FrameType, event: str, _: object) -> TraceFunction | None:
+        """Decides how closely to follow a new frame. This is the global trace function."""
         if self._is_collecting:
             return None
         if self._skipped is not None:
-            if self.is_following and self._skipped.f_code is _MODE and _is_a_hook(frame):
+            if self.is_following and self._skipped.f_code is _MODE_CODE and _is_a_hook(frame):
                 cause = "a hook runs in its backward pass"
                 self.on_break(GraphBreak(cause, "remove the hook", users_line(frame)))
             return None
@@ -119,7 +124,7 @@ class LineTracer:
             self._run_uncompiled(compiled)
         code = frame.f_code
         trust = trusted.trust_in_code(code, module_of(frame))
-        is_foreign = code is _MODE or (trust is Trust.NONE and _handles_a_signal(frame))
+        is_foreign = code is _MODE_CODE or (trust is Trust.NONE and _handles_a_signal(frame))
         trust = Trust.BLIND if is_foreign else self.on_call(frame, trust)
         if trust is Trust.BLIND:
             self._skipped = frame
@@ -127,9 +132,9 @@ class LineTracer:
             self._follow(frame, trust, None)
         if trust is not Trust.BLIND and trust is not Trust.INTERNAL and self.is_following:
             frame.f_trace_opcodes = trusted.is_users(module_of(frame))
-            return self._on_event
+            return self._trace_event
         frame.f_trace_lines = False
-        return self._on_event if trust is Trust.BLIND or self.wants_return(frame) else None
+        return self._trace_event if trust is Trust.BLIND or self.wants_return(frame) else None
 
     def _run_uncompiled(self, module: nn.Module) -> None:
         """Has this thread call what is inside a compiled module, where its lines can be seen."""
@@ -137,7 +142,7 @@ class LineTracer:
         self.uncompiled.add(module)
         self.intercept(Interceptor(module, "forward", handler))
 
-    def _on_event(self, frame: types.FrameType, event: str, result: object) -> TraceFunction:
+    def _trace_event(self, frame: types.FrameType, event: str, result: object) -> TraceFunction:
         if event == "exception":
             self.on_exception(cast("tuple[type, BaseException]", result)[1], frame)
         elif event == "opcode" and self.is_following:
@@ -149,7 +154,7 @@ class LineTracer:
             if frame is self._skipped:
                 self._skipped = None
             self.on_return(frame, result)
-        return self._on_event
+        return self._trace_event
 
     def _follow(self, frame: types.FrameType, trust: Trust, number: int | None) -> None:
         """Follows a line, or without a `number` the instructions that belong to none."""
@@ -159,7 +164,7 @@ class LineTracer:
                 self.reach.add_code(code)
             if trust is Trust.INTERNAL:
                 return
-            names = names_by_line(code, code.co_filename).get(number, _NOTHING)
+            names = names_by_line(code, code.co_filename).get(number, _NO_NAMES)
             if number is not None and trusted.is_users(module_of(frame)):
                 if "warn" in names.attributes | names.globals:
                     raise GraphBreak("it gives a warning", OUTSIDE)
@@ -176,8 +181,8 @@ def graph_break_for(error: Exception) -> GraphBreak:
     return GraphBreak(f"it uses an object that cannot be inspected ({error!r})", OUTSIDE)
 
 
-# All that runs inside a torch function is torch's own.
-_MODE = Mode.__torch_function__.__code__
+# This frame is skipped, since all that runs inside a torch function is torch's own.
+_MODE_CODE = Mode.__torch_function__.__code__
 
 
 def _is_a_hook(frame: types.FrameType) -> bool:

@@ -22,7 +22,9 @@ class Mode(tracers.CaptureMode):
         args: Sequence[object] = (),
         kwargs: Keywords | None = None,
     ) -> object:
-        return self.call(function, types, args, _with_hidden(function, args, kwargs or {}))
+        return self.call(
+            function, types, args, _with_omitted_arguments(function, args, kwargs or {})
+        )
 
     def call(
         self, function: Function, kinds: Sequence[type], args: Sequence[object], kwargs: Keywords
@@ -30,7 +32,9 @@ class Mode(tracers.CaptureMode):
         raise NotImplementedError
 
 
-def _with_hidden(function: Function, args: Sequence[object], kwargs: Keywords) -> Keywords:
+def _with_omitted_arguments(
+    function: Function, args: Sequence[object], kwargs: Keywords
+) -> Keywords:
     """Adds the arguments that torch forgets to hand to a mode, as `l1_loss` does its `weight`."""
     if not isinstance(function, types.FunctionType):
         return kwargs

@@ -14,7 +14,7 @@ QUERIES = words("""
     is_sparse_csr is_nested is_mps is_xpu is_quantized is_mkldnn is_floating_point is_complex
     is_inference is_contiguous get_device element_size itemsize result_type has_names names
 """)
-# Their answers may differ from eager's, which only our own layers know how to live with.
+# Their answers may differ from eager's, so only our own code, torch.nn and torch.optim may ask.
 OUR_QUERIES = words("stride version is_leaf grad_fn")
 SIZES = words("shape size numel nelement len")
 READS = words("item int index float bool")

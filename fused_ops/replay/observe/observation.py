@@ -28,19 +28,22 @@ from fused_ops.replay.trace import OUTSIDE, Function, GraphBreak, Line
 
 LEAST_WORK = 6  # torch functions; fewer run faster than a replay's own copies and checks
 _MOST_INSTRUCTIONS = 500_000
-# A call that has come to a part or an optimizer so often holds a loop, such as a whole epoch.
+# A call that enters one module, or steps one optimizer, more often than this is taken to hold a
+# loop, such as a whole epoch.
 _LOOP_CALLS, _LOOP_STEPS = 16, 2
 _LOOP_REMEDY = "capture the loop's body"
 
 
 class Entry(NamedTuple):
-    """A way into a module, an optimizer or something captured."""
+    """A method by which the call enters a part: a module, an optimizer or something captured."""
 
     owner: object
     method: str
 
 
 class Observation(LineTracer):
+    """One eager call, followed line by line. It was pure if it ends with no `graph_break`."""
+
     def __init__(
         self,
         function: Function,
@@ -48,21 +51,22 @@ class Observation(LineTracer):
         device: torch.device,
         on_loop: Callable[["Observation"], None],
     ) -> None:
-        """Prepares to observe. `on_loop` is called if that ends in the middle of a long call."""
+        """Prepares to observe. `on_loop` is called if observing stops early because of a loop."""
         super().__init__(Reach())
         self.function, self.arguments, self.device = function, arguments, device
         self.mirror = Mirror(arguments)
         self.graph_break: GraphBreak | None = None
         self.path: list[tuple[int, int]] = []  # the user's instructions, as they ran
         self.overwritten: list[snapshot.Entry] = []  # attributes that it sets without reading
-        self.parts: dict[tuple[int, str], Entry] = {}  # the outermost
+        self.parts: dict[tuple[int, str], Entry] = {}  # without those inside another part
         self.stepped: dict[int, Optimizer | LRScheduler] = {}
         self._mode, self._on_loop = Repeatable(), on_loop
         self._entered = collections.Counter[tuple[int, str]]()
         # The part that is running, with its frame and the work that was done before it.
-        self._part: tuple[types.FrameType, Entry, int] | None = None
-        self.last_line: Line | None = None  # of the user's
-        self.lines: dict[str, Line] = {}  # the last that used a name, or the last that stored it
+        self._running_part: tuple[types.FrameType, Entry, int] | None = None
+        self.last_line: Line | None = None  # of the user's own code
+        # For each name, the last line that stored it, or failing that the last line that used it.
+        self.lines: dict[str, Line] = {}
         self._stored: set[str] = set()
 
     @property
@@ -137,25 +141,25 @@ class Observation(LineTracer):
             self.on_break(GraphBreak("it iterates over a loader", _LOOP_REMEDY, users_line(frame)))
         elif (stepped := stepped_by(frame)) is not None:
             self.stepped[id(stepped)] = stepped
-            self._count(Entry(stepped, "step"), _LOOP_STEPS)
+            self._count_entry(Entry(stepped, "step"), _LOOP_STEPS)
             if not _has_closure(frame):
                 return Trust.BLIND
             self.on_break(GraphBreak("`step` is given a closure", OUTSIDE, users_line(frame)))
-        elif self._part is None and (entry := self._entry_of(frame, trust)) is not None:
-            self._part = frame, entry, self.work
+        elif self._running_part is None and (entry := self._entry_of(frame, trust)) is not None:
+            self._running_part = frame, entry, self.work
         return trust
 
     def wants_return(self, frame: types.FrameType) -> bool:
-        return self._part is not None and frame is self._part[0]
+        return self._running_part is not None and frame is self._running_part[0]
 
     def on_return(self, frame: types.FrameType, result: object) -> None:
-        if self._part is not None and frame is self._part[0]:
-            (_, entry, work), self._part = self._part, None
+        if self._running_part is not None and frame is self._running_part[0]:
+            (_, entry, work), self._running_part = self._running_part, None
             if self.work - work >= LEAST_WORK or not isinstance(entry.owner, nn.Module):
                 self.parts[id(entry.owner), entry.method] = entry
-                self._count(entry, _LOOP_CALLS)
+                self._count_entry(entry, _LOOP_CALLS)
 
-    def _count(self, entry: Entry, most: int) -> None:
+    def _count_entry(self, entry: Entry, most: int) -> None:
         """Counts a call of a part, and stops observing once an impure call proves to be a loop."""
         self._entered[key := (id(entry.owner), entry.method)] += 1
         if self._entered[key] > most and self.graph_break is not None:

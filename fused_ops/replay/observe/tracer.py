@@ -50,6 +50,8 @@ LITERALS = (
 
 
 class Tracer(Mode):
+    """The torch function mode that builds a `Trace`. It is `LineTracer` that follows the Python."""
+
     is_tracing = True
 
     def __init__(self, device: torch.device, reach: Reach) -> None:
@@ -57,9 +59,11 @@ class Tracer(Mode):
         self.trace, self._reach = Trace(device), reach
         self.sizes, self.recipes = SymbolicSizes(self.trace), Recipes()
         self.shapes = Shapes(self.sizes, self.recipes)
-        self.views: dict[Value, Call] = {}  # each by the call that made it
-        self.entered_with: Keywords = {}  # by a function of PyG's that rebinds its arguments
-        self.last_read: str | None = None  # the key of its guard, unless that was there before
+        self.views: dict[Value, Call] = {}  # each view, with the call that made it
+        # The arguments on entry to a function of PyG's that rebinds them.
+        self.entered_with: Keywords = {}
+        # The key of the guard that the last read of a number added, or None if it existed already.
+        self.last_read: str | None = None
         self._settings = capturing.settings(device)[2]
         self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._copies: dict[Value, Tensor] = {}  # of inputs and state
@@ -83,6 +87,7 @@ class Tracer(Mode):
         return self._copies[value]
 
     def value_of(self, tensor: Tensor) -> Value:
+        """Returns the tensor's value in the trace. A tensor not seen before joins the state."""
         reference, value = self._known.get(id(tensor), (lambda: None, None))
         if value is None or reference() is not tensor:
             return self._add_state(tensor)
@@ -128,7 +133,7 @@ class Tracer(Mode):
             return self._run(function, args, kwargs)
         if name in names.SIZES:
             shape = self.value_of(tensors[0]).shape
-            return self._sized(name, shape, tensors[0], [*args[1:], *kwargs.values()])
+            return self._query_size(name, shape, tensors[0], [*args[1:], *kwargs.values()])
         if "." in name.removeprefix("autograd.") or (
             "::" in name and not capturing.is_pure_operator(name)
         ):
@@ -141,6 +146,7 @@ class Tracer(Mode):
     def _trace(
         self, name: str, function: Function, args: Sequence[object], kwargs: Keywords
     ) -> object:
+        """Runs a torch function on the copies, and appends it to the trace."""
         given = map_leaves((tuple(args), dict(kwargs)), self.describe)
         call = Call(name, function, *given, (), (), self.modes(), users_line())
         if name in names.OUR_QUERIES:
@@ -149,7 +155,7 @@ class Tracer(Mode):
         versions = [*map(_torch.version, tensors)]  # type: ignore[arg-type]
         try:
             result = self._run(function, args, kwargs)
-        except Exception as error:  # which the user's code catches, or the real call had ended
+        except Exception as error:  # the user's code must catch it, since the real call returned
             stop(f"`{name}` raises an error ({first_line(error)})", "test for that with `if`")
         made = tensors_in(result)
         if not made and not (tensors and result is None):
@@ -175,6 +181,7 @@ class Tracer(Mode):
         return function(*args, **kwargs)
 
     def _concrete(self, leaf: object) -> object:
+        """Returns our copy for a tensor that has one, and a plain number for a symbolic size."""
         if isinstance(leaf, Tensor) and type(leaf) is not Lazy:
             return self._copies.get(self.value_of(leaf), leaf)
         return plain(leaf)
@@ -193,7 +200,7 @@ class Tracer(Mode):
         """Makes a call on a lazy message, which has no values but only a shape."""
         if name in names.SIZES and "traced_shape" in vars(args[0]):
             shape = vars(args[0])["traced_shape"]
-            return self._sized(name, shape, args[0], [*args[1:], *kwargs.values()])  # type: ignore[arg-type]
+            return self._query_size(name, shape, args[0], [*args[1:], *kwargs.values()])  # type: ignore[arg-type]
         result = function(*map_leaves(tuple(args), plain), **kwargs)
         if function is _torch.tensor_without_data:
             vars(result)["traced_shape"] = tuple(map(term_of, args[1]))  # type: ignore[call-overload]
@@ -243,9 +250,10 @@ class Tracer(Mode):
             self._known[id(tensor)] = weakref.ref(tensor), value
         return value
 
-    def _sized(
+    def _query_size(
         self, name: str, terms: Sequence[object], tensor: Tensor, axis: Sequence[object]
     ) -> object:
+        """Answers `shape`, `size`, `numel` or `len`, with symbolic sizes where it can."""
         shape = [*map(self.sizes.symbolic, terms, tensor.shape)]
         if name in ("numel", "nelement"):
             return math.prod(shape)
