@@ -1,6 +1,6 @@
 """`capture`: replays a model or a training step as a CUDA graph, on batches of changing size.
 
-Python is skipped only where it has been shown to be pure. A call's way there:
+Python is skipped only where it has been shown to be pure. That takes four steps:
 
 1. `observe.observation` makes the call as written, and follows its lines. `guard.reach` takes a
    snapshot of all that they name. If that is unchanged afterwards, the call is pure.
@@ -8,8 +8,11 @@ Python is skipped only where it has been shown to be pure. A call's way there:
 3. `fuse` and `pad` turn the trace into a program that serves every batch up to a size.
 4. `record` records that at a few sizes. A later call is replayed if the guards of `variant` hold.
 
+Typically the first call takes only step 1, since it takes two calls to see which sizes vary. The
+second takes steps 1 to 3, and the third is recorded and replayed. `replayer` makes these choices.
+
 Whatever stands in the way is a graph break. `replayer` then runs the call's own Python, and takes
-the same four steps for each of its `parts`.
+the same four steps for each module that it calls. Those modules and its optimizers are its `parts`.
 """
 
 import functools
@@ -29,6 +32,8 @@ Result = TypeVar("Result")
 
 
 class CapturedFunction(Generic[Arguments, Result]):
+    """What `capture` returns for a function. It hands each call to its `Replayer`."""
+
     def __init__(self, function: Callable[Arguments, Result]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function

@@ -1,4 +1,4 @@
-"""Steps in between the user's code and a method of one of its objects, for a while."""
+"""Temporarily intercepts the calls of a method on one of the user's objects."""
 
 import contextlib
 import contextvars
@@ -14,7 +14,7 @@ from fused_ops._torch import capturing
 
 Handler = Callable[[Callable[..., object], tuple[object, ...], dict[str, object]], object]
 CALL = "__call__"
-# While this is set, whatever is captured runs as it is.
+# Set during an observation or a dry run, so that captured code inside it runs as written.
 bypassed = contextvars.ContextVar("bypassed", default=False)
 
 
@@ -29,7 +29,8 @@ class Interceptor:
         is_call = method == CALL and isinstance(owner, nn.Module)
         self._key = capturing.MODULE_CALL if is_call else method
         self._name = capturing.UNWRAPPED_MODULE_CALL if is_call else method
-        self._hidden: Callable[..., object] | None = None  # as a scheduler's wrapper of `step` is
+        # The instance attribute that this one covers, such as a scheduler's wrapper of `step`.
+        self._hidden: Callable[..., object] | None = None
         self._thread: int | None = None
 
     @property

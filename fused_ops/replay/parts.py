@@ -69,6 +69,8 @@ class OptimizerPart:
 
 
 class Parts(Generic[Replayer]):
+    """The modules and optimizers that one replayer's observations have met."""
+
     def __init__(self, new_replayer: Callable[[], Replayer]) -> None:
         self.modules: dict[tuple[int, str], ModulePart[Replayer]] = {}
         self.optimizers: dict[int, OptimizerPart] = {}

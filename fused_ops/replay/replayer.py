@@ -23,15 +23,15 @@ from fused_ops.replay.trace import Function, GraphBreak
 from fused_ops.replay.variant import Variant
 
 _MOST_VARIANTS, _MOST_KEYS, _MOST_ARENAS = 8, 32, 4
-# A fallback begins after this many observations in a row that were impure (a first call often is),
-# or that led to no replay.
+# A pause in observing begins after this many impure observations (a first call often is impure), or
+# this many of any kind, with no replay in between.
 _MOST_IMPURE, _MOST_FRUITLESS = 2, 8
-# The calls that a fallback lasts. They are odd, so that a loop which alternates between two kinds
-# of call is not always observed at the same kind.
+# The length of a pause, in calls. It is odd, so that a loop which alternates between two kinds of
+# call is not always observed at the same kind.
 _FIRST_PAUSE, _LONGEST_PAUSE = 127, 8191
 # Observing or recording takes as long as many eager calls. So each costs one credit, and a replay
 # earns a little back.
-_CREDIT, _EARNED, _CREDIT_AFTER_A_PAUSE = 40, 1 / 32, 4
+_MOST_CREDIT, _CREDIT_PER_REPLAY, _CREDIT_AFTER_A_PAUSE = 40, 1 / 32, 4
 _ON_THE_CPU = GraphBreak("nothing is replayed on the CPU", "")
 _GROWING = GraphBreak("its sizes keep growing", "use batches of similar sizes")
 _OBSERVED = "it was being observed"
@@ -39,17 +39,20 @@ _OBSERVED = "it was being observed"
 
 @dataclasses.dataclass
 class _Fallback:
-    """Why calls are not observed for now, and for how many more calls."""
+    """The state of a pause in observing: why it began, and how many calls it has left.
+
+    During a pause, a call that no variant admits runs its own Python, with its parts replayed.
+    """
 
     graph_break: GraphBreak | None = None
     reason: str = ""
     calls_left: int = 0
     next_pause: int = _FIRST_PAUSE
-    impure: int = 0  # observations in a row
-    fruitless: int = 0  # observations since the last replay
+    impure: int = 0  # impure observations since the last replay or pause
+    fruitless: int = 0  # observations of any kind since then
 
     def begin(self, graph_break: GraphBreak) -> None:
-        """Starts a pause in observing, which is four times as long as the last one."""
+        """Starts a pause in observing, which is about four times as long as the last one."""
         self.graph_break = graph_break.at(users_line())
         self.reason = describe(self.graph_break) if graph_break.remedy else str(graph_break)
         self.calls_left, self.impure, self.fruitless = self.next_pause, 0, 0
@@ -68,29 +71,30 @@ def _for_one_call(graph_break: GraphBreak) -> _Fallback:
 
 
 class Replayer:
-    """Holds all that is known of one captured function, model or part."""
+    """Handles the calls of one captured function, model or part, and holds its variants."""
 
     def __init__(self, name: str = "", is_part: bool = False) -> None:
         """Makes a replayer that has seen no call.
 
-        A part is one that the user has not asked for. It does not warn, and may be too small.
+        `is_part` is for a module inside a captured call, which the user did not capture by itself.
+        Its replayer gives no warnings, and gives up if the module does too little to gain.
         """
         self.name = name
-        self.variants: list[Variant] = []  # the last used is first
+        self.variants: list[Variant] = []  # the most recently used comes first
         self.parts: Parts[Replayer] = Parts(lambda: Replayer(is_part=True))
-        self.methods: dict[str, Replayer] = {}  # of a captured model, other than calling it
+        self.methods: dict[str, Replayer] = {}  # for a captured model's other methods
         self.calls, self.tally, self.has_warned = 0, Tally(), False
-        self.has_done_work = False  # or else `explain` leaves it out, if it is a method
-        self._is_part, self._credit = is_part, float(_CREDIT)
-        # A function that builds a model and trains it has other parts at each call.
-        self._makes_its_parts = False
+        self.has_done_work = False  # `explain` leaves out a method that has done none
+        self._is_part, self._credit = is_part, float(_MOST_CREDIT)
+        # True of a function that builds a model and trains it, and so has new parts at each call.
+        self._builds_new_parts = False
         self._last_loop = -1  # the number of the last call that was seen to run a loop of steps
         self._fallbacks = _Fallback(), _Fallback()  # without grad mode, and with it
         self._histories: dict[Hashable, SizeHistory] = {}
         self._arenas: list[cuda_graphs.Arena] = []
         self._replaying, self._observing = threading.RLock(), threading.Lock()
         # The guard that failed last. Until one does, only a new key can make a call miss.
-        self._miss = GraphBreak("its plain arguments keep changing", "pass tensors")
+        self._last_miss = GraphBreak("its plain arguments keep changing", "pass tensors")
 
     def __call__(
         self, function: Function, args: tuple[object, ...], kwargs: dict[str, object]
@@ -139,6 +143,7 @@ class Replayer:
         return next((each for each in inner if each.remedy), graph_break)
 
     def _history(self, key: Hashable) -> SizeHistory:
+        """Returns the history of sizes for `key`. A new one may evict the oldest."""
         if (history := self._histories.get(key)) is None:
             kept = [*self._histories.items()][1 - _MOST_KEYS :]
             self._histories = dict([*kept, (key, history := SizeHistory())])
@@ -156,7 +161,7 @@ class Replayer:
                         self.variants = [variant, *variants[:at], *variants[at + 1 :]]
                     return variant, counts
                 miss = miss or counts
-        self._miss = miss or self._miss
+        self._last_miss = miss or self._last_miss
         return None
 
     def _replay(
@@ -167,6 +172,7 @@ class Replayer:
         function: Function,
         arguments: Arguments,
     ) -> object:
+        """Replays the call, after recording its bucket if need be. Falls back if it cannot."""
         bucket, program = variant.bucket_for(counts), variant.program
         with self._replaying:
             if (arena := self._free_arena(program.trace.device)) is None:
@@ -176,7 +182,7 @@ class Replayer:
                 fallback, variant, bucket, arena, arguments, counts
             ):
                 fallback.end()
-                self._credit = min(self._credit + _EARNED, _CREDIT)
+                self._credit = min(self._credit + _CREDIT_PER_REPLAY, _MOST_CREDIT)
                 for stage in variant.stages:
                     self.tally.add(stage, "replayed")
                 return variant.replay(bucket, arena, arguments, counts)
@@ -202,10 +208,10 @@ class Replayer:
         arguments: Arguments,
         counts: Counts,
     ) -> bool:
-        """Returns whether there is a recording now. If not, the fallback has begun."""
+        """Records the bucket, and tells whether that worked. If not, a pause has begun."""
         if self._credit < 1:
             if not fallback.calls_left:
-                fallback.begin(_GROWING if variant.recordings else self._miss)
+                fallback.begin(_GROWING if variant.recordings else self._last_miss)
             return False
         self._credit -= 1
         try:
@@ -224,17 +230,17 @@ class Replayer:
         arguments: Arguments,
         device: torch.device,
     ) -> object:
-        """Makes the call as written and learns from it, unless observing has not paid."""
+        """Makes the call as written and learns from it. Pauses instead if that has not paid off."""
         args, kwargs = arguments.args, arguments.kwargs
         if fallback.fruitless >= _MOST_FRUITLESS or self._credit < 1:
-            fallback.begin(self._miss)
+            fallback.begin(self._last_miss)
             self.variants = [variant for variant in self.variants if variant.replays]
             return self._fall_back(fallback, function, args, kwargs)
         if sys.gettrace() is not None:
             cause = "it cannot be observed under a debugger or a coverage tool"
             fallback = _for_one_call(GraphBreak(cause, "run it without"))
             return self._fall_back(fallback, function, args, kwargs)
-        if not self._observing.acquire(blocking=False):  # by another thread, or by a caller
+        if not self._observing.acquire(blocking=False):  # another thread or an outer call has it
             self._count_eager(_OBSERVED)
             return function(*args, **kwargs)
         with contextlib.ExitStack() as stack:
@@ -253,7 +259,7 @@ class Replayer:
             self._learn(fallback, key, observation)
             self._count_eager(fallback.reason if fallback.calls_left else _OBSERVED)
             self._warn_if_nothing_is_replayed(fallback)
-            if self._makes_its_parts and self._last_loop == self.calls:  # observe the next one too
+            if self._builds_new_parts and self._last_loop == self.calls:  # observe the next one too
                 fallback.calls_left, self._credit = 0, self._credit + 1
         return result
 
@@ -296,10 +302,10 @@ class Replayer:
         with parts.intercepted():
             result = function(*args, **kwargs)
         calls = parts.module_calls() - calls
-        self._credit = min(self._credit + calls * _EARNED, _CREDIT)
+        self._credit = min(self._credit + calls * _CREDIT_PER_REPLAY, _MOST_CREDIT)
         if parts.modules and not calls and self._credit > _CREDIT_AFTER_A_PAUSE:
             fallback.calls_left = 0  # it may have moved on to another model, as for a new fold
-            self._makes_its_parts = self._last_loop == self.calls - 1
+            self._builds_new_parts = self._last_loop == self.calls - 1
         else:
             self._warn_if_nothing_is_replayed(fallback)
         return result

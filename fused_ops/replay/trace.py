@@ -1,4 +1,4 @@
-"""What one call of the user's code did: a list of torch functions, and what that rested on."""
+"""The trace of one call of the user's code: the torch functions that it ran, and its guards."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -90,17 +90,22 @@ class Formula:
 
 
 def evaluate(term: object, look_up: Callable[[Dim | Value], object]) -> object:
+    """Computes a formula, with `look_up` for its dims and values. A constant stays as it is."""
     if isinstance(term, Formula):
         return term.function(*[evaluate(operand, look_up) for operand in term.operands])
     return look_up(term) if isinstance(term, (Dim, Value)) else term
 
 
 class Modes(NamedTuple):
+    """The grad mode and the autocast dtype under which a torch function ran."""
+
     grad: bool
     autocast: torch.dtype | None
 
 
 class Call(NamedTuple):
+    """One call of a torch function, with a `Value` in the place of each tensor."""
+
     name: str  # one for all spellings: "add" stands for `+`, `+=` and `torch.add`
     function: Function
     args: tuple[object, ...]
@@ -121,6 +126,7 @@ class Call(NamedTuple):
         )
 
     def given(self) -> tuple[tuple[object, ...], Mapping[str, object]]:
+        """Returns the positional and the keyword arguments."""
         return self.args, self.kwargs
 
     def operands(self) -> list[Value]:
@@ -132,6 +138,7 @@ class Call(NamedTuple):
         return self._replace(name=name, function=function, args=args, kwargs={}, writes=())
 
     def get(self, place: int, name: str, default: object = None) -> object:
+        """Returns an argument, whether it was passed at that position or by that name."""
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
 
     def tensor(self, place: int = 0, name: str = "input") -> Value:
@@ -152,7 +159,7 @@ class Call(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """The user's Python went on as it did because `formula` had this `outcome`."""
+    """A condition for a replay: `formula` must have the `outcome` that the traced Python saw."""
 
     formula: object
     outcome: object
@@ -163,21 +170,24 @@ class Guard(NamedTuple):
 class Trace:
     device: torch.device
     values: list[Value] = dataclasses.field(default_factory=list)
-    shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)  # as they were
+    # The shape that each value really had in the dry run.
+    shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
     # The order in memory of the axes of each value that was not contiguous.
     dim_orders: dict[Value, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     inputs: list[Value] = dataclasses.field(default_factory=list)
-    # Tensors that were there before and are no arguments, such as parameters.
+    # Tensors that existed before the call and are not arguments, such as parameters.
     state: dict[Value, Tensor] = dataclasses.field(default_factory=dict)
     had_grad: set[Value] = dataclasses.field(default_factory=set)
     calls: list[Call] = dataclasses.field(default_factory=list)
     size_guards: dict[str, Guard] = dataclasses.field(default_factory=dict)
-    data_guards: dict[str, Guard] = dataclasses.field(default_factory=dict)  # wait for the device
-    measured: dict[Dim, Formula] = dataclasses.field(default_factory=dict)  # before each replay
+    # Guards on numbers that are read from tensors. Checking one waits for the device.
+    data_guards: dict[str, Guard] = dataclasses.field(default_factory=dict)
+    # Dims that are in no argument's shape, with the formula that computes each before a replay.
+    measured: dict[Dim, Formula] = dataclasses.field(default_factory=dict)
     result: list[Value] = dataclasses.field(default_factory=list)  # what a replay must compute
 
     def is_step(self) -> bool:
-        """Tells whether it deals with gradients itself, or leaves that to its caller."""
+        """Tells whether it runs a backward pass or an optimizer, or uses `.grad`."""
         return any(
             call.name in ("backward", "optimizer", "grad", "set_grad") for call in self.calls
         )

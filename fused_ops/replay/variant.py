@@ -1,4 +1,4 @@
-"""One way in which a call goes: the guards that admit a call, its program, and its recordings."""
+"""A variant is one traced path through a call, with its guards, program and recordings."""
 
 import operator
 from collections.abc import Callable, Hashable
@@ -33,7 +33,7 @@ _grad = operator.attrgetter("grad")
 
 
 class Variant:
-    """A call is admitted if it has this `key`, its sizes fit the pattern, and the guards hold."""
+    """Replays a call that has this `key`, if its sizes fit the pattern and the guards hold."""
 
     def __init__(
         self,
@@ -71,12 +71,12 @@ class Variant:
         self._function, self._reach = observation.function, observation.reach
         self._pattern, self._lines = pattern, observation.lines
         # Where each dim is found among `Arguments.sizes`.
-        self._places = {size: at for at, size in enumerate(pattern) if isinstance(size, Dim)}
+        self._dim_places = {size: at for at, size in enumerate(pattern) if isinstance(size, Dim)}
         self._guards = *trace.size_guards.values(), *trace.data_guards.values()
-        self._pinned = self._reached_among(observation.arguments)
+        self._reached_argument_ids = self._reached_among(observation.arguments)
 
         self._state, self._parameters = [*trace.state.values()], [*self.effects.parameters.values()]
-        # A replay would skip the hooks of these, or run them when eager code does not.
+        # These must have no hooks, which a replay would skip, or run when eager code does not.
         self._hookless = (
             self._backwards.dependencies.partly_used if self._backwards else self._parameters
         )
@@ -93,16 +93,16 @@ class Variant:
         Raises `GraphBreak` if observing the call again would not help.
         """
         sizes = arguments.sizes
-        counts = {dim: sizes[at] for dim, at in self._places.items()}
+        counts = {dim: sizes[at] for dim, at in self._dim_places.items()}
         if sizes != [size if type(size) is int else counts[size] for size in self._pattern]:  # type: ignore[index]
             return GraphBreak("its shapes keep changing", "vary the numbers of rows alone")
         if (label := self._reach.snapshot.change()) is not None:
             is_a_setting = "'s " in label  # such as "Adam's eps"
             remedy = _KEEP_IT if is_a_setting else "hold it in a tensor, and write that in place"
             return GraphBreak(f"`{label}` keeps changing", remedy, line_of(label, self._lines))
-        if (changed := self._change(function, arguments)) is not None:
+        if (changed := self._other_change(function, arguments)) is not None:
             return GraphBreak(f"{changed} keeps changing", _KEEP_IT)
-        self._require_unnoticed(arguments)
+        self._require_no_hooks_or_aliases(arguments)
 
         def look_up(term: Dim | Value) -> object:
             if isinstance(term, Dim):
@@ -135,7 +135,10 @@ class Variant:
         return buckets.choose([counts[dim] for dim in self.program.dims], self.recordings)
 
     def is_recorded(self, bucket: buckets.Bucket, arena: Arena) -> bool:
-        """Tells whether there is a recording, with its backward pass from the right results."""
+        """Tells whether there is a recording for this bucket and arena.
+
+        Its backward pass, if it has one, must start from the results that now get gradients.
+        """
         recording = self.recordings.get(bucket, {}).get(arena)
         if isinstance(recording, DifferentiableRecording):
             return recording.seeds.keys() == recording.backwards.seeds
@@ -186,7 +189,7 @@ class Variant:
         ids = map(id, (*arguments.tensors, *arguments.containers, *arguments.extras.values()))
         return [each if each in self._reach.objects else None for each in ids]
 
-    def _change(self, function: Function, arguments: Arguments) -> str | None:
+    def _other_change(self, function: Function, arguments: Arguments) -> str | None:
         """Names what differs from the traced call, among the things that no snapshot covers."""
         if function != self._function:
             return "its function"
@@ -195,7 +198,7 @@ class Variant:
             return "a parameter's storage or requires_grad"
         if [grad is None for grad in map(_grad, self._parameters)] != self._lacked_grads:
             return "which parameters have a gradient"
-        if self._reached_among(arguments) != self._pinned:
+        if self._reached_among(arguments) != self._reached_argument_ids:
             return "an argument that it also reads as a variable"
         for field, value in self._extras.items():
             if not is_same(arguments.extras[field], value):
@@ -205,7 +208,7 @@ class Variant:
                 return f"the batch's `{field[1]}`"
         return None
 
-    def _require_unnoticed(self, arguments: Arguments) -> None:
+    def _require_no_hooks_or_aliases(self, arguments: Arguments) -> None:
         """Raises `GraphBreak` if a hook or an alias could tell a replay from the eager call."""
         if capturing.any_has_hooks(self._hookless) or self._accumulators.have_hooks():
             raise GraphBreak("a parameter has a hook", "remove the hook")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from fused_ops.replay.pad.sizes import SPARE
 
 Bucket = tuple[int, ...]  # a size for each dim
-MOST = 6  # for one program
+MOST = 6  # buckets for one program
 _HEADROOM, _STEP = 1 / 16, 64  # batches of 128 molecules differ by about 4%
 _MOST_WASTE = 1 / 4
 

@@ -42,12 +42,13 @@ class Padder:
 
     def __init__(self, trace: Trace, constants: dict[Value, Tensor]) -> None:
         self.trace, self.calls, self.constants = trace, list[Call](), constants
-        self.counts: dict[Dim, Value] = {}  # that the host sends
+        self.counts: dict[Dim, Value] = {}  # the live counts that the host sends
         self.selected_counts: dict[Dim, Value] = {}
         self.least: dict[Dim, int] = {}  # counts under which the calls would mean something else
         self.zeroed: set[Value] = set()  # whose padding is known to be zero
         self.modes, self.line = Modes(True, None), Line("", 0)  # of the call that is being padded
-        self.checked_edges: dict[Value, Size] = {}  # that an aggregation holds to these nodes
+        # Edges whose indices an aggregation checks, with the number of nodes that it checks for.
+        self.checked_edges: dict[Value, Size] = {}
         self.pure: set[str] = set()  # the names of the shared calls
         self._shared: dict[str, Call] = {}
         self._scalars: dict[tuple[str, torch.dtype], Value] = {}
@@ -96,7 +97,7 @@ class Padder:
         return result
 
     def shared(self, result: Value, function: Function, *args: object) -> Value:
-        """Does as `call`, but only once however often it is asked. Nothing may write the result."""
+        """Appends a call of our own, or reuses an equal one. Nothing may write to the result."""
         call = self._own_call(function, args, result)
         key = repr((call._replace(results=()), result.dtype.is_floating_point and self.modes.grad))
         if key not in self._shared:
@@ -191,15 +192,15 @@ class Padder:
 
     def masking_gradients(self, call: Call) -> None:
         """Appends `call`, whose backward pass then gets zeros for the padding of its gradients."""
-        stages = [self._stages(result) for result in call.results]
-        self.append(call._replace(results=tuple(values[0] for values in stages)))
+        chains = [self._aliases_to_mask(result) for result in call.results]
+        self.append(call._replace(results=tuple(values[0] for values in chains)))
         memories = {value.memory for value in call.operands()}
-        for values in stages:
+        for values in chains:
             for axis, x, result in zip(values[0].padded_axes(), values, values[1:], strict=False):
                 where, zero = (self.is_padding(x.shape[axis]), axis), self.scalar(0, x.dtype)
                 self.call(result, masks.mask_gradient, x, *where, zero, x.memory in memories)
 
-    def _stages(self, result: Value) -> list[Value]:
+    def _aliases_to_mask(self, result: Value) -> list[Value]:
         """Returns aliases of `result`, one to go into the mask of each padded axis, and itself."""
         aliases = [self.like(result) for _ in result.padded_axes() if self.wants_gradient(result)]
         for alias in aliases:

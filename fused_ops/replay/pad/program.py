@@ -34,18 +34,18 @@ _PREPARED = rules.PURE | {"positions"}
 
 
 class Program:
-    """The calls that a recording makes, and all that they take."""
+    """The calls that a recording makes, with the inputs, counts and state that they read."""
 
     def __init__(self, trace: Trace) -> None:
         """Fuses and pads `trace`. Raises `GraphBreak`."""
         self.trace, self.is_step, self.results = trace, trace.is_step(), trace.result
         self.is_differentiable = not self.is_step and any(x.requires_grad for x in self.results)
         self._constants: dict[Value, Tensor] = {}
-        self._traced = len(trace.values)  # the values after these are our own
+        self._num_traced_values = len(trace.values)  # the values after these are our own
         calls = [*constants.fold(self._without_dead(fuse(trace)), trace, self._constants)]
         padder, calls = self._pad(self._without_dead([*merge(calls, rules.PURE)]))
         calls = drop_needless_masks(gather_centred_biases(calls, trace), self.results)
-        # The first depend on the capacities alone, and are made before the recording.
+        # The preparations depend on the capacities alone, so they run once, before the recording.
         self._preparations, self.calls = constants.split(calls, self._constants, _PREPARED)
 
         used = {*self.results, *(value for call in calls for value in call.operands())}
@@ -85,7 +85,7 @@ class Program:
         return [tensors[value] for value in self.results]
 
     def _without_dead(self, calls: Sequence[Call]) -> list[Call]:
-        """Drops needless calls before padding, when a selection may be needed for its count."""
+        """Drops dead calls before padding. Selections stay, since their counts may be needed."""
         return without_dead(calls, self.trace, [*self.results, *selections(calls)], _DROPPABLE)
 
     def _pad(self, calls: Sequence[Call]) -> tuple[Padder, list[Call]]:
@@ -97,7 +97,7 @@ class Program:
             padder.modes, padder.line = call.modes, call.line
             if call.name in operators.AGGREGATIONS:
                 operators.aggregate(padder, call, with_ids)
-            elif call.name in operators.SORTS:  # dead, once the aggregations have their own
+            elif call.name in operators.SORTS:  # dead once each aggregation has its padded sort
                 padder.append(call)
             else:
                 rules.apply(padder, call)
@@ -123,7 +123,7 @@ class Program:
             raise call.graph_break("gives no tensor when it is recorded")
         for value, tensor in zip(call.results, made, strict=False):
             tensors[value], found = tensor, (tensor.dtype, tensor.device, tensor.shape)
-            is_traced = value.index < self._traced
+            is_traced = value.index < self._num_traced_values
             if is_traced and found != (value.dtype, value.device, padded_shape(value, capacities)):
                 raise call.graph_break("gives another kind of tensor when it is padded")
 

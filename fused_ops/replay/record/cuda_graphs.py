@@ -28,11 +28,11 @@ class Recorded(Generic[Made]):
 
 
 class Arena:
-    """The memory that some graphs share, and so take turns to use."""
+    """A memory pool that several CUDA graphs share, so only one of them may be in use at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # Refers to the forward pass whose activations it holds, until their backward pass.
+        # Returns the forward pass whose activations are here and await a backward pass, or None.
         self.holder: Callable[[], object] = no_holder
         self._stream: _torch.Stream | None = None  # of the last replay
         self._pool: capturing.PoolHandle | None = None
@@ -47,7 +47,7 @@ class Arena:
 
     def record(self, work: Callable[[], Made], written: Sequence[Tensor]) -> Recorded[Made]:
         """Records the work without doing it. `written` has the tensors that it may write."""
-        with _one_at_a_time, _uncollected(), _on_the_side(self.device):
+        with _one_at_a_time, _gc_paused(), _on_recording_stream(self.device):
             pool = self._pool = self._pool or torch.cuda.graph_pool_handle()
             self._keeper = self._keeper or _empty_graph(pool)
             graph = torch.cuda.CUDAGraph()
@@ -58,8 +58,9 @@ class Arena:
                 self._pool = self._keeper = None
                 raise
             finally:
-                # A whole capture takes the generator out of the state that a broken one leaves.
-                # Dropping it makes cuBLAS forget this stream's workspace, which lies in our pool.
+                # A failed capture leaves the random generator in capture mode, and a complete one
+                # takes it out. Resetting this empty graph also makes cuBLAS forget this stream's
+                # workspace, which lies in our pool.
                 _empty_graph(torch.cuda.graph_pool_handle()).reset()
         return Recorded(graph.replay, made)
 
@@ -117,7 +118,7 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def _on_the_side(device: torch.device) -> Iterator[None]:
+def _on_recording_stream(device: torch.device) -> Iterator[None]:
     """Switches to the stream that records, after all work so far.
 
     The start of a capture writes the generator's state, which a replay in flight may read.
@@ -156,7 +157,7 @@ def _empty_graph(pool: capturing.PoolHandle) -> torch.cuda.CUDAGraph:
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """Pauses the garbage collector, since destroying an old graph would end a capture."""
     was_enabled = gc.isenabled()
     try:

@@ -126,10 +126,10 @@ class DifferentiableRecording(Recording):
 
     def replay_forward(self, tensors: list[Tensor], counts: Counts) -> list[Tensor]:
         self.arena.enter()
-        self._stage(tensors, counts)
+        self._copy_in(tensors, counts)
         self._graph.replay()
         torch.autograd.graph.increment_version(self.effects.written)
-        return self._copies_of(self._graph.made[0], counts)
+        return self._copy_out(self._graph.made[0], counts)
 
     def replay_backward(self, grads: Mapping[int, Tensor], counts: Counts) -> Grads:
         self.arena.enter()

@@ -16,7 +16,7 @@ class Effects:
         _require_replayable(trace)
         calls, state = trace.calls, trace.state
         toggled = {call.args[0] for call in calls if call.name in _GRADIENT_ACCESS}
-        # Those whose gradients a step may find, or leave.
+        # The tensors whose `.grad` a training step may read or set.
         self.parameters = {
             value: tensor
             for value, tensor in state.items()
@@ -29,7 +29,7 @@ class Effects:
         self.updates = [
             call.function for call in calls if isinstance(call.function, RecordedUpdate)
         ]
-        # The tensors whose addresses a recording holds, and which so must not move.
+        # The tensors that must not move, since a recording holds their addresses.
         self.held = [*state.values()]
         for update in self.updates:
             moments = update.prepare(trace.device)
@@ -42,20 +42,20 @@ class Effects:
         )
         self._addresses = _addresses(state.values())
         self._adding = [state[each] for each in self.adds_to]
-        # Autograd is not told of batch norm's writes, or of those through `.data`.
+        # Autograd is not tracked of batch norm's writes, or of those through `.data`.
         untracked = _through_data(calls)
-        told = {
+        tracked = {
             each.memory
             for call in calls
             if "_norm" not in call.name
             for each in call.writes
             if each not in untracked
         }
-        # The tensors whose versions a replay must raise.
+        # The tensors whose version counters a replay must increment.
         self.written: list[Tensor] = [
             tensor
             for value, tensor in state.items()
-            if value.memory in told and not tensor.is_inference()
+            if value.memory in tracked and not tensor.is_inference()
         ]
 
     def require_no_aliases(self, arguments: Sequence[Tensor]) -> None:
@@ -86,7 +86,7 @@ def _through_data(calls: Sequence[Call]) -> set[Value]:
 
 
 def _reads_grad_of(parameter: Value, calls: Sequence[Call], used: set[Value]) -> bool:
-    """Tells whether the values of the gradient that it has before the call may matter."""
+    """Tells whether the values of the gradient that `parameter` has before the call may matter."""
     for call in calls:
         if call.name == "set_grad" and call.args[0] is parameter:
             return False
@@ -99,6 +99,7 @@ def _reads_grad_of(parameter: Value, calls: Sequence[Call], used: set[Value]) ->
 
 
 def _require_replayable(trace: Trace) -> None:
+    """Raises `GraphBreak` for an effect that a replay, which works on copies, would not have."""
     inputs = {value.memory for value in trace.inputs}
     outliving = {value.memory for value in (*trace.inputs, *trace.state, *trace.result)}
     owners: dict[int, object] = {}  # of gradients, by memory

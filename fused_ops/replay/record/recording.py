@@ -23,7 +23,8 @@ SECOND_TIME = (
     "Trying to backward through the graph of a captured call a second time. Specify "
     "retain_graph=True if you need to."
 )
-_ALIGNMENT = 16  # elements; as in a tensor of its own, or an optimizer's loads would be narrow
+# In elements. Bundled tensors are aligned like separate ones, so that optimizers can vectorise.
+_ALIGNMENT = 16
 
 
 def live_part(padded: Tensor, value: Value, counts: Counts) -> Tensor:
@@ -35,7 +36,7 @@ def live_part(padded: Tensor, value: Value, counts: Counts) -> Tensor:
 
 
 class Bundle:
-    """Many tensors in one for each dtype, so that a copy of them all takes one kernel."""
+    """Packs tensors into one flat tensor for each dtype, so that one kernel copies all of those."""
 
     def __init__(self, tensors: Mapping[int, Tensor | None]) -> None:
         self.flats, self._layouts = list[Tensor](), []
@@ -60,6 +61,8 @@ class Bundle:
 
 
 class Recording:
+    """The buffers that a CUDA graph reads. A subclass records the graph and replays it."""
+
     def __init__(
         self,
         program: Program,
@@ -76,7 +79,7 @@ class Recording:
         self._counts = {dim: self.buffer_for(value) for dim, value in program.counts.items()}
         self._prepared = program.prepare(capacities)
         with torch.no_grad():
-            self._stage(tensors, counts)
+            self._copy_in(tensors, counts)
         # On this thread, backward passes use the cuBLAS handle that the observed calls have made.
         with torch.autograd.set_multithreading_enabled(False):
             self._record()
@@ -95,8 +98,8 @@ class Recording:
     def _stand_ins(self) -> dict[Value, Tensor]:
         """Returns new leaves that share the memory of the inputs and the state.
 
-        A parameter itself will not do. While an eager loss lives, autograd adds to its gradient
-        on that loss's stream, which is not the one that records.
+        The parameters themselves cannot be used. While an eager loss lives, autograd adds to their
+        gradients on that loss's stream, which is not the one that records.
         """
         program = self.program
         held = *zip(program.inputs, self._inputs, strict=True), *program.state.items()
@@ -106,13 +109,13 @@ class Recording:
         counts = {program.counts[dim]: count for dim, count in self._counts.items()}
         return self._prepared | given | counts
 
-    def _stage(self, tensors: list[Tensor], counts: Counts) -> None:
+    def _copy_in(self, tensors: list[Tensor], counts: Counts) -> None:
         """Copies a batch and its sizes into the buffers that the graph reads."""
         if tensors or self._counts:
             values = [counts[dim] for dim in self._counts]
             copy_into_padded(self._inputs, tensors, [*self._counts.values()], values)
 
-    def _copies_of(self, padded: Sequence[Tensor], counts: Counts) -> list[Tensor]:
+    def _copy_out(self, padded: Sequence[Tensor], counts: Counts) -> list[Tensor]:
         """Copies the results, laid out as they were traced, which a later `view` may need."""
         copies, orders = [], self.program.trace.dim_orders
         for tensor, value in zip(padded, self.program.results, strict=True):
@@ -126,16 +129,17 @@ class Recording:
 
 
 class WholeRecording(Recording):
-    """Of a call that autograd need not follow: inference, or a whole training step.
+    """Records a call that autograd need not follow: inference, or a whole training step.
 
-    The gradients that it finds are further inputs, and those that it leaves are further results.
+    The gradients that exist before the call are extra inputs, and those that it sets are extra
+    results.
     """
 
     def _record(self) -> None:
         program, effects = self.program, self.effects
         values = [value for value in effects.parameters if value in program.state]
         self._parameters = [program.state[value] for value in values]
-        # Results such as the loss, which want a gradient but have had their backward pass.
+        # Results such as the loss, which require grad but have had their backward pass.
         self._spent = [at for at, value in enumerate(program.results) if value.requires_grad]
         self._anchor = torch.empty(0, requires_grad=True)
         # Buffers for the gradients that a step finds and adds to.
@@ -166,14 +170,14 @@ class WholeRecording(Recording):
         theirs = cast("list[Tensor]", [self._parameters[at].grad for at in self._old_grads])
         self.arena.enter()
         with dispatcher.without_autograd():
-            self._stage(tensors, counts)
+            self._copy_in(tensors, counts)
             if ours:
                 capturing.copy_all(ours, theirs)
             for update in self.effects.updates:
                 update.send_rates()
             self._graph.replay()
             padded, bundle = self._graph.made
-            results, grads = self._copies_of(padded, counts), bundle.copies()
+            results, grads = self._copy_out(padded, counts), bundle.copies()
             if ours:  # they were added to in place
                 capturing.copy_all(theirs, ours)
         for parameter, grad in zip(
@@ -188,7 +192,7 @@ class WholeRecording(Recording):
 
 
 class _Spent(torch.autograd.Function):
-    """Makes a result want a gradient, as a loss still does after its backward pass."""
+    """Makes a result require grad and refuse a backward pass, as a loss does after its own."""
 
     @staticmethod
     def forward(ctx: object, anchor: Tensor, boxed: list[Tensor]) -> Tensor:
