@@ -1,6 +1,12 @@
 """The mechanism that registers operators, and one module for each of them."""
 
-from fused_ops.ops import edge_grads, gather_segments, head_terms, row_dot  # noqa: F401 (registers them)
+from fused_ops.ops import (  # noqa: F401 (registers them)
+    aggregate_lookup,
+    edge_grads,
+    gather_segments,
+    head_terms,
+    row_dot,
+)
 from fused_ops.ops.attention import (
     aggregate_heads,
     dot_scores,

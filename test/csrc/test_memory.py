@@ -27,6 +27,8 @@ def soak_calls():
     )
     edges, square = random_edges(9, 9, 20), torch.randn(4, 4)
     batch_tables = [*map(torch.tensor, ([[0], [20]], [0, 0, 1, 1, 0, 3, 0, 0, 0], [0, 0]))]
+    csr = ops.sort_edges(edges, 9, 9, False, True, False)
+    gine = edges, csr, 9, False, "float32", 0.0, None, None, True
     return [
         lambda: ops.same_edges(edges, edges.int()),
         lambda: fused_ops.Graph(edges, 9),
@@ -40,6 +42,8 @@ def soak_calls():
         lambda: fused_ops.gin_aggregate(x, edges, eps, edge_weight=weight),
         lambda: fused_ops.gine_aggregate(x, edges, attr),
         lambda: fused_ops.gine_aggregate(x, edges, attr, edge_weight=weight, reduce="max"),
+        lambda: ops.aggregate_lookup(x.detach(), *gine, square, [edges[0] % 4]),
+        lambda: ops.aggregate_lookup(x.detach(), *gine, torch.ones(30, 4), [edges[0]]),
         lambda: pool(attr, edges[0], 9, "mean"),
         lambda: fused_ops.batch_norm(x, torch.zeros(4), torch.ones(4), training=True, relu=True),
         lambda: fused_ops.batch_norm(x, torch.zeros(4), torch.ones(4)),
