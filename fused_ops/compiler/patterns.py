@@ -126,7 +126,7 @@ def _is_scaled(node: Node) -> bool:
     return bool(node.kwargs.get("alpha", 1) != 1)
 
 
-def _operands(function: Function, node: Node) -> Iterator[tuple[Node, Node]]:
+def operands_of(function: Function, node: Node) -> Iterator[tuple[Node, Node]]:
     """Yields the operands in both orders, if that function made the node. A ReLU's comes twice."""
     parts = match(_FUNCTIONS[function], node)
     if parts is not None and not _is_scaled(node):
@@ -149,7 +149,7 @@ def _messages(node: Node, shape: Shape, depth: int = _DEEPEST_MESSAGE) -> Messag
         return None
     is_weight, is_attr = (functools.partial(is_tensor, shape=s) for s in ((shape[0], 1), shape))
     for function in _FUNCTIONS if depth else ():
-        for inner, operand in _operands(function, node):
+        for inner, operand in operands_of(function, node):
             if function == "mul" and getattr(operand, "target", None) is aten.expand.default:
                 operand = operand.all_input_nodes[0]
             before = _messages(inner, shape, depth - 1)
@@ -182,8 +182,8 @@ def _with_self_term(found: NeighbourSum) -> NeighbourSum:
     total, shape = _only_user(found.result), value(found.result).shape
     if total is None or not is_tensor(total, shape) or not is_row_major(total):
         return found
-    for summed, term in _operands("add", total):
-        for self_term in read_self_terms(term, _operands) if summed is found.result else ():
+    for summed, term in operands_of("add", total):
+        for self_term in read_self_terms(term, operands_of) if summed is found.result else ():
             _, eps, x_dst = self_term
             stored = x_dst is found.messages.x or getattr(x_dst, "op", None) == "placeholder"
             if stored and is_tensor(x_dst, shape) and (eps is None or _is_eps(eps, total)):

@@ -16,9 +16,11 @@ from fused_ops._checks import TYPE_NAMES
 from fused_ops._library import check_gpu
 from fused_ops._torch import Overload
 from fused_ops._torch.inductor import KeywordArg, call, insert_call, match, size_hint
+from fused_ops.compiler.lookups import Lookup, find_lookups, joint_table
 from fused_ops.compiler.nodes import CAST, Identities, aten, is_tensor, len_of, origin, value
 from fused_ops.compiler.patterns import Index, NeighbourSum, find_neighbour_sum
 from fused_ops.ops.aggregate import Aggregate
+from fused_ops.ops.aggregate_lookup import AggregateLookup
 
 _ops = torch.ops.fused_ops
 _SUM = call(aten.sum.dim_IntList, KeywordArg("x"), KeywordArg("dims"))
@@ -87,11 +89,19 @@ def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str
         edges = size_hint(x.shape[0])
     if width is None or edges is None or width < least_width or width * edges < least_work:
         return "it is too small to repay a sort"
+    if _lookups(found, training):
+        return None
     # Storing edge features pays only while malloc recycles their memory.
     costly = width * edges * x.element_size() > 32 << 20
     if x.is_cpu and costly and not training and _is_computed_in_place(found.messages.form.attr):
         return "its edge features would have to be written out"
     return None
+
+
+def _lookups(found: NeighbourSum, training: bool) -> list[Lookup]:
+    """Returns the lookups behind the edge features, if `aggregate_lookup` can take them in."""
+    weight, attr, _ = found.messages.form
+    return find_lookups(attr) if attr and value(attr).is_cpu and not (weight or training) else []
 
 
 def _is_computed_in_place(attr: Node | None) -> bool:
@@ -119,7 +129,7 @@ def _fuse_neighbour_sums(sums: list[NeighbourSum], nodes: list[Node]) -> Iterato
     for group in by_graph.values():
         edges = _sort(group[0], any(found.messages.needs_ids() for found in group))
         for found in group:
-            replacements[found.result], operator = _aggregate(found, edges)
+            replacements[found.result], operator = _aggregate(found, edges, training)
             yield Decision(found.result.name, operator)
     for old, new in replacements.items():  # last, as one sum's result is the next one's operand
         old.replace_all_uses_with(new)
@@ -152,11 +162,15 @@ def _sort(found: NeighbourSum, with_ids: bool) -> tuple[Node, Node]:
     return edges, insert(_ops.sort_edges.default, edges, num_rows, num_cols, False, with_ids, False)
 
 
-def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> tuple[Node, str]:
+def _aggregate(found: NeighbourSum, edges: tuple[Node, Node], training: bool) -> tuple[Node, str]:
     messages, insert = found.messages, functools.partial(insert_call, found.result)
     x = insert(CAST, messages.x, messages.cast) if messages.cast else messages.x
     weight, attr, relu = messages.form
+    kind: type[Aggregate | AggregateLookup] = Aggregate
     operands: dict[str, Argument] = {"attr": attr, "relu": relu}
+    if lookups := _lookups(found, training):
+        kind, codes = AggregateLookup, [lookup.codes for lookup in lookups]
+        operands = {"table": joint_table(lookups, insert), "codes": codes, "relu": relu}
     if weight:
         operands["weight"] = insert(aten.select.int, weight, 1, 0)
     if gate := messages.gate:
@@ -166,9 +180,10 @@ def _aggregate(found: NeighbourSum, edges: tuple[Node, Node]) -> tuple[Node, str
     given = [
         name for name, operand in operands.items() if operand is not None and operand is not False
     ]
-    leading = x, *edges, None, found.num_rows, False, TYPE_NAMES[value(found.result).dtype]
-    fused = insert(Aggregate.op, *Aggregate(*leading, **operands).values())  # type: ignore[arg-type]
-    return fused, f"aggregate({', '.join(['x', *given])})"
+    sorted_edges = (*edges, None) if kind is Aggregate else edges  # with no csr_t
+    leading = x, *sorted_edges, found.num_rows, False, TYPE_NAMES[value(found.result).dtype]
+    fused = insert(kind.op, *kind(*leading, **operands).values())  # type: ignore[arg-type]
+    return fused, f"{'aggregate_lookup' if lookups else 'aggregate'}({', '.join(['x', *given])})"
 
 
 def _row(index: Index, size: int | Node, insert: Callable[..., Node]) -> Node:
