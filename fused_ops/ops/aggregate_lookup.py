@@ -7,30 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fused_ops.ops.aggregate import Aggregate
-from fused_ops.ops.operator import Operator
+from fused_ops.ops.inference import InferenceSum
 from fused_ops.ops.register import register
 
 
 @register(torch.ops.fused_ops.aggregate_lookup.default)
-class AggregateLookup(Operator):
-    """Serves inference. A call that wants a derivative runs `decompose` instead."""
-
-    x: Tensor
-    edge_index: Tensor
-    csr: Tensor
-    num_rows: int
-    transposed: bool
-    out_type: str
-    self_eps: float | None
-    eps: Tensor | None
-    x_dst: Tensor | None
+class AggregateLookup(InferenceSum):
     relu: bool
     table: Tensor  # [K_1, ..., K_C, F]
     codes: list[Tensor]  # C of [E]
 
     def allocate(self) -> Tensor:
-        return self._with_features(None).allocate()
+        return self.as_aggregate().allocate()
 
     def decompose(self) -> Tensor:
         # Indexing would let a negative code wrap, where `embedding` refuses it.
@@ -38,8 +26,4 @@ class AggregateLookup(Operator):
             functional.embedding(code, torch.arange(size, device=code.device)[:, None])[:, 0]
             for code, size in zip(self.codes, self.table.shape[:-1], strict=True)
         ]
-        return self._with_features(self.table[tuple(checked)]).run()
-
-    def _with_features(self, attr: Tensor | None) -> Aggregate:
-        shared = {name: getattr(self, name) for name in self.names if name in Aggregate.names}
-        return Aggregate(**shared, csr_t=None, attr=attr)
+        return self.as_aggregate(attr=self.table[tuple(checked)], relu=self.relu).run()

@@ -15,9 +15,10 @@ from fused_ops._checks import Refusal, check_floats, parse_float_type, require
 from fused_ops._library import cpu_capability
 from fused_ops._torch import tracers
 from fused_ops.graph import Graph
-from fused_ops.ops.aggregate import Aggregate, leading_arguments, reduce_neighbours
+from fused_ops.ops.aggregate import leading_arguments, reduce_neighbours
+from fused_ops.ops.inference import InferenceSum
 from fused_ops.ops.message import PLAIN
-from fused_ops.ops.operator import Operator, accumulator
+from fused_ops.ops.operator import accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.terms import (
     Features,
@@ -199,16 +200,7 @@ def _mixes_float64(dtype: torch.dtype, x: Tensor, operands: Iterable[Tensor]) ->
 
 
 @register(torch.ops.fused_ops.gin_layer.default)
-class GinLayer(Operator):
-    x: Tensor
-    edge_index: Tensor
-    csr: Tensor
-    num_rows: int
-    transposed: bool
-    out_type: str
-    self_eps: float | None
-    eps: Tensor | None
-    x_dst: Tensor | None
+class GinLayer(InferenceSum):
     mean: bool
     weight1: Tensor
     bias1: Tensor | None
@@ -226,13 +218,9 @@ class GinLayer(Operator):
         return self.x.new_empty(shape, dtype=parse_float_type(self.out_type))
 
     def decompose(self) -> Tensor:
-        edges = self.edge_index, self.csr, None, self.num_rows, self.transposed
-        rest = self.out_type, self.self_eps, self.eps, self.x_dst, self.mean
         first = Linear(self.weight1, self.bias1, self.scale1, self.shift1)
         second = Linear(self.weight2, self.bias2, self.scale2, self.shift2)
-        return _apply_mlp(
-            Aggregate(self.x, *edges, *rest).run(), Mlp(first, second, self.final_relu)
-        )
+        return _apply_mlp(self.as_aggregate(self.mean).run(), Mlp(first, second, self.final_relu))
 
     def flops(self) -> int:
         rows = self.x.shape[:-2].numel() * self.num_rows
