@@ -157,11 +157,6 @@ def _mend_the_interpreter():
 
     from triton_ops import binaries
 
-    def sort(values):  # the interpreter takes seconds to step through Triton's sorting network
-        return tl.tensor(
-            TensorHandle(np.sort(values.handle.data), values.handle.dtype), values.type
-        )
-
     def compare(self, lhs, rhs, op, original=InterpreterBuilder.binary_op):
         """Triton 3.9 gives the result of a comparison the type of its operands."""
         result = original(self, lhs, rhs, op)
@@ -174,6 +169,6 @@ def _mend_the_interpreter():
         return original(self, a, b, *rest)
 
     InterpreterBuilder.create_dot = dot
-    tl.sort, InterpreterBuilder.binary_op = sort, compare
+    InterpreterBuilder.binary_op = compare
     options = {name: binaries.OPTIONS[name] for name in ("debug", "sanitize_overflow")}
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, **options)

@@ -1,4 +1,4 @@
-"""A stable radix sort of edges by row, in a single launch.
+"""A stable radix sort of edges by row, in a single launch. radix.py has one pass of it.
 
 On small graphs a launch costs more than a phase of the sort. So all programs are resident at once
 (a cooperative launch), loop over the tiles, and meet at barriers between phases. That also lets
@@ -10,76 +10,8 @@ import triton.language as tl
 
 from triton_ops.barrier import wait_for_all
 from triton_ops.csr import MARK_SPACING, unpack
+from triton_ops.radix import BLOCK, lay_out, scan_runs, scatter, sort_tiles
 from triton_ops.tiles import in_range
-
-
-@triton.jit
-def _sort_tiles(
-    keys: tl.tensor,
-    order: tl.tensor,
-    counts: tl.tensor,
-    num_edges: tl.tensor,
-    shift: tl.tensor,
-    TILE: tl.constexpr,
-    DIGITS: tl.constexpr,
-) -> None:
-    """Writes counts[digit, tile], and each tile's (digit, place) pairs in order.
-
-    The last tile is padded with the highest digit, which sorts last.
-    """
-    tiles = tl.cdiv(num_edges, TILE)
-    place = tl.arange(0, TILE)
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        edge = tile * TILE + place
-        digit = tl.where(edge < num_edges, tl.load(keys + edge), -1) >> shift & (DIGITS - 1)
-        tl.store(counts + tl.arange(0, DIGITS) * tiles + tile, tl.histogram(digit, DIGITS))
-        tl.store(order + edge, tl.sort(digit * TILE + place))
-
-
-@triton.jit
-def _scan_counts(
-    counts: tl.tensor, tiles: tl.tensor, TILE: tl.constexpr, DIGITS: tl.constexpr
-) -> None:
-    """Replaces each digit's counts by their running totals over the tiles."""
-    for digit in range(tl.program_id(0), DIGITS, tl.num_programs(0)):
-        carried = tl.zeros((), tl.int32)
-        for first in range(0, tiles, TILE):
-            tile = first + tl.arange(0, TILE)
-            count = tl.load(counts + digit * tiles + tile, tile < tiles, other=0)
-            tl.store(counts + digit * tiles + tile, carried + tl.cumsum(count), tile < tiles)
-            carried += tl.sum(count)
-
-
-@triton.jit
-def _scatter(
-    source: tl.tuple,
-    target: tl.tuple,
-    order: tl.tensor,
-    counts: tl.tensor,
-    num_edges: tl.tensor,
-    TILE: tl.constexpr,
-    DIGITS: tl.constexpr,
-    ARRAYS: tl.constexpr,
-) -> None:
-    """Moves the edges into the order of one digit. A sorted tile is written in runs."""
-    tiles = tl.cdiv(num_edges, TILE)
-    place = tl.arange(0, TILE)
-    running = counts + tl.arange(0, DIGITS) * tiles
-    totals = tl.load(running + tiles - 1)
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        live = place < num_edges - tile * TILE
-        # One element at a time, so that neighbouring threads write neighbouring slots below.
-        ordered = tl.load(order + tl.max_contiguous(tile * TILE + place, 1))
-        through = tl.load(running + tile)
-        before = tl.load(running + tile - 1, tile > 0, other=0)
-        edge = tile * TILE + (ordered & (TILE - 1))
-        # All loads go first: the compiler moves none across a scan, or a store that may overlap.
-        moved = [tl.load(array + edge, live) for array in source[:ARRAYS]]
-        # Where a digit's run goes, less where it stands in the sorted tile.
-        offset = tl.cumsum(totals - (through - before)) - totals + through
-        slot = tl.gather(offset, ordered // TILE, 0) + place
-        for array in tl.static_range(ARRAYS):
-            tl.store(target[array] + slot, moved[array], live)
 
 
 @triton.jit
@@ -158,22 +90,20 @@ def _sort_one_way(
     num_edges: tl.tensor,
     WITH_IDS: tl.constexpr,
     TILE: tl.constexpr,
-    BITS: tl.constexpr,
     THREADS: tl.constexpr,
     FAN_OUT: tl.constexpr,
 ) -> tl.tensor:
     """Returns the first bad edge in this program's tiles, or `num_edges`."""
-    DIGITS: tl.constexpr = 1 << BITS
     data, axis_stride, edge_stride = edge_index
-    csr, row_axis, num_rows, num_cols, passes = way
+    csr, row_axis, num_rows, num_cols, passes, bits = way
     tiles = tl.cdiv(num_edges, TILE)
 
     # Rows, cols and ids pass back and forth between two sets of arrays, and end in the csr.
     _, _, col, ids = unpack(csr, num_rows, num_edges)
     size = tiles.to(tl.int64) * TILE
-    order, counts = scratch + 3 * size, scratch + (5 if WITH_IDS else 4) * size
+    spare = scratch + (4 if WITH_IDS else 3) * size
     source = scratch, col, ids
-    target = scratch + size, scratch + 2 * size, scratch + 4 * size
+    target = scratch + size, scratch + 2 * size, scratch + 3 * size
     if passes % 2 == 1:
         source, target = target, source
 
@@ -204,25 +134,33 @@ def _sort_one_way(
     tl.debug_barrier()  # the first pass reads only this program's own tiles
 
     if permutation is None:
-        for digit in range(passes):
-            shift = tl.cast(digit * BITS, tl.int32)
-            _sort_tiles(source[0], order, counts, num_edges, shift, TILE, DIGITS)
+        # What the compiler would hoist out of this loop does not fit in the registers.
+        for shift in tl.range(0, passes * bits, bits, disable_licm=True):
+            if shift > 0:
+                wait_for_all()
+            mask = ((1 << bits) - 1).to(tl.int32)
+            highest = tl.minimum(tl.maximum(num_rows - 1, 0) >> shift, mask).to(tl.int32)
+            values = (highest // BLOCK + 1) * BLOCK
+            digit = tl.cast(shift, tl.int32), mask, values
+            tables = lay_out(spare, values, size, TILE)
+            sort_tiles(source[0], digit, tables, num_edges, TILE, THREADS)
             wait_for_all()
-            _scan_counts(counts, tiles, TILE, DIGITS)
+            scan_runs(tables, values, tiles, THREADS)
             wait_for_all()
-            _scatter(source, target, order, counts, num_edges, TILE, DIGITS, 3 if WITH_IDS else 2)
-            wait_for_all()
+            graph = csr, num_rows, num_edges
+            scatter(source, target, tables, values, graph, passes == 1, TILE, THREADS, WITH_IDS)
             source, target = target, source
-        if passes == 0:
+    if passes != 1:
+        if permutation is None:
             wait_for_all()
-    _index_rows(scratch, csr, num_rows, num_edges, THREADS, FAN_OUT)
+        _index_rows(scratch, csr, num_rows, num_edges, THREADS, FAN_OUT)
     return bad
 
 
 @triton.jit
 def _report(edge_index: tl.tuple, way: tl.tuple, bad: tl.tensor, num_edges: tl.tensor) -> None:
     data, axis_stride, edge_stride = edge_index
-    _, row_axis, num_rows, num_cols, _ = way
+    _, row_axis, num_rows, num_cols, _, _ = way
     if bad < num_edges:
         edge = data + bad * edge_stride
         row_is_valid = in_range(tl.load(edge + row_axis * axis_stride), num_rows)
@@ -256,11 +194,12 @@ def radix_sort(
     num_rows: tl.tensor,
     num_cols: tl.tensor,
     passes: tl.tensor,
+    bits: tl.tensor,
     passes_t: tl.tensor,
+    bits_t: tl.tensor,
     IF_CHANGED: tl.constexpr,
     WITH_IDS: tl.constexpr,
     TILE: tl.constexpr,
-    BITS: tl.constexpr,
     THREADS: tl.constexpr,
     FAN_OUT: tl.constexpr,
 ) -> None:
@@ -281,13 +220,13 @@ def radix_sort(
         if not _differs(edge_index, compared, scratch, num_edges, TILE):
             return
         wait_for_all()  # to have read the verdicts from the scratch
-    way, bad = (csr, row_axis, num_rows, num_cols, passes), num_edges
+    way, bad = (csr, row_axis, num_rows, num_cols, passes, bits), num_edges
     for turn in range(1 if csr_t is None else 2):
         now = way
         if csr_t is not None:  # noqa: SIM102 (decided when it is compiled)
             if turn == 1:
                 wait_for_all()
-                now = csr_t, 1 - row_axis, num_cols, num_rows, passes_t
+                now = csr_t, 1 - row_axis, num_cols, num_rows, passes_t, bits_t
         found = _sort_one_way(
             edge_index,
             now,
@@ -297,7 +236,6 @@ def radix_sort(
             num_edges,
             WITH_IDS,
             TILE,
-            BITS,
             THREADS,
             FAN_OUT,
         )

@@ -44,13 +44,21 @@ def test_other_edges_of_the_same_size_leave_the_first_sort_alone(device):
 
 
 @pytest.mark.parametrize("changed", [False, True])
-def test_a_copy_has_both_directions(device, changed):
-    layers, edges = [nn.Identity(), nn.Identity()], random_edges(9, 7, 700, device)
-    other = random_edges(9, 7, 700, device) if changed else edges.clone()
-    first = shared_graph(layers[0], edges, (9, 7), True, None, edges).prepare_backward()
-    second = shared_graph(layers[1], other, (9, 7), True, None, other).prepare_backward()
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [
+        ((9, 7), 700),
+        pytest.param((16_000, 7), 700, marks=pytest.mark.big),
+        pytest.param((300, 5_000_000), 3_000_000, marks=pytest.mark.big),
+    ],
+)
+def test_a_copy_has_both_directions(device, changed, size, count):
+    layers, edges = [nn.Identity(), nn.Identity()], random_edges(*size, count, device)
+    other = random_edges(*size, count, device) if changed else edges.clone()
+    first = shared_graph(layers[0], edges, size, True, None, edges).prepare_backward()
+    second = shared_graph(layers[1], other, size, True, None, other).prepare_backward()
     for graph, each in ((first, edges), (second, other)):
-        expected = Graph(each, (9, 7)).prepare_backward()
+        expected = Graph(each, size).prepare_backward()
         for name in ("_edge_index", "_by_target", "_by_source"):
             assert torch.equal(getattr(graph, name), getattr(expected, name))
 

@@ -28,9 +28,25 @@ def test_is_a_stable_sort(device, data, num_rows, transposed, with_ids):
     assert torch.equal(csr, expected_csr(in_order, num_rows, transposed, with_ids))
 
 
-def test_several_tiles(device):
-    edges = random_edges(9, 700, 5000, device)
-    assert torch.equal(sort_edges(edges, 700, 9, 0, 1, 0), expected_csr(edges, 700, False, True))
+# A GPU's tiles, and the rows that it sorts in one pass, change at powers of two.
+@pytest.mark.parametrize(
+    ("num_rows", "num_edges"),
+    [
+        (700, 9000),
+        (2**14, 512),
+        (2**14 + 1, 600),
+        (129, 2**14),
+        *(
+            pytest.param(*sizes, marks=pytest.mark.big)
+            for sizes in [(2**15, 2**16 - 1), (2**16, 2**16), (2**16 + 1, 300_000), (128, 2**20)]
+        ),
+    ],
+)
+def test_several_tiles_and_passes(device, num_rows, num_edges):
+    edges = random_edges(9, num_rows, num_edges, device)
+    edges[1, :3], edges[1, 3:6] = num_rows - 1, 0
+    csr = sort_edges(edges, num_rows, 9, False, True, False)
+    assert torch.equal(csr, expected_csr(edges, num_rows, False, True))
 
 
 @pytest.mark.big
