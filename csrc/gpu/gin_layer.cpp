@@ -54,14 +54,16 @@ void gin_layer(Call& call, const Aggregation& job, int64_t batches, const Linear
     return launch;
   };
 
-  constexpr int64_t kThreads = 128;
+  // Most pieces belong to short rows, so a small program is likelier to end at once. On a small
+  // graph one warp each would be too few threads to audit the csr.
+  const int64_t threads = std::max(csr.num_edges >> 19 ? kWarp : 2 * kWarp, lanes);
   launch("gin_layer.sum_long_rows")
-      .set("SLOTS", kThreads / lanes)
+      .set("SLOTS", threads / lanes)
       .set("UNROLL", 8)
-      .set("THREADS", kThreads)
-      .warps(kThreads / kWarp)
+      .set("THREADS", threads)
+      .warps(threads / kWarp)
       .registers(72)
-      .run(batches * std::max<int64_t>(ceil_div(pieces, kThreads / lanes), 1));
+      .run(batches * std::max<int64_t>(ceil_div(pieces, threads / lanes), 1));
 
   // Without tensor cores, a weight that was read in vectors would lie in shared memory so that a
   // warp's FMAs wait on one bank.
@@ -73,6 +75,12 @@ void gin_layer(Call& call, const Aggregation& job, int64_t batches, const Linear
                                 on_tensor_cores);
   const int64_t resident =
       kRegisterFile / (plan.registers * kWarp * plan.warps) * gpu.multiprocessors;
+  // Tiles differ in length, which many short programs even out. Each reads the weights anew, and
+  // that is cheap enough only in 16 bits.
+  constexpr int64_t kTilesInTurn = 3;
+  const int64_t tiles = ceil_div(csr.num_rows, plan.slots);
+  const int64_t programs = std::max(std::min(tiles, ceil_div(resident, batches)),
+                                    size_of(out.dtype) == 2 ? ceil_div(tiles, kTilesInTurn) : 0);
   launch("gin_layer.layer_tiles")
       .matrices({job.x_dst})
       .unaligned({job.eps})
@@ -95,7 +103,7 @@ void gin_layer(Call& call, const Aggregation& job, int64_t batches, const Linear
       .word("PRECISION", tf32 ? "tf32" : "ieee")
       .warps(plan.warps)
       .registers(plan.registers)
-      .run(batches * std::min(ceil_div(csr.num_rows, plan.slots), ceil_div(resident, batches)));
+      .run(batches * programs);
 }
 
 }  // namespace fused_ops::gpu
