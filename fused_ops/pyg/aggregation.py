@@ -167,10 +167,10 @@ def sum_heads(
 
 
 def _safe_from_writes(nodes: Nodes, message: Message, reduction: str) -> Nodes:
-    """Clones `x`, and an `eps` that is not trained, where only our backward pass would read them.
+    """Clones `x` and `eps` where only our backward pass would read them.
 
     Code that works with the stock layer may write to them before the backward pass: users add
-    residuals to x in place, and DDP broadcasts into a buffer such as eps.
+    residuals to x in place or clamp eps, and DDP broadcasts into a buffer such as eps.
     """
     x, size, x_dst, eps = nodes
     if message.relu or reduction in EXTREMES:
@@ -178,7 +178,7 @@ def _safe_from_writes(nodes: Nodes, message: Message, reduction: str) -> Nodes:
     else:
         reads_x = message.weight is not None and message.weight.requires_grad
     if x_dst is not None and x_dst.requires_grad and isinstance(eps, Tensor):
-        eps = eps if eps.requires_grad else eps.clone()
+        eps = eps.clone()
     elif not reads_x:
         return nodes
     kept = x.clone() if reads_x else x

@@ -122,9 +122,10 @@ def test_fully_shard_before_and_after_patching(tmp_path):
     )
 
 
-def test_eps_written_before_the_backward_pass(device):
+@pytest.mark.parametrize("train_eps", [False, True])
+def test_eps_written_before_the_backward_pass(device, train_eps):
     layer, (x, edges) = (
-        patch(pyg.GINConv(nn.Identity())).to(device),
+        patch(pyg.GINConv(nn.Identity(), train_eps=train_eps)).to(device),
         (tensor.to(device) for tensor in SMALL),
     )
     x = x.clone().requires_grad_()
