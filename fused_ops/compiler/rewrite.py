@@ -25,7 +25,7 @@ from fused_ops.ops.aggregate_lookup import AggregateLookup
 _ops = torch.ops.fused_ops
 _SUM = call(aten.sum.dim_IntList, KeywordArg("x"), KeywordArg("dims"))
 # Below these a sort costs more than Inductor's scatter: (columns, edges times columns).
-_WORTH_SORTING = {"cpu": (16, 1 << 16), "cuda": (32, 1 << 27)}
+_WORTH_SORTING = {"cpu": (16, 1 << 16), "cuda": (32, 1 << 23)}
 
 
 class Decision(NamedTuple):
