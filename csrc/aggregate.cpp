@@ -1,6 +1,7 @@
 #include "aggregate.h"
 
 #include "cpu_capability.h"
+#include "edge_gate.h"
 #include "gate.h"
 #include "gpu/plans.h"
 #include "hubs.h"
@@ -17,14 +18,14 @@ double self_scale(const Aggregation& job) {
   return 1.0f + float(job.self_eps) + float(learned);
 }
 
-// weight[e] * relu(x[j] + attr[e]), and what stands between it and the reduction.
+// The message, weight[e] * relu(x[j] + attr[e]), and the gate that masks it in a derivative.
 struct Message {
   const OptionalTensor &weight, &attr;
   bool relu;
   GateTensors gate;
 };
 
-// One call's aggregation, checked.
+// Checks one call's arguments, and builds its Aggregation.
 class Neighbours {
  public:
   Neighbours(const Tensor& x, const SortedEdges& edges, const SelfTerm& self_term,
@@ -104,7 +105,36 @@ Tensor aggregate_winners(const Tensor& x, const Tensor& edge_index, const Tensor
       .reduce(Reduction::Sum);
 }
 
-// The public operator, where Python has no gradient to record and no tracer to show its two parts.
+// A gated sum and its terms: along reversed edges, the gradients of node and of edge features.
+std::tuple<Tensor, Tensor> aggregate_with_messages(
+    const Tensor& x, const Tensor& edge_index, const Tensor& csr, const OptionalTensor& /*csr_t*/,
+    int64_t num_rows, bool transposed, const Text& out_type, std::optional<double> self_eps,
+    const OptionalTensor& eps, const OptionalTensor& x_dst, const OptionalTensor& weight,
+    const OptionalTensor& gate_x, const OptionalTensor& gate_attr,
+    const OptionalTensor& gate_weight, bool gate_relu, const OptionalTensor& gate_best,
+    bool gate_by_row, const Text& messages_type) {
+  const GateTensors gate{gate_x, gate_attr, gate_weight, gate_relu, gate_best, gate_by_row};
+  const ScalarType type = parse_float_type(out_type), term_type = parse_float_type(messages_type);
+  Neighbours neighbours(x, {edge_index, csr, num_rows}, {self_eps, eps, x_dst},
+                        {weight, {}, false, gate},
+                        term_type == ScalarType::Double ? term_type : type);
+  Aggregation& job = neighbours.job;
+  job.reduction = Reduction::Sum;
+  const auto sum = [&] { return aggregate_into_new(job, neighbours.operands, x, type); };
+  if (!neighbours.call.gpu()) {  // a CPU writes a stream faster than scattered rows
+    const Tensor cols = torch::stable::select(edge_index, 0, transposed);
+    const Tensor rows = torch::stable::select(edge_index, 0, !transposed);
+    return {sum(), attr_grad(x, cols, rows, weight, gate_x, gate_attr, gate_weight, gate_relu,
+                             gate_best, !gate_by_row, 0, messages_type)};
+  }
+  require(job.csr.ids, "messages need a csr that was sorted with ids");
+  const Tensor messages =
+      neighbours.call.allocate(leading_shape(x, 2, {job.csr.num_edges, job.width}), term_type);
+  job.messages = neighbours.operands.view(messages, "messages", job.csr.num_edges, job.width);
+  return {sum(), messages};
+}
+
+// Runs gin_aggregate in one call. Python decomposes it instead for autograd or a tracer.
 Tensor sort_and_sum(const Tensor& x, const Tensor& edge_index, double self_eps,
                     const OptionalTensor& eps, std::optional<ScalarType> out_dtype) {
   require_features(x, "x");
@@ -189,8 +219,8 @@ void run_aggregation(Aggregation job, int64_t batches, int64_t row_cost, const R
   job.partials = partials.data();
   for_each_task(batches * job.num_pieces, [&](int64_t at) {
     const Run& piece = pieces[at % job.num_pieces];
-    kernels().sum_edges(job.batch(at / job.num_pieces), piece.row, piece.begin, piece.end,
-                        &partials[at * job.partial_width()]);
+    kernels().reduce_piece(job.batch(at / job.num_pieces), piece.row, piece.begin, piece.end,
+                           &partials[at * job.partial_width()]);
   });
 
   constexpr int64_t kEdgeOverhead = 16;  // an edge's bookkeeping, in columns
@@ -250,6 +280,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ops, m) {
       "bool transposed, str out_type, float? self_eps, Tensor? eps, Tensor? x_dst, "
       "Tensor? weight, Tensor? attr, Tensor gate_x, Tensor? gate_attr, Tensor? gate_weight, "
       "bool gate_relu, Tensor gate_best, bool gate_by_row) -> Tensor");
+  m.def(
+      "aggregate_with_messages(Tensor x, Tensor edge_index, Tensor csr, Tensor? csr_t, "
+      "SymInt num_rows, bool transposed, str out_type, float? self_eps, Tensor? eps, "
+      "Tensor? x_dst, Tensor? weight, Tensor? gate_x, Tensor? gate_attr, Tensor? gate_weight, "
+      "bool gate_relu, Tensor? gate_best, bool gate_by_row, str messages_type) -> (Tensor, "
+      "Tensor)");
 }
 
 FUSED_OPS_ENTRIES(m) {
@@ -258,6 +294,7 @@ FUSED_OPS_ENTRIES(m) {
   m.impl("aggregate", TORCH_BOX(&aggregate));
   m.impl("aggregate_extreme", TORCH_BOX(&aggregate_extreme));
   m.impl("aggregate_winners", TORCH_BOX(&aggregate_winners));
+  m.impl("aggregate_with_messages", TORCH_BOX(&aggregate_with_messages));
 }
 
 }  // namespace fused_ops

@@ -41,13 +41,15 @@ struct Aggregation {
   // Further results of a max or min, in the accumulator's type, if wanted: its value without the
   // self term, and how many edges reach that (1 if there are none).
   Matrix best, ties;
+  // A further result on a GPU, if wanted: each edge's term of the sum, in the edges' own order.
+  Matrix messages;
 
   // The hubs in ascending order, the first piece of each, and a partial result for each piece.
   const int32_t *hubs = nullptr, *first_pieces = nullptr;
   int64_t num_hubs = 0, num_pieces = 0;
   const double* partials = nullptr;
 
-  bool uses_ids() const { return weight || attr || gate.attr || gate.weight; }
+  bool uses_ids() const { return weight || attr || gate.attr || gate.weight || messages; }
   bool is_extreme() const { return reduction == Reduction::Max || reduction == Reduction::Min; }
   // A partial result is a row of values, and for a max or min a row of ties.
   int64_t partial_width() const { return is_extreme() ? 2 * width : width; }

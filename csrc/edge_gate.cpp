@@ -6,7 +6,6 @@
 #include "parallel.h"
 
 namespace fused_ops {
-namespace {
 
 Tensor attr_grad(const Tensor& grad, const Tensor& rows, const Tensor& cols,
                  const OptionalTensor& weight, const OptionalTensor& gate_x,
@@ -45,8 +44,6 @@ Tensor attr_grad(const Tensor& grad, const Tensor& rows, const Tensor& cols,
              : run_edge_gate(job, results.batches(), num_edges);
   return out;
 }
-
-}  // namespace
 
 void run_edge_gate(const EdgeGate& job, int64_t batches, int64_t num_edges) {
   for_each_batch_range(batches, num_edges, 3 * job.width * job.batches,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from triton_ops.csr import MARK_SPACING, audit, edges_of, unpack
+from triton_ops.csr import MARK_SPACING, audit, clamp, edges_of, unpack
 from triton_ops.reductions import finish, form_message, neutral, pass_gate, take
 from triton_ops.runs import find_run, gather, read_ahead, self_scale
 from triton_ops.tiles import (
@@ -62,6 +62,7 @@ def sum_runs(
     vectors: tl.tensor,
     piece_edges: tl.tensor,
     self_eps: tl.tensor,
+    messages: tl.tensor,
     x: tl.tensor,
     attr: tl.tensor,
     gate_x: tl.tensor,
@@ -142,6 +143,7 @@ def sum_runs(
                 bests = gather(gate_best, batch, nodes, num_cols, spans, left, VEC)
             else:
                 bests = gather(gate_best, batch, (row,), num_rows, spans, left, VEC)
+        taken = edges
         nodes = read_ahead(col + first + step + UNROLL, left - UNROLL, UNROLL)
         if WITH_IDS:
             edges = read_ahead(ids + first + step + UNROLL, left - UNROLL, UNROLL)
@@ -166,6 +168,10 @@ def sum_runs(
                         None if gate_best is None else bests[at if GATE_BY_ROW else span],
                         GATE_RELU,
                     )
+                if messages is not None:
+                    edge = clamp(taken[at // SPANS], num_edges - 1)
+                    pointers = addresses(messages, batch, edge, spans[span][0], VEC)
+                    store_rounded(pointers, message, spans[span][1] & (at // SPANS < left))
                 value, count = take(value, count, message, 1, at // SPANS < left, REDUCE)
             new_values += (value,)
             new_tied += (count,)

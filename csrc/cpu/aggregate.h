@@ -1,5 +1,7 @@
 // Neighbour reductions. Each row has one owner, which takes its edges in order in registers, adds
 // the self term, casts, and writes once.
+//
+// A is the accumulator's type, T the element's, and P a panel: the columns held in registers.
 #pragma once
 
 #include "gate.h"
@@ -141,13 +143,14 @@ FUSED_OPS_INLINE void finish_row(const Aggregation& job, int64_t row, int64_t de
   write_row(values, width, out);
 }
 
-// The same for any message, whose operands' rows are streamed whole into accumulators in L1.
+// Does what reduce_run does, for any message. It streams whole rows into accumulators in L1.
 template <class Reduce, class A, class T, bool Winners>
 [[gnu::noinline]] void reduce_streams(const Aggregation& shared_job, Segments segments) {
   const Aggregation job = shared_job;
   const Reduce reduce(job);
   const int64_t width = job.width, ahead = std::clamp<int64_t>(512 / width, 2, kPrefetchEdges);
-  const int32_t* ids = job.uses_ids() ? job.csr.ids : job.csr.col;  // then they go unused
+  // Where no operand needs the ids, any readable array will do.
+  const int32_t* ids = job.uses_ids() ? job.csr.ids : job.csr.col;
   const RowStream<A> x_dst(job.x_dst, width);
   const RowStream<A, T> x(job.x, width), attr(job.attr, width);
   const GateStream<A, T, Winners> gate(job.gate, width);
@@ -306,7 +309,7 @@ void aggregate_tile(const Aggregation& job, int64_t first, int64_t rows, Matrix 
   }
 }
 
-void sum_edges(const Aggregation& job, int64_t row, int64_t begin, int64_t end, double* total) {
+void reduce_piece(const Aggregation& job, int64_t row, int64_t begin, int64_t end, double* total) {
   check_edges(job, begin, end);
   with_accumulator(job.x.dtype,
                    [&](auto zero) { reduce_blocks<decltype(zero)>(job, row, begin, end, total); });

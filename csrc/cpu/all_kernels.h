@@ -18,7 +18,7 @@
 #define FUSED_OPS_KERNELS(name) { \
     name, \
     col_sum, \
-    sum_edges, \
+    reduce_piece, \
     aggregate, \
     edge_gate, \
     row_dot, \

@@ -80,7 +80,7 @@ struct Kernels {
   // `result` is the operator's dtype, which `out`, a partial sum, may be wider than.
   void (*col_sum)(Matrix x, int64_t rows, int64_t cols, bool fold, Dtype result, Matrix out);
   // Writes the sum of the messages on edges [begin, end), all of `row`, to total[width].
-  void (*sum_edges)(const Aggregation&, int64_t row, int64_t begin, int64_t end, double* total);
+  void (*reduce_piece)(const Aggregation&, int64_t row, int64_t begin, int64_t end, double* total);
   void (*aggregate)(const Aggregation&, int64_t row_begin, int64_t row_end, Matrix out);
   void (*edge_gate)(const EdgeGate&, int64_t begin, int64_t end);
   void (*row_dot)(const RowDot&, int64_t begin, int64_t end);

@@ -32,7 +32,11 @@ Plan choose_plan(const Gpu& gpu, const Aggregation& job, int64_t vec) {
   // The rows that are read for each edge.
   const Gate& gate = job.gate;
   const int streams = 1 + bool(job.attr) + bool(gate.attr) + bool(gate.by_row ? gate.best : gate.x);
-  if (streams > 1) {
+  // Stores need no waiting for, so more programs at once are worth more than edges in flight.
+  if (job.messages && streams == 2 && spans == 1 && !job.weight && !gate.best) {
+    return {lanes, spans, std::min<int64_t>(unroll, 3), warps, 80};
+  }
+  if (streams > 1 || job.messages) {
     return {lanes, spans, std::min<int64_t>({unroll, 4, 8 / spans}), warps,
             streams < 4 ? 112 : 168};
   }
@@ -73,15 +77,15 @@ void aggregate(Call& call, const Aggregation& job, int64_t batches, const Matrix
   Gpu& gpu = *call.gpu();
   const Csr& csr = job.csr;
   const Gate& gate = job.gate;
-  const int64_t vec = widest_vec(
-      job.width, {job.x, job.x_dst, out, job.best, job.attr, gate.x, gate.attr, gate.best});
+  const int64_t vec = widest_vec(job.width, {job.x, job.x_dst, out, job.best, job.messages,
+                                             job.attr, gate.x, gate.attr, gate.best});
   const int64_t pieces = ceil_div(csr.num_edges, choose_piece_edges(csr.num_edges));
   const Matrix partials =
       call.scratch(job.accumulator, pieces * (job.best ? 2 : 1), job.width, batches);
   const Plan plan = choose_plan(gpu, job, vec);
   const int64_t slots = kWarp * plan.warps / plan.lanes;
   launch_on_runs(call, "aggregate.sum_runs", job, vec, partials, out, plan.lanes, plan.warps)
-      .matrices({job.x, job.attr, gate.x, gate.attr, gate.best})
+      .matrices({job.messages, job.x, job.attr, gate.x, gate.attr, gate.best})
       .matrix(job.weight, 1)
       .matrix(gate.weight, 1)
       .set("SPANS", plan.spans)

@@ -104,7 +104,7 @@ def _are_numbers(value: object) -> bool:
     return type(value) is list and all(isinstance(item, (int, float)) for item in value)
 
 
-class Snapshot:
+class ModuleGuard:
     """Tells quickly whether a module without hooks, and all inside it, is still as it was.
 
     That covers classes and their `forward`, attributes, hooks, and which tensors are members, but

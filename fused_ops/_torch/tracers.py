@@ -76,7 +76,7 @@ def has_function_modes() -> bool:
     return not all(isinstance(mode, (DeviceContext, CaptureMode)) for mode in function_modes())
 
 
-def is_observed() -> bool:
+def is_traced_by_capture() -> bool:
     """Tells whether `capture` traces the functions that run now, to fuse them further itself."""
     return torch._C._is_torch_function_mode_enabled() and any(
         isinstance(mode, CaptureMode) and mode.is_tracing for mode in function_modes()

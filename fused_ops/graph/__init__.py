@@ -138,7 +138,7 @@ class Graph:
                 self._keep_by_source(csr)
         elif can_keep(csr) and self._by_source_ready is not None:
             stream, ready = self._by_source_ready
-            if stream != _torch.current_stream(csr):  # which cannot know of the sort
+            if stream != _torch.current_stream(csr):  # this stream must wait for the sort
                 self._by_source_ready = stream, (ready := ready or _torch.record_event(stream))
                 ready.wait(torch.cuda.current_stream(csr.device))
         return csr
@@ -155,7 +155,7 @@ def sort_for_one_call(
     It holds the caller's tensor, so autograd sees any write before the backward pass.
     """
     if tracers.cannot_hold_our_operators():
-        csr = edge_index  # what stands in for them reads no csr
+        csr = edge_index  # a placeholder: the decomposition reads no csr
     else:
         csr = _sort(edge_index, size[1], size[0], False, with_ids, sorted_axis == 1)
     graph = _assemble(edge_index, size, csr)
@@ -218,7 +218,7 @@ def can_keep(tensor: Tensor) -> bool:
     Under CUDA graph capture nothing is computed yet, and a replay would use what was freed.
     """
     is_plain = not (is_dynamo_compiling() or dispatcher.is_intercepted())
-    if not is_plain and (not tracers.runs_plainly() or tracers.is_observed()):
+    if not is_plain and (not tracers.runs_plainly() or tracers.is_traced_by_capture()):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fused_ops._checks import TYPE_NAMES, parse_float_type
 from fused_ops.graph import Graph, sorted_edges
+from fused_ops.ops.edge_grads import AttrGrad
 from fused_ops.ops.gate import GATE_DIMS, NO_GATE, Gate
-from fused_ops.ops.message import PLAIN, Message
-from fused_ops.ops.neighbours import Neighbours
+from fused_ops.ops.message import PLAIN, Message, SelfTerm
+from fused_ops.ops.neighbours import Neighbours, gated_sum
 from fused_ops.ops.operator import Derivatives, accumulator
 from fused_ops.ops.register import register
 from fused_ops.ops.scatter import count_ties, scatter
@@ -37,7 +38,7 @@ def reduce_neighbours(
 
 
 def leading_arguments(nodes: Nodes, graph: Graph, dtype: torch.dtype) -> tuple[object, ...]:
-    """Spells the terms as the fields of `Neighbours`, with which each such schema begins."""
+    """Returns the arguments that every aggregation's schema starts with; see `Neighbours`."""
     x, (_, num_rows), x_dst, eps = nodes
     edge_index, csr, csr_t = sorted_edges(graph, x.requires_grad and torch.is_grad_enabled())
     self_eps = eps_tensor = None
@@ -179,8 +180,7 @@ class AggregateWinners(Neighbours):
         return Message(self.weight, self.attr)
 
     def gate(self) -> Gate:
-        formed = self.gate_x, self.gate_attr, self.gate_weight, self.gate_relu
-        return Gate(*formed, self.gate_best, self.gate_by_row)
+        return Gate.of(self)
 
     def allocate(self) -> Tensor:
         return self.allocate_out()
@@ -193,3 +193,29 @@ class AggregateWinners(Neighbours):
 
     def jvp(self, tangents: Derivatives) -> Tensor:
         return self.out_tangent(tangents)
+
+
+@register(_ops.aggregate_with_messages.default)
+class AggregateWithMessages(Neighbours):
+    """A sum through a gate, and each edge's term of it. A GPU makes both in one read of the gate.
+
+    Along reversed edges these are the gradients of the node features and of the edge features.
+    """
+
+    weight: Tensor | None = None
+    gate_x: Tensor | None = None
+    gate_attr: Tensor | None = None
+    gate_weight: Tensor | None = None
+    gate_relu: bool = False
+    gate_best: Tensor | None = None
+    gate_by_row: bool = False
+    messages_type: str = ""
+
+    result_names = "out", "messages"
+
+    def decompose(self) -> tuple[Tensor, Tensor]:
+        gate, (rows, cols) = Gate.of(self), self.rows_and_cols()
+        self_term = SelfTerm(self.self_eps, self.eps, self.x_dst)
+        dtype, message = parse_float_type(self.out_type), Message(self.weight)
+        terms = AttrGrad(self.x, cols, rows, self.weight, *gate.reversed(), 0, self.messages_type)
+        return gated_sum(self.x, self.edges(), dtype, message, gate, self_term), terms.run()

@@ -19,7 +19,7 @@ from fused_ops._torch.dispatcher import Route
 from fused_ops.ops.operator import Derivatives, Operator
 
 
-class Origin(NamedTuple):
+class Dispatched(NamedTuple):
     """How a call came through the dispatcher to the Autograd kernel."""
 
     route: Route
@@ -47,8 +47,8 @@ class _Context(dispatcher.Context):
 def differentiable(kind: type[Operator]) -> Callable[..., Results]:
     """Returns a function that runs a call and records it as one autograd node.
 
-    The function's first argument is an `Origin`, or None for a plain call that has not been through
-    the dispatcher. The operator's arguments follow.
+    The function's first argument is a `Dispatched`, or None for a plain call that has not been
+    through the dispatcher. The operator's arguments follow.
     """
     op, names, caches, result_names = kind.op, kind.names, kind.caches, kind.result_names
     list_place = len(names) - 1 if dispatcher.ends_in_a_list(op) else None
@@ -60,9 +60,13 @@ def differentiable(kind: type[Operator]) -> Callable[..., Results]:
     def arguments(slots: Sequence[object]) -> Sequence[object]:
         return slots if list_place is None else [*slots[:list_place], list(slots[list_place:])]
 
-    def forward(ctx: _Context, origin: Origin | None, *slots: object) -> Results:
+    def forward(ctx: _Context, dispatched: Dispatched | None, *slots: object) -> Results:
         values = slots if list_place is None else arguments(slots)
-        out = dispatcher.call_kernel(op, values) if origin is None else pass_down(origin, values)
+        out = (
+            dispatcher.call_kernel(op, values)
+            if dispatched is None
+            else pass_down(dispatched, values)
+        )
         results = out if isinstance(out, tuple) else (out,)
         needs_gradient, tensors, count = ctx.needs_input_grad[1:], named_tensors, len(slots)
         wanted = set(itertools.compress(names, needs_gradient))
@@ -87,19 +91,19 @@ def differentiable(kind: type[Operator]) -> Callable[..., Results]:
         ctx.set_materialize_grads(False)
         if constant_places:
             ctx.mark_non_differentiable(*[results[place] for place in constant_places])
-        if origin is not None and origin.may_have_tangents:
+        if dispatched is not None and dispatched.may_have_tangents:
             given = cast("list[Tensor | None]", [*slots, *results])
             places = (place for place, name in tensors if place < count and name not in caches)
             ctx.tensor_places = [place for place in places if given[place] is not None]
             ctx.save_for_forward(*cast("list[Tensor]", [given[n] for n in ctx.tensor_places]))
         return out
 
-    def pass_down(origin: Origin, values: Sequence[object]) -> Results:
-        if origin.may_have_tangents and tracers.transforms_active():
+    def pass_down(dispatched: Dispatched, values: Sequence[object]) -> Results:
+        if dispatched.may_have_tangents and tracers.transforms_active():
             # The outer levels of torch.func must still see the call.
             with torch.enable_grad(), dispatcher.tangents_enabled():
-                return dispatcher.redispatch(op, origin.route, values)
-        return dispatcher.redispatch(op, origin.route, values)
+                return dispatcher.redispatch(op, dispatched.route, values)
+        return dispatcher.redispatch(op, dispatched.route, values)
 
     def rebuild_call(kept: list[object], places: list[int], tensors: Sequence[Tensor]) -> Operator:
         """Rebuilds the forward call, with the saved tensors back in their places."""
@@ -144,7 +148,7 @@ def differentiable(kind: type[Operator]) -> Callable[..., Results]:
     namespace = {method.__name__: staticmethod(method) for method in methods}
     function = cast("dispatcher.Function", type(kind.__name__, (dispatcher.Function,), namespace))
 
-    def apply_to_list(origin: Origin | None, *values: object) -> Results:
-        return function.apply(origin, *values[:-1], *cast("list[Tensor]", values[-1]))
+    def apply_to_list(dispatched: Dispatched | None, *values: object) -> Results:
+        return function.apply(dispatched, *values[:-1], *cast("list[Tensor]", values[-1]))
 
     return function.apply if list_place is None else apply_to_list

@@ -20,13 +20,8 @@ from fused_ops.ops.operator import Derivatives, Operator, Sharding, accumulator
 from fused_ops.ops.register import register
 
 
-class _AlongEdges(Operator):
-    def gate(self) -> Gate:
-        return Gate(*[getattr(self, f"gate_{name}") for name in Gate._fields])
-
-
 @register(torch.ops.fused_ops.attr_grad.default)
-class AttrGrad(_AlongEdges):
+class AttrGrad(Operator):
     grad: Tensor
     rows: Tensor
     cols: Tensor
@@ -50,7 +45,7 @@ class AttrGrad(_AlongEdges):
 
     def backward(self, wanted: set[str], outer: Tensor) -> Derivatives:
         *leading, num_rows, width = self.grad.shape
-        gate, grads = self.gate().detach(), {}
+        gate, grads = Gate.of(self).detach(), {}
         at_cols = gate.at_cols()
         cols, num_cols = (
             (self.rows, num_rows) if at_cols is None else (self.cols, at_cols.shape[-2])
@@ -85,7 +80,7 @@ class AttrGrad(_AlongEdges):
 
 
 @register(torch.ops.fused_ops.weight_grad.default)
-class WeightGrad(_AlongEdges):
+class WeightGrad(Operator):
     grad: Tensor
     rows: Tensor
     cols: Tensor
@@ -100,7 +95,7 @@ class WeightGrad(_AlongEdges):
 
     def allocate(self) -> Tensor:
         dtypes = [each.dtype for each in (self.grad, self.x, self.attr) if each is not None]
-        dtype = accumulator(*dtypes, *self.gate().dtypes())
+        dtype = accumulator(*dtypes, *Gate.of(self).dtypes())
         return self.grad.new_empty((*self.grad.shape[:-2], self.rows.numel()), dtype=dtype)
 
     def saved(self, wanted: set[str]) -> Collection[str]:
@@ -108,7 +103,7 @@ class WeightGrad(_AlongEdges):
 
     def backward(self, wanted: set[str], outer: Tensor) -> Derivatives:
         grad, rows, cols, x, attr = self.grad, self.rows, self.cols, self.x, self.attr
-        gate, grads = self.gate().detach(), {}
+        gate, grads = Gate.of(self).detach(), {}
         if "grad" in wanted:
             edges = edges_along(cols, rows, x.shape[-2], grad.shape[-2])
             every = x.expand(*grad.shape[:-2], *x.shape[-2:])

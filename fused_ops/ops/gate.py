@@ -25,6 +25,11 @@ class Gate(NamedTuple):
     best: Tensor | None = None
     by_row: bool = False  # the edges are reversed: a row is the source, and a column the target
 
+    @staticmethod
+    def of(call: object) -> "Gate":
+        """Returns the gate of an operator whose schema has all the `gate_` arguments."""
+        return Gate(*[getattr(call, f"gate_{name}") for name in Gate._fields])
+
     def detach(self) -> "Gate":
         if not (
             torch.is_grad_enabled()

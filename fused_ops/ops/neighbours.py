@@ -59,7 +59,7 @@ class Neighbours(Operator):
         return NO_GATE
 
     def linearised(self) -> tuple[Gate, Tensor | None]:
-        """Returns the gate of the derivatives, and among how many edges each result's is shared."""
+        """Returns the derivatives' gate, and the counts by which the gradient is divided."""
         raise NotImplementedError
 
     def saved_to_linearise(self, wanted: set[str]) -> Collection[str]:
@@ -114,20 +114,25 @@ class Neighbours(Operator):
 
         (weight, attr, _relu), (gate, counts) = self.message(), self.linearised()
         shared = grad if counts is None else grad / counts  # what an open edge receives
+        # Unless it is shared by batches, an edge's gradient is also its term in that of x.
+        keeps_messages = attr is not None and "attr" in wanted and len(attr.shape) == grad.dim()
         if "x" in wanted:  # the same sum along the reversed edges, self term and all
             self_term = _NO_SELF_TERM
             if self.self_eps is not None and self.x_dst is None:
                 self_term = SelfTerm(self.self_eps, self.eps, None if counts is None else grad)
             with_ids = weight is not None or gate.attr is not None or gate.weight is not None
-            edges, message = (
-                self._reversed_edges(with_ids),
-                PLAIN if weight is None else Message(weight),
-            )
-            grads["x"] = gated_sum(shared, edges, self.x.dtype, message, gate.reversed(), self_term)
+            edges, back = self._reversed_edges(with_ids or keeps_messages), gate.reversed()
+            if attr is not None and keeps_messages:
+                leading = shared, *edges, TYPE_NAMES[self.x.dtype], *self_term
+                values = *leading, weight, *back, TYPE_NAMES[attr.dtype]
+                grads["x"], grads["attr"] = _call("AggregateWithMessages", *values)
+            else:
+                message = PLAIN if weight is None else Message(weight)
+                grads["x"] = gated_sum(shared, edges, self.x.dtype, message, back, self_term)
         if "weight" in wanted and weight is not None:
             dots = _call("WeightGrad", shared, *self.rows_and_cols(), self.x, attr, *gate)
             grads["weight"] = sum_to_weights(dots, weight)
-        if "attr" in wanted and attr is not None:
+        if "attr" in wanted and attr is not None and "attr" not in grads:
             result = grad.dim() - len(attr.shape), TYPE_NAMES[attr.dtype]
             ends = self.rows_and_cols()
             grads["attr"] = _call("AttrGrad", shared, *ends, weight, *gate, *result)
@@ -136,7 +141,7 @@ class Neighbours(Operator):
     def out_tangent(self, tangents: Derivatives) -> Tensor:
         dtype, (weight, attr, _) = parse_float_type(self.out_type), self.message()
         exact, (gate, counts) = accumulator(dtype, self.x.dtype), self.linearised()
-        edges = Edges(self.edge_index, self.csr, self.csr_t, self.num_rows, self.transposed)
+        edges = self.edges()
         x = tangents["x"] if "x" in tangents else zero_features(self.x, self.x.shape)
         total = gated_sum(x, edges, exact, Message(weight, tangents.get("attr")), gate)
         if "weight" in tangents:
@@ -158,6 +163,9 @@ class Neighbours(Operator):
         features = [name for name in ("x", "x_dst", "attr", *GATE_FEATURES) if name in self.names]
         ((results, arguments),) = self.by_feature(self.x.ndim - 1, *features)
         return [Sharding([*results] * len(self.result_names), arguments)]
+
+    def edges(self) -> Edges:
+        return Edges(self.edge_index, self.csr, self.csr_t, self.num_rows, self.transposed)
 
     def rows_and_cols(self) -> tuple[Tensor, Tensor]:
         sources, targets = self.edge_index.unbind()

@@ -124,7 +124,7 @@ class Operator:
 
     @classmethod
     def call(cls, *values: object) -> Results:
-        """Runs the operator on the schema's arguments. This is the one way to a kernel."""
+        """Runs the operator on the schema's arguments."""
         if not (is_dynamo_compiling() or is_intercepted()):
             requires_grad = False
             for place in cls.tensor_places:

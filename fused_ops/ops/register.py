@@ -12,7 +12,7 @@ from typing_extensions import dataclass_transform
 
 from fused_ops import _torch
 from fused_ops._torch import Results, dispatcher, tracers
-from fused_ops.ops.autograd import Origin, differentiable
+from fused_ops.ops.autograd import Dispatched, differentiable
 from fused_ops.ops.operator import BY_NAME, OPERATORS, Operator, apply_late_rules
 
 library = torch.library.Library("fused_ops", "IMPL")
@@ -88,7 +88,7 @@ def _register_kernels(kind: type[Operator]) -> None:
         if tangents or (torch.is_grad_enabled() and dispatcher.any_requires_grad(*values)):
             if differentiates:
                 with dispatcher.single_level_functions():
-                    return function(Origin(route, tangents), *values)
+                    return function(Dispatched(route, tangents), *values)
             if dispatcher.records_gradient(values) or dispatcher.has_tangent(values):
                 return kind(*values).decompose()
         return dispatcher.redispatch(op, route, values)

@@ -40,10 +40,10 @@ _read_parameter = attrgetter("__class__", "dtype", "device", "shape", "requires_
 
 
 class _ParsedNetwork:
-    """A network's stages, with a snapshot that tells whether they are still valid."""
+    """A network's stages, with a guard that tells whether they are still valid."""
 
     def __init__(self, network: nn.Module) -> None:
-        self.snapshot, self.stages = nn_modules.Snapshot(network), read_stages(network)
+        self.guard, self.stages = nn_modules.ModuleGuard(network), read_stages(network)
         # The operands of `gin_layer` that last passed the checks, with their `_describe_tensors`.
         self.checked_mlp: tuple[Mlp, Norms, Hashable] | None = None
 
@@ -60,7 +60,7 @@ def _parse_cached(network: nn.Module) -> _ParsedNetwork | None:
     if not isinstance(network, nn.Module):
         return None
     parsed = _cache.get(network)
-    if parsed.snapshot.holds(network) if parsed else network in _cache:
+    if parsed.guard.holds(network) if parsed else network in _cache:
         return parsed
     _cache.pop(network, None)
     modules = list(network.modules())
@@ -83,7 +83,7 @@ def run_network(network: nn.Module, x: Tensor) -> Tensor:
     if (parsed := _parse_cached(network)) is not None:
         return run_stages(parsed.stages, x)
     # The compiler and `capture` fuse the network for themselves.
-    is_traced = torch.compiler.is_compiling() or tracers.is_observed()
+    is_traced = torch.compiler.is_compiling() or tracers.is_traced_by_capture()
     if is_traced or not repays_reading(x) or tracers.has_function_modes():
         return network(x)
     return run_stages(read_stages(network), x)

@@ -31,6 +31,16 @@ def aggregations():
     out = fused_ops.gine_aggregate(x, graph, attr, edge_weight=weight, reduce="min")
     out.backward(out.detach())
     fused_ops.gin_aggregate(torch.ones(9, 64), graph)
+    for features in (x, x.detach()):
+        out = fused_ops.gine_aggregate(features, graph, attr)
+        out.backward(out.detach())
+
+
+def sorts():
+    for count in (20_000, 70_000):
+        edges = random_edges(9, 9, count)
+        refreshed(fused_ops.Graph(edges, 9).prepare_backward(), edges, in_place=True)
+    fused_ops.Graph(random_edges(9, 9, 2**21), 9)  # which torch sorts
 
 
 def layers():
@@ -70,7 +80,7 @@ def attention():
     sum(ops.head_terms(x, att, att)).sum().backward()
 
 
-WORKLOADS = aggregations, attention, layers, columns, batches
+WORKLOADS = aggregations, sorts, attention, layers, columns, batches
 
 
 def test_the_workloads_launch_every_kernel():
@@ -168,7 +178,7 @@ def test_the_sort_fits_itself_to_a_part_of_the_gpu():
     with driver(run):
         for _ in range(2):
             ops.sort_edges(random_edges(9, 9, 9000), 900_000, 9, False, False, False)
-    assert tried == [924, 462, 231, 231]
+    assert tried == [528, 264, 264]
 
 
 def test_threads_may_ask_for_a_kernel_at_once():

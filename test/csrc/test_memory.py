@@ -42,6 +42,8 @@ def soak_calls():
         lambda: fused_ops.gin_aggregate(x, edges, eps, edge_weight=weight),
         lambda: fused_ops.gine_aggregate(x, edges, attr),
         lambda: fused_ops.gine_aggregate(x, edges, attr, edge_weight=weight, reduce="max"),
+        lambda: fused_ops.gine_aggregate(x.detach(), edges, attr),
+        lambda: fused_ops.gin_aggregate(x, edges, reduce="max"),
         lambda: ops.aggregate_lookup(x.detach(), *gine, square, [edges[0] % 4]),
         lambda: ops.aggregate_lookup(x.detach(), *gine, torch.ones(30, 4), [edges[0]]),
         lambda: pool(attr, edges[0], 9, "mean"),

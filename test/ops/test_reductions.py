@@ -146,3 +146,19 @@ def test_the_operators_of_a_step(device):
     with operator_calls() as calls:
         gin_aggregate(x, random_edges(9, 9, 20, device), reduce="max").sum().backward()
     assert calls == {"sort_edges": 2, "aggregate_extreme": 1, "aggregate_winners": 1}
+
+
+@pytest.mark.parametrize(("message", "reduce"), [("x+e", "sum"), ("w*relu(x+e)", "max")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_call_gives_the_gradients_of_nodes_and_edges(device, message, reduce, dtype):
+    edges = (torch.rand(2, 300, device=device) ** 4 * 9).long()  # with long rows
+    x = torch.randn(9, 8, dtype=dtype, device=device, requires_grad=True)
+    attr = torch.randn(300, 8, device=device, requires_grad=True)
+    weight = torch.randn(300, device=device)
+    out = aggregate(message, reduce, x, fused_ops.Graph(edges, 9), weight, attr)
+    grad = torch.randn_like(out)
+    apart = [torch.autograd.grad(out, leaf, grad, retain_graph=True)[0] for leaf in (x, attr)]
+    with operator_calls() as calls:
+        together = torch.autograd.grad(out, (x, attr), grad)
+    assert calls == {"aggregate_with_messages": 1}
+    torch.testing.assert_close(list(together), apart, rtol=0, atol=0)

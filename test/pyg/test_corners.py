@@ -82,7 +82,7 @@ def test_a_residual_added_in_place_after_gine(device):
             hidden += layer(hidden, edges, attr)
             grads.append(torch.autograd.grad(hidden.sum(), (x, attr)))
     torch.testing.assert_close(*grads)
-    assert calls["aggregate"] == 2
+    assert calls["aggregate"] == calls["aggregate_with_messages"] == 1
 
 
 def test_checkpointing_only_some_calls():

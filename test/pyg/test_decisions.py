@@ -253,11 +253,11 @@ def test_a_remembered_network_is_not_kept_alive(link):
     assert weight() is None
 
 
-def test_a_snapshot_sees_each_kind_of_write():
+def test_a_module_guard_sees_each_kind_of_write():
     module = nn.Sequential(nn.BatchNorm1d(1))
     for name in ("weight", "running_mean", "eps", "unheard_of"):
-        snapshot = nn_modules.Snapshot(module)
-        assert snapshot.holds(module)
-        assert not snapshot.holds(copy.copy(module))
+        guard = nn_modules.ModuleGuard(module)
+        assert guard.holds(module)
+        assert not guard.holds(copy.copy(module))
         setattr(module[0], name, None)
-        assert not snapshot.holds(module)
+        assert not guard.holds(module)
