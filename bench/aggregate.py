@@ -76,23 +76,19 @@ def replays(edge_index: Tensor) -> int:
 def main(bench: Benchmark) -> None:
     for name in bench.cases(workloads.names(bench.device, bench.options.graphs)):
         features, edges = workloads.load(name, bench.device, bench.options.graphs)
-        exact = {}
-        for labels, dtype in bench.settings():
+        for labels, dtype in bench.dtypes():
             case, x = {"graph": name} | labels, features.to(dtype)
-            if dtype not in exact:
-                exact[dtype] = workloads.exact_aggregate(x, edges)
-            with_a_graph(bench, "Aggregation with a Graph", case, x, edges, exact[dtype])
+            exact = workloads.exact_aggregate(x, edges)
+            with_a_graph(bench, "Aggregation with a Graph", case, x, edges, exact)
             if x.is_cuda or name in ("torchbench", "molecules", "mid"):
-                from_raw_edges(bench, case, x, edges, exact[dtype])
-    for _ in bench.cases(["widths"]):
-        for width in (1, 3, 7, 84, 100, 300, 1433):
-            x, edges = workloads.uniform(
-                *workloads.SYNTHETIC["torchbench"][:2], width, bench.device
-            )
-            for labels, dtype in bench.settings():
-                case, cast = {"features": width} | labels, x.to(dtype)
-                expected = workloads.exact_aggregate(cast, edges)
-                with_a_graph(bench, "Other widths", case, cast, edges, expected)
+                from_raw_edges(bench, case, x, edges, exact)
+    for name in bench.cases(f"width {width}" for width in (1, 3, 7, 84, 100, 300, 1433)):
+        width = int(name.split()[1])
+        x, edges = workloads.uniform(*workloads.SYNTHETIC["torchbench"][:2], width, bench.device)
+        for labels, dtype in bench.dtypes():
+            case, cast = {"features": width} | labels, x.to(dtype)
+            expected = workloads.exact_aggregate(cast, edges)
+            with_a_graph(bench, "Other widths", case, cast, edges, expected)
 
 
 if __name__ == "__main__":

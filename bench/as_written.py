@@ -99,9 +99,8 @@ def main(bench: Benchmark) -> None:
             time_no_gain(bench, molecules)
             continue
         model, graphs, size = job(name, molecules, bench.device)
-        for labels, _ in bench.settings(["fp32"]):
-            case = {"model": name.split()[0], "graphs": size} | labels
-            time_epochs(bench, case, model, graphs, size)
+        case = {"model": name.split()[0], "graphs": size}
+        time_epochs(bench, case, model, graphs, size)
 
 
 if __name__ == "__main__":

@@ -62,21 +62,20 @@ def compare_layers(bench: Benchmark, layer: str, graph: str) -> None:
     (x, edges), model = load(graph, bench), Stack(LAYERS[layer]).to(bench.device)
     # Stock would need 30 GB in float64. It is checked against this result too.
     exact = step_of(fused_ops.patch(copy.deepcopy(model).double()), x.double(), edges)()
-    for labels, _ in bench.settings(["fp32"]):
-        steps = {"ours": step_of(fused_ops.patch(copy.deepcopy(model)), x, edges)}
-        steps["eager"] = step_of(model, x, edges)
-        crashes = (layer, graph) == ("GATConv", "GitHub") and torch.__version__.startswith("2.11")
-        if x.is_cuda and graph != "Cora" and not crashes:  # in Inductor's own backward kernel
-            steps["compiled"] = step_of(compile_module(copy.deepcopy(model)), x, edges)
-        # In float32 a ReLU may fall on the other side of zero than in float64.
-        case = {"layer": layer, "graph": graph} | labels
-        row = bench.compare("Attention in training", case, steps, exact, 5e-3)
-        results = row["results"]
-        if "eager" in results:
-            ratio = results["eager"]["seconds"] / results["ours"]["seconds"]
-            row["notes"]["over eager"] = f"{ratio:.2f}"
-        peaks = {name: result["memory"] for name, result in results.items() if result["memory"]}
-        row["notes"] |= {f"MB, {name}": f"{peak / 1e6:,.0f}" for name, peak in peaks.items()}
+    steps = {"ours": step_of(fused_ops.patch(copy.deepcopy(model)), x, edges)}
+    steps["eager"] = step_of(model, x, edges)
+    crashes = (layer, graph) == ("GATConv", "GitHub") and torch.__version__.startswith("2.11")
+    if x.is_cuda and graph != "Cora" and not crashes:  # in Inductor's own backward kernel
+        steps["compiled"] = step_of(compile_module(copy.deepcopy(model)), x, edges)
+    # In float32 a ReLU may fall on the other side of zero than in float64.
+    case = {"layer": layer, "graph": graph}
+    row = bench.compare("Attention in training", case, steps, exact, 5e-3)
+    results = row["results"]
+    if "eager" in results:
+        ratio = results["eager"]["seconds"] / results["ours"]["seconds"]
+        row["notes"]["over eager"] = f"{ratio:.2f}"
+    peaks = {name: result["memory"] for name, result in results.items() if result["memory"]}
+    row["notes"] |= {f"MB, {name}": f"{peak / 1e6:,.0f}" for name, peak in peaks.items()}
 
 
 class CoraGat(nn.Module):
@@ -116,21 +115,20 @@ def train(cora: dict[str, Tensor], seed: int, patched: bool) -> tuple[list[float
 def compare_training(bench: Benchmark, path: Path) -> None:
     with np.load(path, allow_pickle=False) as arrays:
         cora = {name: torch.from_numpy(arrays[name]).to(bench.device) for name in arrays}
-    for labels, _ in bench.settings(["fp32"]):
-        for seed in range(SEEDS):
-            results: dict[str, Result] = {}
-            notes: dict[str, str] = {}
-            for name in ("ours", "eager"):
-                with turns.alone():
-                    seconds, loss, accuracy = train(cora, seed, patched=name == "ours")
-                low, median, high = statistics.quantiles(seconds, n=4)
-                results[name] = {"seconds": median, "spread": (high - low) / median}
-                notes |= {
-                    f"last loss, {name}": f"{loss:.4f}",
-                    f"accuracy, {name}": f"{accuracy:.1%}",
-                }
-            row = bench.add("An epoch of a two-layer GAT on Cora", {"seed": seed} | labels, results)
-            row["notes"] |= dict(sorted(notes.items()))
+    for seed in range(SEEDS):
+        results: dict[str, Result] = {}
+        notes: dict[str, str] = {}
+        for name in ("ours", "eager"):
+            with turns.alone():
+                seconds, loss, accuracy = train(cora, seed, patched=name == "ours")
+            low, median, high = statistics.quantiles(seconds, n=4)
+            results[name] = {"seconds": median, "spread": (high - low) / median}
+            notes |= {
+                f"last loss, {name}": f"{loss:.4f}",
+                f"accuracy, {name}": f"{accuracy:.1%}",
+            }
+        row = bench.add("An epoch of a two-layer GAT on Cora", {"seed": seed}, results)
+        row["notes"] |= dict(sorted(notes.items()))
 
 
 def main(bench: Benchmark) -> None:
@@ -139,7 +137,7 @@ def main(bench: Benchmark) -> None:
     graphs = ["mid", *real] if bench.device == "cuda" else real
     if not graphs:
         print("Skipped: this needs --graphs with GitHub.npz or Cora.npz.")
-    for name in bench.cases(f"{layer} {graph}" for graph in graphs for layer in LAYERS):
+    for name in bench.cases(f"{layer} {graph}" for layer in LAYERS for graph in graphs):
         compare_layers(bench, *name.split())
     if folder and "Cora" in real:
         for _ in bench.cases(["learning"]):

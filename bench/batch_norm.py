@@ -45,20 +45,19 @@ def main(bench: Benchmark) -> None:
         # Where the ReLU's input is nearly 0, rounding decides its mask: keep gradients from there.
         operands[-1] *= plain(*operands[:-1]) > 1e-3
         exact = step(plain, *(operand.double() for operand in operands))
-        for labels, _ in bench.settings(["fp32"]):
-            functions = {
-                "ours": ours,
-                "eager": plain,
-                "compiled": torch.compile(plain, dynamic=False),
-            }
-            bench.compare(
-                "Batch norm and ReLU",
-                {"shape": f"{rows} × {width}"} | labels,  # noqa: RUF001
-                {name: partial(step, function, *operands) for name, function in functions.items()},
-                exact,
-                tolerance=1e-6,
-                replays=8,
-            )
+        functions = {
+            "ours": ours,
+            "eager": plain,
+            "compiled": torch.compile(plain, dynamic=False),
+        }
+        bench.compare(
+            "Batch norm and ReLU",
+            {"shape": f"{rows} × {width}"},  # noqa: RUF001
+            {name: partial(step, function, *operands) for name, function in functions.items()},
+            exact,
+            tolerance=1e-6,
+            replays=8,
+        )
 
 
 if __name__ == "__main__":

@@ -144,7 +144,9 @@ def time_epochs(
     }
     if bench.device == "cuda":
         epochs["ours"]()  # the short last batch is observed in two epochs
-    bench.compare("An epoch of NCI1", case, epochs, exact_losses(model, epoch(ours)), 1e-4)
+    bench.compare(
+        "An epoch with a step written for us", case, epochs, exact_losses(model, epoch(ours)), 1e-4
+    )
     if bench.device == "cuda":
         require_replays(step)
 
@@ -159,13 +161,12 @@ def main(bench: Benchmark) -> None:
     for name in bench.cases(f"{case} {kind}" for kind in kinds for case in CASES):
         job_name, _, kind = name.rpartition(" ")
         model, graphs, size = job(job_name, molecules, bench.device)
-        for labels, _ in bench.settings(["fp32"]):
-            case = {"model": name.split()[0], "graphs": size} | labels
-            if kind == "epoch":
-                time_epochs(bench, case, model, graphs, size)
-                continue
-            loader = fused_ops.DataLoader(graphs, size, True, device=bench.device)
-            time_steps(bench, case, model, [*itertools.islice(loader, _BATCHES)])
+        case = {"model": name.split()[0], "graphs": size}
+        if kind == "epoch":
+            time_epochs(bench, case, model, graphs, size)
+            continue
+        loader = fused_ops.DataLoader(graphs, size, True, device=bench.device)
+        time_steps(bench, case, model, [*itertools.islice(loader, _BATCHES)])
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def compare(bench: Benchmark, title: str, shape: Shape) -> None:
     exact = torch.stack([part.double().sum(0) for part in x.chunk(8)]).sum(0)
     copies = math.ceil(_ROTATED_BYTES / x.nbytes) if x.is_cuda else 1
     inputs = [x, *(x.clone() for _ in range(copies - 1))]
-    for labels, _ in bench.settings([dtype]):
+    for labels, _ in bench.dtypes([dtype]):
         functions: dict[str, Callable[[Tensor], Tensor]] = {"ours": col_sum, "torch.sum": plain}
         if not bench.options.no_peers:
             functions |= gpu_peers(x) if x.is_cuda else {"limit": read}

@@ -1,6 +1,7 @@
 """Times this checkout beside another, built one, with these scripts and without the peers.
 
-The two take turns, and each row keeps its best time. Other options go to the scripts.
+The two take turns, and each row keeps its best time. It runs the published cases, unless
+`--only` names others. Other options go to the scripts.
 """
 
 import argparse

@@ -1,7 +1,6 @@
 """torch.compile with the fused_ops backend beside plain torch.compile, on unpatched models."""
 
 import copy
-import time
 from collections.abc import Callable
 
 import torch
@@ -54,31 +53,25 @@ def main(bench: Benchmark) -> None:
     large, small = ("torchbench", "molecules") if bench.device == "cpu" else ("mid", "torchbench")
     names = [f"{name} {large} inference" for name in MODELS]
     names += [f"GIN {large} training", f"GINE {large} training", f"GIN {small} inference"]
-    torch.compile(lambda x: x.sin())(torch.ones(9, device=bench.device))  # Inductor's own start
     for name in bench.cases(names):
         kind, graph, mode = name.split()
         training = mode == "training"
         x, edges = workloads.load(graph, bench.device, bench.options.graphs)
         model = MODELS[kind](x.shape[1]).to(bench.device).train(training)
         exact = exact_step(model, x, edges, training)
-        for labels, dtype in bench.settings(["fp32"]):
-            steps, compile_seconds = {}, []
-            for contender, backend in (("ours", "fused_ops"), ("Inductor", "inductor")):
-                compiled = compile_module(copy.deepcopy(model), backend=backend)
-                steps[contender] = timed(compiled, x, edges, dtype, training)
-                start = time.perf_counter()
-                steps[contender]()
-                compile_seconds.append(f"{time.perf_counter() - start:.1f}")
-            if x.is_cuda:
-                compiled = compile_module(copy.deepcopy(model), "reduce-overhead")
-                steps["reduce-overhead"] = timed(compiled, x, edges, dtype, training)
-            case = {"model": kind, "graph": graph, "mode": mode} | labels
-            row = bench.compare(
-                "The compile backend", case, steps, exact, 2e-3 if training else 1e-5
-            )
-            row["notes"]["compile s, ours / Inductor"] = " / ".join(compile_seconds)
+        compiled = {
+            "ours": compile_module(copy.deepcopy(model), backend="fused_ops"),
+            "Inductor": compile_module(copy.deepcopy(model)),
+        }
+        if x.is_cuda:
+            for side, backend in (("", "inductor"), ("ours, ", "fused_ops")):
+                replayed = compile_module(copy.deepcopy(model), "reduce-overhead", backend)
+                compiled[f"{side}reduce-overhead"] = replayed
+        steps = {side: timed(each, x, edges, x.dtype, training) for side, each in compiled.items()}
+        case = {"model": kind, "graph": graph, "mode": mode}
+        bench.compare("The compile backend", case, steps, exact, 2e-3 if training else 1e-5)
 
 
 if __name__ == "__main__":
-    with Benchmark(__doc__) as benchmark, torch._inductor.utils.fresh_cache():
+    with Benchmark(__doc__) as benchmark:
         main(benchmark)

@@ -83,11 +83,8 @@ def main() -> None:
             cells = figure(result["seconds"] * 1e3), f"{speedup:.1f}", f"{result['error']:.1e}"
             rows.append((device, job, _NAMES[name], *cells))
     print(f"\n{len(graph.x):,} nodes, {graph.edge_index.shape[1]:,} edges; the sort is included.")
-    print(
-        *(hardware(device)[1] for device in devices),
-        f"{torch.get_num_threads()} threads\n",
-        sep="; ",
-    )
+    threads = torch.get_num_threads()
+    print(*(hardware(device, threads)[1] for device in devices), sep="; ", end="\n\n")
     headers = "device", "job", "code", "ms", "speed-up", "error against float64"
     print(tabulate(rows, headers, disable_numparse=True, colalign=["left"] * 3 + ["right"] * 3))
 

@@ -24,7 +24,7 @@ def compare(bench: Benchmark, case: dict[str, object], x: Tensor, edges: Tensor)
     layer, graph = fused_ops.patch(GINConv(mlp)).to(x.device), fused_ops.Graph(edges, len(x))
     exact = mlp.double()(workloads.exact_aggregate(x, edges))
     mlp.float()
-    for labels, dtype in bench.settings():
+    for labels, dtype in bench.dtypes():
         given = x.to(dtype) if x.is_cuda else x
         contenders: dict[str, Contender] = {
             "ours": partial(layer, given, graph),

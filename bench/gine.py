@@ -24,7 +24,7 @@ def main(bench: Benchmark) -> None:
     for name in bench.cases(["molecules", "torchbench", "mid"]):
         features, edges = workloads.load(name, bench.device, bench.options.graphs)
         attributes = features.new_empty(edges.shape[1], features.shape[1]).normal_()
-        for labels, dtype in bench.settings(
+        for labels, dtype in bench.dtypes(
             ["fp32"] if name == "mid" and edges.is_cpu else ["fp32", "bf16"]
         ):
             layer = GINEConv(nn.Identity()).to(bench.device, dtype)

@@ -18,7 +18,6 @@ from typing import NamedTuple, TypeVar
 import torch
 import turns
 from tables import (
-    RESULTS,
     Case,
     Label,
     Record,
@@ -47,11 +46,11 @@ _WRONG = 0.2  # peers that add in bfloat16 are this far off; more is another fun
 
 class Options(NamedTuple):
     device: str
-    threads: list[int]
+    threads: int
     graphs: Path | None
     only: str
     seconds: float
-    out: Path
+    out: Path | None
     no_peers: bool
     without: list[str]
     resume: bool
@@ -60,11 +59,11 @@ class Options(NamedTuple):
 def parse_options(description: str | None) -> Options:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--threads", type=int, nargs="+", help="default: 1 and all")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="of torch")
     parser.add_argument("--graphs", type=Path, help="a folder of real graphs as .npz files")
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
-    parser.add_argument("--seconds", type=float, default=1.0, help="to spend on timing each case")
-    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the JSON")
+    parser.add_argument("--seconds", type=float, default=0.5, help="to spend on timing each case")
+    parser.add_argument("--out", type=Path, help="a folder in which to save the results")
     parser.add_argument("--no-peers", action="store_true", help="time ours alone")
     parser.add_argument("--without", nargs="+", default=[], help="peers to leave out, by name")
     parser.add_argument(
@@ -73,13 +72,10 @@ def parse_options(description: str | None) -> Options:
     options = Options(**vars(parser.parse_args()))
     if options.graphs and not options.graphs.is_dir():
         parser.error(f"--graphs: {options.graphs} is not a folder")
-    every = [torch.get_num_threads()]
-    return options._replace(
-        threads=options.threads or sorted({1, *every} if options.device == "cpu" else every)
-    )
+    return options
 
 
-def hardware(device: str) -> tuple[str, str]:
+def hardware(device: str, threads: int) -> tuple[str, str]:
     """Returns a name for files, and a description."""
     if device == "cuda":
         name = torch.cuda.get_device_name()
@@ -88,7 +84,8 @@ def hardware(device: str) -> tuple[str, str]:
     model = re.search(r"model name\s*: (.*)", info)
     has_amx = "amx_bf16" in info and os.environ.get("FUSED_OPS_CPU_BFLOAT16", "amx") == "amx"
     instructions = "amx" if has_amx else fused_ops.cpu_capability()
-    return instructions, f"{model[1] if model else 'CPU'} with {instructions.upper()}"
+    description = f"{model[1] if model else 'CPU'} with {instructions.upper()}"
+    return f"{instructions}-{threads}", f"{description}, {threads} thread{'s' * (threads > 1)}"
 
 
 def relative_error(result: Output, exact: Output) -> float:
@@ -215,16 +212,26 @@ def measure(
     return results
 
 
+def _start_afresh() -> None:
+    torch.compiler.reset()
+    torch.cuda.empty_cache()  # other scripts may be sharing the GPU
+
+
 class Benchmark:
-    """The tables of one script. Each case is saved when it ends, and all are printed at the end."""
+    """The tables of one script, which are printed at the end. `--out` saves each case too."""
 
     def __init__(self, description: str | None) -> None:
         self.options = parse_options(description)
         self.device = self.options.device
         self._tables: dict[str, Table] = {}
         self._place, self._label = 0, Label(name="", place=0, code="")
-        self._subject, (name, self._hardware) = Path(sys.argv[0]).stem, hardware(self.device)
-        self._file = self.options.out / name / f"{self._subject}.json"
+        threads, out = self.options.threads, self.options.out
+        self._subject = Path(sys.argv[0]).stem
+        self._machine, self._hardware = hardware(self.device, threads)
+        self._file = out and out / self._machine / f"{self._subject}.json"
+        torch.set_num_threads(threads)
+        # Inductor compiles for the thread count, which torch 2.11 leaves out of its cache keys.
+        torch.compiler.config.cache_key_tag = f"{threads} threads"
         self._progress = tqdm(unit=" cases", disable=None)
         warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
         torch.manual_seed(0)
@@ -236,37 +243,29 @@ class Benchmark:
 
     def cases(self, names: Iterable[str]) -> Iterator[str]:
         options = self.options
-        done = measured(self._file) if options.resume else set()
+        done = measured(self._file) if self._file and options.resume else set()
         for name in names:
             self._place += 1
             if not re.search(options.only, name) or name in done:
                 continue
-            if not turns.claim(f"{self._subject} {self.device} {name}"):
+            if not turns.claim(f"{self._subject} {self._machine} {name}"):
                 continue
             self._label = {"name": name, "place": self._place, "code": fingerprint()}
+            _start_afresh()
             yield name
-            # A published row has all its peers.
-            if options.out != RESULTS or not (options.no_peers or options.without):
+            if self._file:
                 record = Record(
                     hardware=self._hardware, torch=torch.__version__, tables=self._tables
                 )
                 add_rows(self._file, record, name)
 
-    def settings(
-        self, dtypes: Iterable[str] = DTYPES
+    def dtypes(
+        self, names: Iterable[str] = DTYPES
     ) -> Iterator[tuple[dict[str, object], torch.dtype]]:
-        """Sets each thread count in turn, with each dtype, and gives their labels."""
-        for threads in self.options.threads:
-            torch.set_num_threads(threads)
-            # Inductor compiles for the thread count, which torch 2.11 leaves out of its cache keys.
-            torch.compiler.config.cache_key_tag = f"{threads} threads"
-            for name in dtypes:
-                torch.compiler.reset()
-                torch.cuda.empty_cache()  # other scripts may be sharing the GPU
-                yield (
-                    {"dtype": name} | ({"threads": threads} if self.device == "cpu" else {}),
-                    DTYPES[name],
-                )
+        """Yields each dtype with its label."""
+        for name in names:
+            _start_afresh()
+            yield {"dtype": name}, DTYPES[name]
 
     def compare(
         self,

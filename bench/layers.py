@@ -26,17 +26,14 @@ def main(bench: Benchmark) -> None:
     for name in bench.cases(MODELS):
         model = MODELS[name](width, width, depth).to(bench.device)
         exact = exact_step(model, x, edges, training=True)
-        for labels, dtype in bench.settings(["fp32"]):
-            steps = contenders(model, x, edges, dtype, training=True)
-            case = {"model": name, "graph": graph, "layers": depth} | labels
-            # In float32 a maximum may fall on another neighbour than in float64.
-            row = bench.compare("Other layers in training", case, steps, exact, 5e-3)
-            peaks = {
-                name: result["memory"]
-                for name, result in row["results"].items()
-                if result["memory"]
-            }
-            row["notes"] |= {f"MB, {name}": f"{peak / 1e6:,.0f}" for name, peak in peaks.items()}
+        steps = contenders(model, x, edges, x.dtype, training=True)
+        case = {"model": name, "graph": graph, "layers": depth}
+        # In float32 a maximum may fall on another neighbour than in float64.
+        row = bench.compare("Other layers in training", case, steps, exact, 5e-3)
+        peaks = {
+            name: result["memory"] for name, result in row["results"].items() if result["memory"]
+        }
+        row["notes"] |= {f"MB, {name}": f"{peak / 1e6:,.0f}" for name, peak in peaks.items()}
 
 
 if __name__ == "__main__":

@@ -88,11 +88,9 @@ def time_batches(bench: Benchmark, name: str, graphs: list[Data], with_stock: bo
             )
         contenders["PyG"] = partial(moving_epoch, shuffled(StockLoader, graphs), bench.device)
     exact = last_batch(graphs, bench.device)
-    for labels, _ in bench.settings(["fp32"]):
-        del labels["dtype"]
-        case = {"data": name, "graphs": len(graphs)} | labels
-        row = bench.compare("A batch of 128", case, contenders, exact, 0, per=len(loader))
-        row["notes"]["held / data"] = f"{held / size:.2f}"
+    case = {"data": name, "graphs": len(graphs)}
+    row = bench.compare("A batch of 128", case, contenders, exact, 0, per=len(loader))
+    row["notes"]["held / data"] = f"{held / size:.2f}"
 
 
 def time_transforms(bench: Benchmark, name: str, graphs: list[Data]) -> None:
@@ -110,31 +108,27 @@ def time_transforms(bench: Benchmark, name: str, graphs: list[Data]) -> None:
             "ours": partial(our_epoch, loader),
             "PyG": partial(moving_epoch, stock, bench.device),
         }
-        for labels, _ in bench.settings(["fp32"]):
-            del labels["dtype"]
-            case = {"data": name, "transform": kind} | labels
-            bench.compare(
-                "A batch of 128, with a transform", case, contenders, exact, 0, per=len(loader)
-            )
+        case = {"data": name, "transform": kind}
+        bench.compare(
+            "A batch of 128, with a transform", case, contenders, exact, 0, per=len(loader)
+        )
 
 
 def time_host(bench: Benchmark, name: str, graphs: list[Data]) -> None:
     """Times the host in the two parts of an epoch. `time_batches` checks the same batches."""
     for holder, dataset in {"list": graphs, "InMemoryDataset": in_memory(graphs)}.items():
         loader = shuffled(DataLoader, dataset, device=bench.device)
-        for labels, _ in bench.settings(["fp32"]):
-            del labels["dtype"]
-            checks, batches = [], []
-            for _ in range(EPOCHS):
-                start = time.perf_counter()
-                epoch = iter(loader)
-                checks.append((checked := time.perf_counter()) - start)
-                deque(epoch, maxlen=0)
-                batches.append((time.perf_counter() - checked) / len(loader))
-            times = {"ours, the check of an epoch": checks, "ours, a batch": batches}
-            results = {part: Result(seconds=median(each)) for part, each in times.items()}
-            case = {"data": name, "held in": holder} | labels
-            bench.add("The host's time in an epoch", case, results, "host")
+        checks, batches = [], []
+        for _ in range(EPOCHS):
+            start = time.perf_counter()
+            epoch = iter(loader)
+            checks.append((checked := time.perf_counter()) - start)
+            deque(epoch, maxlen=0)
+            batches.append((time.perf_counter() - checked) / len(loader))
+        times = {"ours, the check of an epoch": checks, "ours, a batch": batches}
+        results = {part: Result(seconds=median(each)) for part, each in times.items()}
+        case = {"data": name, "held in": holder}
+        bench.add("The host's time in an epoch", case, results, "host")
 
 
 def time_packing(bench: Benchmark, name: str, graphs: list[Data]) -> None:
@@ -149,10 +143,8 @@ def time_packing(bench: Benchmark, name: str, graphs: list[Data]) -> None:
             "ours": partial(first_epoch, dataset, bench.device),
             "PyG": partial(moving_epoch, stock, bench.device),
         }
-        for labels, _ in bench.settings(["fp32"]):
-            del labels["dtype"]
-            case = {"data": name, "held in": holder} | labels
-            bench.compare("Packing and an epoch, against an epoch", case, contenders, exact, 0)
+        case = {"data": name, "held in": holder}
+        bench.compare("Packing and an epoch, against an epoch", case, contenders, exact, 0)
 
 
 def main(bench: Benchmark) -> None:

@@ -49,26 +49,25 @@ def main(bench: Benchmark) -> None:
         codes, tables, grad = inputs(rows, sizes, bench.device)
         starts = codes.new_tensor([0, *itertools.accumulate(sizes[:-1])])
         exact = step(plain, codes, [table.double() for table in tables], grad.double())
-        for labels, _ in bench.settings(["fp32"]):
-            functions: dict[str, Lookup] = {
-                "ours": lookup,
-                "eager": plain,
-                "compiled": torch.compile(plain, dynamic=False),
-                "multi-hot product": partial(product, starts),
-            }
-            if codes.is_cpu:
-                functions["bag"] = partial(bag, starts)
-            bench.compare(
-                "Table lookups",
-                {"codes": f"{name}, {rows} × {len(sizes)}"} | labels,  # noqa: RUF001
-                {
-                    name: partial(step, function, codes, tables, grad)
-                    for name, function in functions.items()
-                },
-                exact,
-                tolerance=1e-6,
-                replays=8,
-            )
+        functions: dict[str, Lookup] = {
+            "ours": lookup,
+            "eager": plain,
+            "compiled": torch.compile(plain, dynamic=False),
+            "multi-hot product": partial(product, starts),
+        }
+        if codes.is_cpu:
+            functions["bag"] = partial(bag, starts)
+        bench.compare(
+            "Table lookups",
+            {"codes": f"{name}, {rows} × {len(sizes)}"},  # noqa: RUF001
+            {
+                name: partial(step, function, codes, tables, grad)
+                for name, function in functions.items()
+            },
+            exact,
+            tolerance=1e-6,
+            replays=8,
+        )
 
 
 if __name__ == "__main__":

@@ -102,9 +102,7 @@ def main(bench: Benchmark) -> None:
         x = x[:, :64].contiguous() if graph == "molecules" else x
         model = GIN(x.shape[1], x.shape[1], num_layers=3).to(bench.device).train(training)
         exact = exact_step(model, x, edges, training)
-        for labels, dtype in bench.settings(
-            ["fp32"] if training and x.is_cpu else ["fp32", "bf16"]
-        ):
+        for labels, dtype in bench.dtypes(["fp32"] if training and x.is_cpu else ["fp32", "bf16"]):
             steps = contenders(model, x, edges, dtype, training)
             if not bench.options.no_peers:  # which compare.py also runs on a release without it
                 steps |= captured(model, x, edges, dtype, training)
@@ -136,14 +134,13 @@ def tiny_layer(bench: Benchmark, mode: str) -> None:
         layers["reduce-overhead"] = compile_module(copy.deepcopy(layer), "reduce-overhead")
     training = mode != "inference"
     exact = exact_step(layer, x, edges, training)
-    for labels, dtype in bench.settings(["fp32"]):
-        for graph, turns in (("the same", [edges]), ("a new one", [edges, edges.flip(1)])):
-            steps = {
-                name: rotating(stepper(module, x, dtype, training), turns)
-                for name, module in layers.items()
-            }
-            case = {"mode": mode, "edge_index": graph} | labels
-            bench.compare("One layer on 30 nodes", case, steps, exact, 1e-5)
+    for graph, turns in (("the same", [edges]), ("a new one", [edges, edges.flip(1)])):
+        steps = {
+            name: rotating(stepper(module, x, x.dtype, training), turns)
+            for name, module in layers.items()
+        }
+        case = {"mode": mode, "edge_index": graph}
+        bench.compare("One layer on 30 nodes", case, steps, exact, 1e-5)
 
 
 if __name__ == "__main__":

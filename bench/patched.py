@@ -22,21 +22,19 @@ def time_one_graph(bench: Benchmark, name: str) -> None:
     x, edges = workloads.load("torchbench", bench.device)
     model = MODELS[name](64, 64, 3).to(bench.device)
     exact = exact_step(model, x, edges, training=True)
-    for labels, dtype in bench.settings(["fp32"]):
-        models = {"ours": fused_ops.patch(copy.deepcopy(model)), "eager": model}
-        steps = {side: timed(each, x, edges, dtype, True) for side, each in models.items()}
-        bench.compare(TITLE, {"model": name, "data": "torchbench"} | labels, steps, exact, 5e-3)
+    models = {"ours": fused_ops.patch(copy.deepcopy(model)), "eager": model}
+    steps = {side: timed(each, x, edges, x.dtype, True) for side, each in models.items()}
+    bench.compare(TITLE, {"model": name, "data": "torchbench"}, steps, exact, 5e-3)
 
 
 def time_molecules(bench: Benchmark, name: str, source: str) -> None:
     model, graphs, size = job(name, load_graphs(source)[0], bench.device)
     loader = itertools.islice(DataLoader(graphs, size, shuffle=True), _BATCHES)
     batches = [batch.to(bench.device) for batch in loader]
-    for labels, _ in bench.settings(["fp32"]):
-        steps = {"ours": stepper(model, fused_ops.patch), "eager": stepper(model)}
-        rounds = {side: over(step, batches.__iter__) for side, step in steps.items()}
-        case = {"model": name.split()[0], "data": f"{size} molecules"} | labels
-        bench.compare(TITLE, case, rounds, exact_losses(model, batches), 1e-4, per=_BATCHES)
+    steps = {"ours": stepper(model, fused_ops.patch), "eager": stepper(model)}
+    rounds = {side: over(step, batches.__iter__) for side, step in steps.items()}
+    case = {"model": name.split()[0], "data": f"{size} molecules"}
+    bench.compare(TITLE, case, rounds, exact_losses(model, batches), 1e-4, per=_BATCHES)
 
 
 def main(bench: Benchmark) -> None:

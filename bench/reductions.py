@@ -30,10 +30,9 @@ def compare(
     grad = torch.randn_like(exact(x))
     wanted = step(exact, x.double().requires_grad_(), grad.double())
     x = x.detach().requires_grad_()
-    for labels, _ in bench.settings(["fp32"]):
-        every = functions | {"compiled": torch.compile(functions["eager"])}
-        contenders = {name: partial(step, function, x, grad) for name, function in every.items()}
-        bench.compare(case.capitalize(), {"case": case} | labels, contenders, wanted, 1e-6, 10)
+    every = functions | {"compiled": torch.compile(functions["eager"])}
+    contenders = {name: partial(step, function, x, grad) for name, function in every.items()}
+    bench.compare("Pooling and max aggregation", {"case": case}, contenders, wanted, 1e-6, 10)
 
 
 def mean_pool(bench: Benchmark) -> None:

@@ -3,16 +3,17 @@
 import json
 import re
 import statistics
+import sys
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from run_all import SUBJECTS
-from tables import RESULTS, Record, Row, as_markdown, speedup
+from published import SUBJECTS
+from tables import RESULTS, Record, Row, as_markdown, fingerprint, speedup
 from tabulate import tabulate
 
 ROOT = RESULTS.parent.parent
 PAGES = ROOT / "docs" / "results"
-SHORT_NAMES = {"h100": "H100", "amx": "Xeon with AMX", "avx512": "Ice Lake"}
+SHORT_NAMES = {"h100": "H100", "amx-1": "Xeon, 1 thread", "amx-16": "Xeon, 16 threads"}
 Machine = dict[str, Record]  # by script
 
 
@@ -23,10 +24,13 @@ class Headline(NamedTuple):
     ours: str = "ours"
 
 
+AS_WRITTEN, WRITTEN_FOR_US = "An epoch as written", "An epoch with a step written for us"
 HEADLINES = [
-    Headline("An epoch of a script as written", "An epoch as written"),
-    Headline("An epoch with a step written for us, GIN paper", "An epoch of NCI1", "paper"),
-    Headline("The same, OGB-style model", "An epoch of NCI1", "bonded"),
+    Headline("An epoch of the GIN paper's model: a script as written", AS_WRITTEN, "paper"),
+    Headline("The same, with a step written for us", WRITTEN_FOR_US, "paper"),
+    Headline("An epoch of an OGB-style model: a script as written", AS_WRITTEN, "bonded"),
+    Headline("The same, with a step written for us", WRITTEN_FOR_US, "bonded.*32"),
+    Headline("An epoch of GCN or GAT: a script as written", AS_WRITTEN, "GCN|GAT"),
     Headline("Eager training at small sizes, patched", "Patched training, eager"),
     Headline("TorchBench's GIN, patched", "GIN inference", "torchbench"),
     Headline("TorchBench's GIN, captured", "GIN inference", "torchbench", "ours, captured"),
@@ -70,18 +74,24 @@ def draw_step(name: str, rows: list[Row], hardware: str) -> None:
 
 
 def write_page(name: str, machine: Machine) -> None:
-    hardware = next(iter(machine.values()))["hardware"]
+    first = next(iter(machine.values()))
+    tables = [table for record in machine.values() for table in record["tables"].values()]
+    code, *other_code = {row["code"] for table in tables for row in table["rows"]}
+    if other_code:
+        raise SystemExit(f"the results for {name} are of different source code: measure them all")
+    if code != fingerprint():
+        print(f"The results for {name} are not of this source code.", file=sys.stderr)
     parts = [
-        f"# {hardware}",
-        "`make bench` writes this page. [Benchmarks](../benchmarks.md) explains the cases, the "
-        "peers and the columns. A speed-up in bold is a case that we lose.",
+        f"# {first['hardware']}",
+        f"`make bench` wrote this page, with torch {first['torch']} and the source whose "
+        f"fingerprint is `{code}`. [Benchmarks](../benchmarks.md) explains the cases, the peers "
+        "and the columns. A speed-up in bold is a case that we lose.",
     ]
     for subject, record in machine.items():
         for title, table in record["tables"].items():
-            source = f"From `bench/{subject}.py`, with torch {record['torch']}."
-            parts += [f"## {title}", f"{as_markdown(table)} {source}"]
+            parts += [f"## {title}", f"{as_markdown(table)} From `bench/{subject}.py`."]
             if subject == "step_time":
-                draw_step(name, table["rows"], hardware)
+                draw_step(name, table["rows"], first["hardware"])
                 parts.append(f"![The same as a chart]({name}-step.png)")
     (PAGES / f"{name}.md").write_text("\n\n".join(parts) + "\n")
 

@@ -1,6 +1,7 @@
-"""Runs every benchmark on every device at hand, passing its other options on to each."""
+"""Measures the published cases on every device at hand. Other options go to each script."""
 
 import argparse
+import os
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -8,53 +9,51 @@ from pathlib import Path
 
 import torch
 import turns
+from published import ON_A_GPU, ON_ALL_THREADS, ON_ONE_THREAD, SUBJECTS
+from tables import RESULTS
 
-SUBJECTS = [
-    "as_written",
-    "captured",
-    "step_time",
-    "model",
-    "patched",
-    "layers",
-    "attention",
-    "loader",
-    "aggregate",
-    "gine",
-    "gin_layer",
-    "reductions",
-    "col_sum",
-    "batch_norm",
-    "lookup",
-    "compiler",
-    "host",
-]
+_JOBS_PER_CORE = 3  # most of them are waiting for their turn to be timed
+
+
+def commands(subjects: list[str], device: str | None) -> list[list[str]]:
+    """Returns a script and its options for each process that is to run."""
+    setups = {"--device=cuda": ON_A_GPU} if torch.cuda.is_available() and device != "cpu" else {}
+    if device != "cuda":
+        setups |= {f"--threads={torch.get_num_threads()}": ON_ALL_THREADS}
+        setups |= {"--threads=1": ON_ONE_THREAD}
+    return [
+        [str(Path(__file__).with_name(f"{subject}.py")), setup, f"--only={only}"]
+        for setup, selections in setups.items()
+        for subject, (only, copies) in selections.items()
+        if subject in subjects
+        for _ in range(copies)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each")
-    parser.add_argument("--jobs", type=int, default=1, help="scripts that compile side by side")
-    parser.add_argument("--copies", type=int, default=1, help="of each script, to share its cases")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=_JOBS_PER_CORE * torch.get_num_threads(),
+        help="scripts that compile side by side",
+    )
     args, options = parser.parse_known_args()
-    if min(args.jobs, args.copies) < 1:
-        parser.error("--jobs and --copies must be at least 1")
-    at_hand = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    runs = [
-        (subject, device)
-        for device in ([args.device] if args.device else at_hand)
-        for subject in args.subjects
-        for _ in range(args.copies)
-    ]
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if not (scripts := commands(args.subjects, args.device)):
+        parser.error("those subjects have no published case on the devices at hand")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the scripts fill the cores already
 
-    def run(subject: str, device: str) -> int:
-        script = str(Path(__file__).with_name(f"{subject}.py"))
-        return turns.run([sys.executable, script, "--device", device, *options], Path(folder))
+    def run(script: list[str]) -> int:
+        return turns.run([sys.executable, *script, f"--out={RESULTS}", *options], Path(folder))
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
-        codes = list(pool.map(run, *zip(*runs, strict=True)))
-    if failed := {" on ".join(failure) for failure, code in zip(runs, codes, strict=True) if code}:
-        raise SystemExit(f"failed: {', '.join(sorted(failed))}")
+        codes = list(pool.map(run, scripts))
+    if failed := {" ".join(script) for script, code in zip(scripts, codes, strict=True) if code}:
+        raise SystemExit("\n".join(["These failed:", *sorted(failed)]))
 
 
 if __name__ == "__main__":

@@ -70,19 +70,26 @@ def measured(path: Path) -> set[str]:
         fcntl.flock(file, fcntl.LOCK_SH)  # another script may be saving
         tables = _read_tables(file).values()
     return {
-        row["name"] for table in tables for row in table["rows"] if row.get("code") == fingerprint()
+        row["name"] for table in tables for row in table["rows"] if row["code"] == fingerprint()
     }
 
 
 def add_rows(path: Path, record: Record, name: str) -> None:
-    """Replaces the rows of the case `name`. Figures keep four digits, and a row has a line."""
+    """Replaces the rows of the case `name`, and drops those that other code gave.
+
+    Figures keep four digits, and a row has a line.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        saved = _read_tables(file)
+        saved: dict[str, Table] = {}
+        for title, table in _read_tables(file).items():
+            rows = [row for row in table["rows"] if row["code"] == fingerprint()]
+            if rows := [row for row in rows if row["name"] != name]:
+                saved[title] = table | {"rows": rows}
         for title, table in record["tables"].items():
-            kept = [row for row in saved.get(title, table)["rows"] if row.get("name", name) != name]
-            rows = kept + [row for row in table["rows"] if row["name"] == name]
+            rows = saved[title]["rows"] if title in saved else []
+            rows += [row for row in table["rows"] if row["name"] == name]
             saved[title] = table | {"rows": sorted(rows, key=lambda row: row["place"])}
         text = json.dumps(record | {"tables": saved})
         rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.4g}"))

@@ -28,10 +28,12 @@ def test_a_wrong_output_is_not_timed(harness, name, factor):
 
 
 def test_a_peer_is_compiled_afresh_for_each_thread_count(harness, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["script", "--threads", "1", "2"])
-    with threads(1), torch.compiler.config.patch(cache_key_tag=""):
-        settings = harness.Benchmark(None).settings(["fp32"])
-        tags = {torch.get_num_threads(): torch.compiler.config.cache_key_tag for _ in settings}
+    tags = {}
+    for count in ("1", "2"):
+        monkeypatch.setattr("sys.argv", ["script", "--threads", count])
+        with threads(1), torch.compiler.config.patch(cache_key_tag=""):
+            harness.Benchmark(None)
+            tags[torch.get_num_threads()] = torch.compiler.config.cache_key_tag
     assert tags[1] != tags[2]
 
 
@@ -44,10 +46,11 @@ def test_a_script_prints_a_table_and_saves_it(tmp_path):
     assert "| 960 " in printed
 
 
+@pytest.mark.slow
 def test_scripts_share_their_cases_and_resume(tmp_path):
     def rows(only):
         options = "--only", only, "--seconds", "0", "--threads", "1", "--out", tmp_path, "--resume"
-        sharing = "--subjects", "col_sum", "--device", "cpu", "--jobs", "2", "--copies", "2"
+        sharing = "--subjects", "col_sum", "--device", "cpu"
         printed = run_python(ROOT / "bench/run_all.py", *sharing, *options).stdout
         (saved,) = tmp_path.glob("*/col_sum.json")
         return json.loads(saved.read_text())["tables"][BIASES]["rows"], printed
@@ -70,6 +73,16 @@ def test_results_are_whole_while_other_scripts_save_theirs(harness, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(save, range(300)))
     assert len(tables.measured(path)) == 300
+
+
+def test_results_of_other_code_are_dropped(harness, tmp_path):
+    import tables
+
+    path = tmp_path / "machine/script.json"
+    for name, code in (("old", "0" * 8), ("new", tables.fingerprint())):
+        row = {"name": name, "place": 0, "code": code}
+        tables.add_rows(path, {"tables": {name: {"rows": [row]}}}, name)
+    assert json.loads(path.read_text())["tables"].keys() == {"new"}
 
 
 def test_training_learns_stock_and_captured(tmp_path):
