@@ -32,6 +32,7 @@ def inputs():
     return torch.randn(NODES, 64), (torch.rand(2, 150_000) ** 4 * NODES).long()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_give_the_same_bits_after_a_call_in_the_parent(method):
     x, edges = inputs()

@@ -315,6 +315,7 @@ def test_a_hand_written_layer_may_gather_terms_of_its_scores(device):
     check(OldGat().to(device).double(), *inputs(device), fused=(0, 1))
 
 
+@pytest.mark.slow
 @each_layer
 @pytest.mark.parametrize("edge_dim", [None, 2])
 def test_a_patched_layer_compiles(kind, edge_dim, device, fresh_compiler):

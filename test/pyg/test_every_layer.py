@@ -141,6 +141,7 @@ class Caller(nn.Module):
         return self.layer(*self.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_layer_that_scripts_still_does(name):
     stock, inputs = layer_and_inputs(name, "cpu")

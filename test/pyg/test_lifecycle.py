@@ -194,6 +194,7 @@ def test_a_different_graph_for_each_layer(models, x, in_place):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 def test_compiled_autograd_after_an_eager_forward_pass(models, x):
     edges = random_edges(20, 20, 60, x.device)

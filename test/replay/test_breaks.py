@@ -274,6 +274,7 @@ BAD_INDICES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BAD_INDICES)
 def test_an_index_that_points_into_the_padding_is_an_error(name, device):
     """In a process of its own, since on a GPU the error is an assertion that ends CUDA."""

@@ -242,6 +242,7 @@ SIZE_USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("replaying")
 @pytest.mark.parametrize("use", SIZE_USES)
 @pytest.mark.parametrize(

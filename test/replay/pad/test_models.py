@@ -78,6 +78,7 @@ def check(model, device, sizes):
     return ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=2)
 @given(sizes=SIZES, training=st.booleans())

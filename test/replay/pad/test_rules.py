@@ -131,6 +131,7 @@ def check_result(case, place, device, rule):
     return used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "number"), [(name, at) for name, cases in CASES.items() for at in range(len(cases))]
 )
