@@ -104,9 +104,8 @@ Launch& Launch::flag(std::string_view name, bool value) {
 }
 
 Launch& Launch::overlapping() {
-  const bool can = gpu_.architecture >= 90;
-  if (can) schedule_ = Schedule::kOverlapping;
-  return flag("OVERLAP", can);
+  if (gpu_.can_overlap()) schedule_ = Schedule::kOverlapping;
+  return flag("OVERLAP", gpu_.can_overlap());
 }
 
 Launch& Launch::together() {

@@ -42,7 +42,7 @@ def test_nothing_waits_for_the_device():
             Graph(inputs[1], 500)  # which does wait, to name a bad index
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert (calls["aggregate"], calls["gin_layer"]) == (10, 3)
+    assert (calls["aggregate"], calls["aggregate_with_messages"], calls["gin_layer"]) == (9, 1, 3)
 
 
 @pytest.mark.parametrize("num_edges", [9000, 900_000])
