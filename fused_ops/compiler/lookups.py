@@ -41,7 +41,7 @@ def _terms(node: Node, total: Node) -> list[Lookup]:
     if not is_tensor(node, like.shape, [like.dtype]):
         return []
     if node.target is aten.embedding.default:
-        table, codes = node.all_input_nodes
+        table, codes, *_ = node.all_input_nodes  # padding_idx may be a node too
         is_usable = is_tensor(codes, like.shape[:1], INDICES) and value(codes).device == like.device
         return [Lookup(table, codes)] if is_usable else []
     addends = next(operands_of("add", node), ())

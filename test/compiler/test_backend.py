@@ -267,6 +267,16 @@ def test_lookups_are_taken_in_by_inference_on_the_cpu(device, any_size, training
     assert calls["aggregate_lookup"] + calls["aggregate"] == (1 + training) * len(LOOKUPS)
 
 
+@torch.no_grad()
+def test_a_lookup_whose_padding_index_is_symbolic(any_size):
+    def run(x, edges, table):
+        attr = nn.functional.embedding(edges[0] % 7, table, padding_idx=-1)
+        return torch.zeros_like(x).index_add(0, edges[1], (x[edges[0]] + attr).relu())
+
+    calls = compare(run, torch.randn(N, F), random_edges(N, N, E), torch.randn(7, F), dynamic=True)
+    assert calls["aggregate_lookup"] == 1
+
+
 def test_near_misses_of_lookups_are_stored(any_size):
     calls = compare_all(STORED_FEATURES, "cpu", False)
     assert (calls["aggregate"], calls["aggregate_lookup"]) == (len(STORED_FEATURES), 0)
