@@ -1,6 +1,6 @@
 """Files that released versions wrote still open.
 
-Those in 0.1 and 0.2 were written on torch 2.11, the oldest that we support, and those in 0.2.0 on
+Those in 0.1 and 0.2 were written on torch 2.11, the oldest that we support, and the later ones on
 torch 2.13.
 """
 
@@ -12,7 +12,12 @@ from torch_geometric.loader import DataLoader as StockLoader
 import fused_ops
 from fused_ops import reference
 
-FIRST, SECOND, THIRD = (ROOT / "test/stored" / name for name in ("0.1", "0.2", "0.2.0"))
+FIRST, SECOND, THIRD, FOURTH = (
+    ROOT / "test/stored" / name for name in ("0.1", "0.2", "0.2.0", "0.3.0")
+)
+needs_their_torch = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="torch opens no program of a later torch"
+)
 
 
 def test_a_graph_and_patched_layers():
@@ -86,7 +91,7 @@ def test_loaders_that_had_run_an_epoch(name):
     assert name == "transform" or ours.why_not_packed is None
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch opens no program of a later torch")
+@needs_their_torch
 def test_programs_exported_for_inference_and_with_gradients():
     x, edge_index, attr, weight, graph, outs = torch.load(THIRD / "data.pt").values()
     inference = torch.export.load(THIRD / "inference.pt2").module()
@@ -98,3 +103,25 @@ def test_programs_exported_for_inference_and_with_gradients():
     out = torch.export.load(THIRD / "trainable.pt2").module()(x, graph, attr, weight)
     results = [(each, torch.autograd.grad(each.sum(), leaves)) for each in (out, expected)]
     torch.testing.assert_close(*results)
+
+
+def test_attention_layers_and_a_loader():
+    x, edge_index, outs = torch.load(FOURTH / "data.pt").values()
+    models, loader = torch.load(FOURTH / "objects.pt", weights_only=False).values()
+    for (_, name), model in models.items():
+        torch.testing.assert_close(model(x, edge_index), outs[name])
+        assert fused_ops.explain(model, x, edge_index)[0].path == "fused attention"
+    assert torch.equal(torch.cat([batch.x for batch in loader]), torch.cat([x, x + 1, x + 2]))
+    assert loader.why_not_packed is None
+
+
+@needs_their_torch
+def test_an_exported_program_of_attention():
+    x, edges, _ = torch.load(FOURTH / "data.pt").values()
+    h = x.view(6, 2, 2)
+    scores = reference.dot_scores(h, h, edges) + reference.gatv2_scores(h, edges, h[0])
+    weights = reference.edge_softmax(scores + reference.gat_scores(h[..., 0], edges), edges, 6)
+    with operator_calls() as calls:
+        out = torch.export.load(FOURTH / "attention.pt2").module()(x, edges)
+    torch.testing.assert_close(out, reference.aggregate_heads(h, edges, weights))
+    assert {"head_dots", "leaky_scores", "row_softmax", "head_sums"} <= calls.keys()
