@@ -49,7 +49,7 @@ check-dist: $(INSTALLED)
 	test/scripts/install.sh dist
 
 check-platforms: $(INSTALLED)
-	test/scripts/install.sh all
+	test/scripts/install.sh ends
 	test/scripts/warnings.sh clang++
 	test/scripts/aarch64.sh
 

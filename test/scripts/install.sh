@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the package into new environments outside the checkout, and uses it there.
 #   dist: the wheel and the sdist.
-#   all:  also from git, with build isolation, and the one wheel on the oldest and newest torch.
+#   ends: the wheel, a git URL and a clone, on the oldest torch and the newest that PyG imports on.
 set -euo pipefail
 root=$PWD
 work=$(mktemp -d)
@@ -26,19 +26,27 @@ check() {
 python -m build --no-isolation --outdir "$work" > "$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
 wheel=$(echo "$work"/*-abi3-*.whl)
 
-environment "$usual"
-install "$wheel"
-use --without-extras
-install torch_geometric
-check "$wheel"
-check --no-build-isolation "$work"/*.tar.gz
-[ "$1" = all ] || exit 0
+if [ "$1" = dist ]; then
+  environment "$usual"
+  install "$wheel"
+  use --without-extras
+  install torch_geometric
+  check "$wheel"
+  check --no-build-isolation "$work"/*.tar.gz
+  exit
+fi
 
-check --no-build-isolation "git+file://$root"
-git clone --quiet "$root" "$work/clone"
-check "$work/clone"
+# The first builds against the environment's torch, and the second against one that pip fetches.
+check_sources() {
+  check --no-build-isolation "git+file://$root"
+  rm -rf "$work/clone"
+  git clone --quiet "$root" "$work/clone"
+  check "$work/clone"
+}
+
 environment 2.11.0
 check "$wheel" torch_geometric==2.5.3
+check_sources
 
 # The newest torch, which PyG may not support yet; then the extra must find a pair that works.
 environment ''
@@ -46,3 +54,4 @@ echo "== the newest torch"
 install "$wheel"
 use --without-extras
 check "${wheel}[pyg]"
+check_sources
