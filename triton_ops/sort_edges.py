@@ -7,7 +7,6 @@ the device decide, with no word from the host, that the edges have not changed a
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from triton_ops.barrier import wait_for_all
 from triton_ops.csr import MARK_SPACING, unpack
@@ -199,7 +198,6 @@ def radix_sort(
     passes_t: tl.tensor,
     bits_t: tl.tensor,
     IF_CHANGED: tl.constexpr,
-    RELEASE: tl.constexpr,
     WITH_IDS: tl.constexpr,
     TILE: tl.constexpr,
     THREADS: tl.constexpr,
@@ -209,8 +207,6 @@ def radix_sort(
 
     Given the `permutation` that sorts the edges, `scratch` is their sorted rows.
     """
-    if RELEASE:  # the next kernel may be launched meanwhile, and waits for this one itself
-        gdc_launch_dependents()
     edge_index = data, axis_stride, edge_stride.to(tl.int64)
     if IF_CHANGED:
         compared = snapshot

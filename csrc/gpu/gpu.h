@@ -33,9 +33,6 @@ class Gpu {
   // Throws the error that has spoilt the GPU's context, if one has.
   size_t free_bytes();
 
-  // Whether a kernel can start before the one before it has ended.
-  bool can_overlap() const { return architecture >= 90; }
-
   int architecture;  // 90 for compute capability 9.0
   int64_t multiprocessors, l2_bytes;
 

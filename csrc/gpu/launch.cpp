@@ -104,8 +104,9 @@ Launch& Launch::flag(std::string_view name, bool value) {
 }
 
 Launch& Launch::overlapping() {
-  if (gpu_.can_overlap()) schedule_ = Schedule::kOverlapping;
-  return flag("OVERLAP", gpu_.can_overlap());
+  const bool can = gpu_.architecture >= 90;
+  if (can) schedule_ = Schedule::kOverlapping;
+  return flag("OVERLAP", can);
 }
 
 Launch& Launch::together() {

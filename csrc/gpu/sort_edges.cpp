@@ -72,7 +72,6 @@ void radix_sort(Call& call, const Tensor& edge_index, const Csr& csr, const Sort
       .integers({csr.num_edges, csr.num_rows, csr.num_cols})
       .integers({digits.passes, digits.bits, digits_t.passes, digits_t.bits})
       .flag("IF_CHANGED", sort.if_changed)
-      .flag("RELEASE", call.gpu()->can_overlap())
       .flag("WITH_IDS", csr.ids)
       .set("TILE", tile.edges)
       .set("THREADS", threads)
