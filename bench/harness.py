@@ -177,6 +177,7 @@ def measure(
     With `replays`, the time is the device's, over that many calls.
     """
     _steady_allocator()
+    torch.cuda.empty_cache()  # other scripts may be sharing the GPU
     results: dict[str, Result] = {}
     for name, contender in contenders.items():
         for _ in range(2 if device == "cuda" else 1):
@@ -187,7 +188,7 @@ def measure(
             raise AssertionError(f"{name} is off by {error:.3g}")
         del output
         if (memory or 0) > _MUCH_MEMORY:
-            torch.cuda.empty_cache()  # other scripts may be sharing the GPU
+            torch.cuda.empty_cache()
         results[name] = {"error": error, "memory": memory}
 
     if device == "cuda":
@@ -204,8 +205,10 @@ def measure(
         for finished in range(_MAX_ROUNDS):
             if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
                 break
-            for name, timer in timers.items():
-                samples[name].append(timer())
+            for name in timers:
+                samples[name].append(timers[name]())
+        timers.clear()  # with their CUDA graphs, before the next script needs the memory
+        torch.cuda.empty_cache()
     for name, times in samples.items():
         low, median, high = statistics.quantiles(times, n=4, method="inclusive")
         results[name] |= {"seconds": median, "spread": (high - low) / median}

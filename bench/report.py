@@ -4,6 +4,7 @@ import json
 import re
 import statistics
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
@@ -75,12 +76,7 @@ def draw_step(name: str, rows: list[Row], hardware: str) -> None:
 
 def write_page(name: str, machine: Machine) -> None:
     first = next(iter(machine.values()))
-    tables = [table for record in machine.values() for table in record["tables"].values()]
-    code, *other_code = {row["code"] for table in tables for row in table["rows"]}
-    if other_code:
-        raise SystemExit(f"the results for {name} are of different source code: measure them all")
-    if code != fingerprint():
-        print(f"The results for {name} are not of this source code.", file=sys.stderr)
+    code = source_of(first)
     parts = [
         f"# {first['hardware']}",
         f"`make bench` wrote this page, with torch {first['torch']} and the source whose "
@@ -116,15 +112,26 @@ def write_headline(machines: dict[str, Machine]) -> None:
     readme.write_text(re.sub(between, lambda _: f"{table}\n", readme.read_text()))
 
 
+def source_of(record: Record) -> str:
+    """Returns the fingerprint of the code that a script's results are of."""
+    return next(iter(record["tables"].values()))["rows"][0]["code"]
+
+
+def read_machine(folder: Path) -> Machine:
+    """Reads the results of one version of the code: this one, or else the commonest."""
+    paths = (folder / f"{subject}.json" for subject in SUBJECTS)
+    saved = {path.stem: json.loads(path.read_text()) for path in paths if path.exists()}
+    sources = {subject: source_of(record) for subject, record in saved.items()}
+    code = fingerprint() if fingerprint() in sources.values() else statistics.mode(sources.values())
+    if older := [subject for subject in saved if sources[subject] != fingerprint()]:
+        print(f"Not of this code on {folder.name}: {', '.join(older)}", file=sys.stderr)
+    return {subject: record for subject, record in saved.items() if sources[subject] == code}
+
+
 def main() -> None:
-    machines = {
-        folder.name: {
-            subject: json.loads(path.read_text())
-            for subject in SUBJECTS
-            if (path := folder / f"{subject}.json").exists()
-        }
-        for folder in sorted(RESULTS.glob("*/"), reverse=True)
-    }
+    # GPUs go first. A CPU's name ends in its number of threads.
+    folders = sorted(RESULTS.glob("*/"), key=lambda folder: ("-" in folder.name, folder.name))
+    machines = {folder.name: read_machine(folder) for folder in folders}
     PAGES.mkdir(parents=True, exist_ok=True)
     for name, machine in machines.items():
         write_page(name, machine)
