@@ -15,18 +15,15 @@ from torch_geometric.data.storage import recursive_apply
 from fused_ops._pyg.data import cache_of, shallow_copy, whole_of
 
 # These depend only on the graph and on their own attributes, and write to neither.
-PURE_TRANSFORMS = frozenset(
-    (
-        *(transforms.AddSelfLoops, transforms.AddRemainingSelfLoops, transforms.RemoveSelfLoops),
-        *(transforms.ToUndirected, transforms.RemoveDuplicatedEdges, transforms.TwoHop),
-        *(transforms.RemoveIsolatedNodes, transforms.VirtualNode, transforms.FaceToEdge),
-        *(transforms.Constant, transforms.OneHotDegree, transforms.LocalDegreeProfile),
-        *(transforms.TargetIndegree, transforms.GCNNorm, transforms.AddRandomWalkPE),
-        *(transforms.NormalizeFeatures, transforms.Center, transforms.NormalizeScale),
-        *(transforms.Distance, transforms.Cartesian, transforms.LocalCartesian),
-        *(transforms.Polar, transforms.Spherical),
-    )
+_PURE_NAMES = (
+    *("AddSelfLoops", "AddRemainingSelfLoops", "RemoveSelfLoops", "ToUndirected", "TwoHop"),
+    *("RemoveDuplicatedEdges", "RemoveIsolatedNodes", "VirtualNode", "FaceToEdge", "Constant"),
+    *("OneHotDegree", "LocalDegreeProfile", "TargetIndegree", "GCNNorm", "AddRandomWalkPE"),
+    *("NormalizeFeatures", "Center", "NormalizeScale", "Distance", "Cartesian", "LocalCartesian"),
+    *("Polar", "Spherical"),
 )
+# Older releases of PyG lack some of them.
+PURE_TRANSFORMS = frozenset(kind for name, kind in vars(transforms).items() if name in _PURE_NAMES)
 
 
 def obstacle(dataset: object) -> str | None:

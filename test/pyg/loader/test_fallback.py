@@ -1,9 +1,12 @@
 """What `DataLoader` does not pack, why, and the errors of graphs that do not fit."""
 
+import re
+
 import pytest
 import torch
 import torch_geometric.transforms as T
 from expecttest import assert_expected_inline
+from samples import ROOT
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, Dataset, HeteroData
@@ -195,6 +198,12 @@ def test_a_transform_that_is_known_to_be_pure_is_packed(kind):
     loader = packed(dataset[1:], batch_size=2)
     assert_same([dataset._data, torch.get_rng_state()], [before, random_state])
     assert_same_epoch(loader)
+
+
+def test_the_pure_transforms_are_those_that_the_manual_lists():
+    page = (ROOT / "docs/loader.md").read_text()
+    listed = re.findall(r"`(\w+)`", page.split("in a `Compose`:")[1].split("If another")[0])
+    assert {kind.__name__ for kind in datasets.PURE_TRANSFORMS} == set(listed) & set(vars(T))
 
 
 def test_a_transform_whose_results_are_huge_is_not_packed(monkeypatch):
