@@ -1,4 +1,4 @@
-"""The cases whose figures are published. They are few, so that all are refreshed in minutes."""
+"""The cases whose figures are published. They are few, since compiling peers is slow."""
 
 from typing import NamedTuple
 
@@ -9,44 +9,41 @@ class Selection(NamedTuple):
 
 
 ON_A_GPU = {
-    "as_written": Selection(copies=2),
-    "captured": Selection("epoch"),
+    "as_written": Selection("128|32"),
+    "captured": Selection("(128|32) epoch"),
     "step_time": Selection(),
     "model": Selection("torchbench inference"),
-    "patched": Selection(),
-    "layers": Selection(),
+    "patched": Selection("GIN|SAGE|paper"),
+    "layers": Selection("SAGE"),
     "attention": Selection("mid|GitHub", copies=3),
-    "loader": Selection("batches|packing"),
-    "aggregate": Selection("torchbench|molecules|mid|skewed|GitHub", copies=5),
-    "gine": Selection(copies=3),
-    "gin_layer": Selection(" 64$"),
+    "loader": Selection("batches"),
+    "aggregate": Selection("torchbench|molecules|mid|GitHub"),
+    "gine": Selection(),
+    "gin_layer": Selection("(torchbench|skewed) 64"),
     "reductions": Selection(),
-    "col_sum": Selection("^(4096 512|65536 1024 fp32|16777216 3 |3800 64 )", copies=2),
-    "batch_norm": Selection(),
+    "col_sum": Selection("^(4096 512|65536 1024 fp32|16777216 3 )"),
+    "batch_norm": Selection("molecules|wide"),
     "lookup": Selection(),
-    "compiler": Selection("GINE? mid inference|GIN mid training|torchbench", copies=4),
-    "host": Selection(),
+    "compiler": Selection("GINE? mid inference|GIN mid training|torchbench", copies=2),
+    "host": Selection("col_sum|Graph"),
 }
 ON_ONE_THREAD = {
     "as_written": Selection("paper"),
     "captured": Selection("paper"),
     "model": Selection("torchbench inference"),
-    "attention": Selection("Cora"),
-    "aggregate": Selection("torchbench|molecules|GitHub|Squirrel|width (3|300)$", copies=3),
+    "attention": Selection("GAT.* Cora"),
+    "aggregate": Selection("torchbench|Squirrel|width 3$"),
     "gine": Selection("torchbench"),
-    "gin_layer": Selection("^64$"),
     "reductions": Selection(),
-    "col_sum": Selection("^(4096 512|65536 1024 bf16|960 64 |3800 300 )"),
-    "batch_norm": Selection("molecules"),
-    "lookup": Selection(),
-    "compiler": Selection("GINE? torchbench inference"),
+    "col_sum": Selection("^(4096 512 fp32|960 64 )"),
+    "compiler": Selection("GINE torchbench inference"),
 }
 ON_ALL_THREADS = {
     "model": Selection("torchbench inference"),
-    "layers": Selection(),
-    "attention": Selection("GitHub"),
-    "aggregate": Selection("torchbench|GitHub|mid", copies=2),
+    "layers": Selection("SAGE mean"),
+    "attention": Selection("GAT.* GitHub"),
+    "aggregate": Selection("torchbench|mid"),
     "gine": Selection("torchbench"),
-    "col_sum": Selection("^(4096 512|65536 1024 bf16)"),
+    "col_sum": Selection("^4096 512"),
 }
 SUBJECTS = list(ON_A_GPU)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,6 @@ import torch
 import turns
 from published import ON_A_GPU, ON_ALL_THREADS, ON_ONE_THREAD, SUBJECTS
 from tables import RESULTS
-
-_JOBS_PER_CORE = 3  # most of them are waiting for their turn to be timed
 
 
 def commands(subjects: list[str], device: str | None) -> list[list[str]]:
@@ -37,7 +36,7 @@ def main() -> None:
     parser.add_argument(
         "--jobs",
         type=int,
-        default=_JOBS_PER_CORE * torch.get_num_threads(),
+        default=torch.get_num_threads(),
         help="scripts that compile side by side",
     )
     args, options = parser.parse_known_args()
@@ -50,8 +49,12 @@ def main() -> None:
     def run(script: list[str]) -> int:
         return turns.run([sys.executable, *script, f"--out={RESULTS}", *options], Path(folder))
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
-        codes = list(pool.map(run, scripts))
+        try:
+            codes = list(pool.map(run, scripts))
+        finally:  # an interrupt does not reach the scripts, and some may be suspended
+            turns.signal_others(Path(folder), signal.SIGKILL)
     if failed := {" ".join(script) for script, code in zip(scripts, codes, strict=True) if code}:
         raise SystemExit("\n".join(["These failed:", *sorted(failed)]))
 

@@ -1,49 +1,58 @@
 """Lets several scripts compile side by side, and yet be timed one at a time on a quiet machine.
 
-Each holds a shared lock on the machine while it works, and the only lock while it is timed.
+Each script is a process group, with its compilers. The one that is timed suspends all the others.
 """
 
 import contextlib
 import fcntl
 import os
+import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-_FOLDER, _MACHINE = "FUSED_OPS_BENCH_FOLDER", "FUSED_OPS_BENCH_MACHINE"
+_FOLDER = "FUSED_OPS_BENCH_FOLDER"
 
 
 def run(command: Sequence[str], folder: Path) -> int:
-    """Runs a script. It inherits its lock, so that not even its imports disturb another."""
-    with open(folder / "machine", "a") as machine:
-        _wait_for_the_queue(folder)
-        fcntl.flock(machine, fcntl.LOCK_SH)
-        environment = os.environ | {_FOLDER: str(folder), _MACHINE: str(machine.fileno())}
-        return subprocess.run(command, env=environment, pass_fds=[machine.fileno()]).returncode
+    """Runs a script among the others that share this folder, and returns its exit status."""
+    with _turn(folder):  # so that it does not start while another is timed
+        environment = os.environ | {_FOLDER: str(folder)}
+        script = subprocess.Popen(command, env=environment, start_new_session=True)
+        (entry := folder / f"{script.pid}.group").touch()
+    status = script.wait()
+    with _turn(folder):
+        entry.unlink()
+        signal_others(folder, signal.SIGCONT)  # in case it died while it was timed
+    return status
 
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
+    """Suspends the other scripts meanwhile."""
     if _FOLDER not in os.environ:
         yield
         return
-    folder, machine = Path(os.environ[_FOLDER]), int(os.environ[_MACHINE])
-    with open(folder / "queue", "a") as queue:
-        fcntl.flock(machine, fcntl.LOCK_UN)
-        fcntl.flock(queue, fcntl.LOCK_SH)
-        fcntl.flock(machine, fcntl.LOCK_EX)
+    with _turn(folder := Path(os.environ[_FOLDER])):
+        signal_others(folder, signal.SIGSTOP)
         try:
             yield
         finally:
-            fcntl.flock(machine, fcntl.LOCK_UN)
-    _wait_for_the_queue(folder)
-    fcntl.flock(machine, fcntl.LOCK_SH)
+            signal_others(folder, signal.SIGCONT)
 
 
-def _wait_for_the_queue(folder: Path) -> None:
-    """Lets those who wait to be timed go first, or they would wait for each next compilation."""
-    with open(folder / "queue", "a") as queue:
-        fcntl.flock(queue, fcntl.LOCK_EX)
+def signal_others(folder: Path, number: signal.Signals) -> None:
+    """Sends a signal to every script of this folder but the calling one."""
+    for group in {int(entry.stem) for entry in folder.glob("*.group")} - {os.getpgrp()}:
+        with contextlib.suppress(ProcessLookupError):  # it has just ended
+            os.killpg(group, number)
+
+
+@contextlib.contextmanager
+def _turn(folder: Path) -> Iterator[None]:
+    with open(folder / "turn", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def claim(name: str) -> bool:

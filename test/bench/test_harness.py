@@ -1,6 +1,9 @@
 """The benchmarks' own machinery. Nothing here judges a time."""
 
 import json
+import signal
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,6 +62,47 @@ def test_scripts_share_their_cases_and_resume(tmp_path):
     (added, kept), printed = rows("^(960|3800) 32 ")
     assert (added["name"], kept) == ("960 32 fp32", first)
     assert (printed.count("| 960 "), printed.count("| 3800 ")) == (1, 0)
+
+
+TICKING = """
+import time
+while True:
+    print(file=open({log!r}, "a"), flush=True)
+    time.sleep(0.01)
+"""
+TIMED = """
+import os, pathlib, sys, time
+sys.path.insert(0, {bench!r})
+import turns
+log = pathlib.Path({log!r})
+while not log.exists():
+    time.sleep(0.01)
+with turns.alone():
+    time.sleep(0.3)
+    ticks = log.stat().st_size
+    time.sleep(0.3)
+    os._exit(log.stat().st_size - ticks)  # as if it had crashed
+"""
+
+
+def test_other_scripts_are_suspended_while_one_is_timed_and_go_on_if_it_dies(harness, tmp_path):
+    import turns
+
+    def run(code):
+        code = code.format(log=str(log), bench=str(ROOT / "bench"))
+        return turns.run([sys.executable, "-c", code], tmp_path)
+
+    log = tmp_path / "ticks"
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run, TICKING)
+        try:
+            assert run(TIMED) == 0
+            ticks, deadline = log.stat().st_size, time.monotonic() + 30
+            while log.stat().st_size == ticks:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+        finally:
+            turns.signal_others(tmp_path, signal.SIGKILL)
 
 
 def test_results_are_whole_while_other_scripts_save_theirs(harness, tmp_path):
