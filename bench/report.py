@@ -14,7 +14,12 @@ from tabulate import tabulate
 
 ROOT = RESULTS.parent.parent
 PAGES = ROOT / "docs" / "results"
-SHORT_NAMES = {"h100": "H100", "amx-1": "Xeon, 1 thread", "amx-16": "Xeon, 16 threads"}
+SHORT_NAMES = {
+    "h100": "H100",
+    "amx-1": "Xeon, 1 thread",
+    "amx-16": "Xeon, 16 threads",
+    "avx2-1": "Zen 3, 1 thread",
+}
 Machine = dict[str, Record]  # by script
 
 
@@ -35,7 +40,7 @@ HEADLINES = [
     Headline("Eager training at small sizes, patched", "Patched training, eager"),
     Headline("TorchBench's GIN, patched", "GIN inference", "torchbench"),
     Headline("TorchBench's GIN, captured", "GIN inference", "torchbench", "ours, captured"),
-    Headline("Training GraphSAGE and GCN on a large graph", "Other layers in training"),
+    Headline("Training GraphSAGE on a large graph", "Other layers in training"),
     Headline("Training attention layers on a large graph", "Attention in training", "mid|GitHub"),
     Headline("`gin_aggregate`, sort included", "Aggregation from a raw edge_index"),
     Headline("`gin_aggregate` with a `Graph`", "Aggregation with a Graph"),
@@ -107,7 +112,9 @@ def write_headline(machines: dict[str, Machine]) -> None:
     lines = [
         [line.label, *(cell(machine, line) for machine in machines.values())] for line in HEADLINES
     ]
-    table = tabulate(lines, ["", *links], "github", disable_numparse=True)
+    table = tabulate(
+        [line for line in lines if any(line[1:])], ["", *links], "github", disable_numparse=True
+    )
     readme, between = ROOT / "README.md", r"(?s)(?<=<!-- headline -->\n).*(?=<!-- /headline -->)"
     readme.write_text(re.sub(between, lambda _: f"{table}\n", readme.read_text()))
 
@@ -131,7 +138,7 @@ def read_machine(folder: Path) -> Machine:
 def main() -> None:
     # GPUs go first. A CPU's name ends in its number of threads.
     folders = sorted(RESULTS.glob("*/"), key=lambda folder: ("-" in folder.name, folder.name))
-    machines = {folder.name: read_machine(folder) for folder in folders}
+    machines = {folder.name: read_machine(folder) for folder in folders if any(folder.iterdir())}
     PAGES.mkdir(parents=True, exist_ok=True)
     for name, machine in machines.items():
         write_page(name, machine)
