@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 import torch
 import turns
 from tables import (
+    RESULTS,
     Case,
     Label,
     Record,
@@ -259,7 +260,8 @@ class Benchmark:
             self._label = {"name": name, "place": self._place, "code": fingerprint()}
             _start_afresh()
             yield name
-            if self._file:
+            # A published row has all its peers.
+            if self._file and (options.out != RESULTS or not (options.no_peers or options.without)):
                 record = Record(
                     hardware=self._hardware, torch=torch.__version__, tables=self._tables
                 )
