@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -104,23 +105,31 @@ def test_another_thread_sees_nothing_of_an_observation(device):
     assert calls(step, "replayed") == 2
 
 
-def test_threads_that_share_a_captured_model_from_its_first_call(device):
-    script, found = Script(device, True), {}
-    with torch.no_grad():
-        expected = [*map(script.model, script.data)]
-    model = script.capture(script.model)
-
-    @torch.no_grad()
-    def serve(name):
-        found[name] = [*map(model, script.data)]
-
-    threads = [threading.Thread(target=serve, args=[name]) for name in range(3)]
+@pytest.fixture
+def frequent_switches():
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    yield
     sys.setswitchinterval(interval)
-    assert_alike(found, dict.fromkeys(range(3), expected))
-    assert calls(model, "replayed") > 0
+
+
+@pytest.mark.usefixtures("frequent_switches")
+def test_threads_that_share_a_captured_model_from_its_first_call(device):
+    script = Script(device, True)
+    with torch.no_grad():
+        expected = [*map(script.model, script.data)]
+    model, together = script.capture(script.model), threading.Barrier(3)
+
+    @torch.no_grad()
+    def serve(_):
+        together.wait()
+        return [*map(model, script.data)]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert_alike([*pool.map(serve, range(3))], [expected] * 3)
+        so_far = calls(model, "replayed")  # may be 0: while one observes, the others run eagerly
+        assert_alike([*pool.map(serve, range(3))], [expected] * 3)
+    assert calls(model, "replayed") - so_far == 3 * len(script.data)
 
 
 @expect_fallback()
