@@ -61,6 +61,11 @@ def compile_with_pass(
         return torch._inductor.compile(module, inputs, settings)
 
 
+def uses_cuda_graphs() -> bool:
+    """Tells whether the graph that is being compiled is to be replayed, as by "reduce-overhead"."""
+    return torch._inductor.config.triton.cudagraphs
+
+
 assert_async = torch._assert_async
 
 

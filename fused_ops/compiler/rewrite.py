@@ -15,7 +15,14 @@ from torch.fx.node import Argument
 from fused_ops._checks import TYPE_NAMES
 from fused_ops._library import check_gpu
 from fused_ops._torch import Overload
-from fused_ops._torch.inductor import KeywordArg, call, insert_call, match, size_hint
+from fused_ops._torch.inductor import (
+    KeywordArg,
+    call,
+    insert_call,
+    match,
+    size_hint,
+    uses_cuda_graphs,
+)
 from fused_ops.compiler.lookups import Lookup, find_lookups, joint_table
 from fused_ops.compiler.nodes import CAST, Identities, aten, is_tensor, len_of, origin, value
 from fused_ops.compiler.patterns import Index, NeighbourSum, find_neighbour_sum
@@ -26,6 +33,8 @@ _ops = torch.ops.fused_ops
 _SUM = call(aten.sum.dim_IntList, KeywordArg("x"), KeywordArg("dims"))
 # Below these a sort costs more than Inductor's scatter: (columns, edges times columns).
 _WORTH_SORTING = {"cpu": (16, 1 << 16), "cuda": (32, 1 << 23)}
+# Without CUDA graphs, a fused sum must also repay the host for launching it.
+_LAUNCH_FACTOR = 4
 
 
 class Decision(NamedTuple):
@@ -84,6 +93,8 @@ def _why_not(found: NeighbourSum, identities: Identities, training: bool) -> str
     if reason := _why_no_kernel(x.device):
         return reason
     least_width, least_work = _WORTH_SORTING[x.device.type]
+    if x.is_cuda and not uses_cuda_graphs():
+        least_work *= _LAUNCH_FACTOR
     width, edges = size_hint(x.shape[1]), size_hint(value(found.dst.vector).shape[0])
     if edges is None:  # they were filtered, which leaves about one for each node or more
         edges = size_hint(x.shape[0])

@@ -5,47 +5,22 @@ import logging
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from samples import operator_calls, random_edges, run_python, star, threads
+from samples import random_edges, run_python, star, threads
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from compiler.samples import E, F, N, OgbLayer, compare, compare_all, summed
 from fused_ops import explain
+from fused_ops._torch.inductor import uses_cuda_graphs
 from fused_ops.compiler import rewrite
+from fused_ops.compiler.nodes import aten
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler")]
-N, E, F = 12, 40, 6
-
-
-@pytest.fixture
-def any_size(monkeypatch):
-    """Lets small graphs be fused."""
-    monkeypatch.setattr(rewrite, "_WORTH_SORTING", {"cpu": (2, 0), "cuda": (2, 0)})
-
-
-def compare(function, *inputs, parameters=(), tolerance=1e-4, **options):
-    """Checks values and gradients, and returns the operators that forward and backward ran."""
-    leaves = [
-        leaf for leaf in (*inputs, *parameters) if torch.is_tensor(leaf) and leaf.requires_grad
-    ]
-    compiled = torch.compile(function, backend="fused_ops", **options)
-
-    def results(function):
-        out = function(*inputs)
-        if not out.requires_grad:
-            return [out]
-        return out, torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
-
-    torch.testing.assert_close(results(compiled), results(function), rtol=tolerance, atol=tolerance)
-    with operator_calls() as calls:
-        results(compiled)
-    return calls
 
 
 def spread(index):
     return index.view(-1, 1).expand(-1, F)
-
-
-def summed(messages, dst):
-    return messages.new_zeros(N, messages.shape[1]).index_add(0, dst, messages)
 
 
 def in_place(x, src, dst, **_):
@@ -123,27 +98,6 @@ NEAR_MISSES = {
 }
 
 
-def compare_all(table, device, training, **options):
-    """One compilation serves a whole table: each entry gets its own operands."""
-
-    def operands():
-        shapes = {"x": (N, F), "e": (E, F), "w": (E,), "eps": (1,)}
-        floats = {
-            n: torch.randn(s, device=device, requires_grad=training) for n, s in shapes.items()
-        }
-        return floats | dict(
-            zip(("src", "dst"), random_edges(N, N, E, device).clone(), strict=True)
-        )
-
-    given = {name: operands() for name in table}
-    return compare(
-        lambda: torch.cat([table[name](**given[name]).float().flatten() for name in table]),
-        parameters=[tensor for each in given.values() for tensor in each.values()],
-        fullgraph=True,
-        **options,
-    )
-
-
 @pytest.mark.parametrize("training", [False, True])
 def test_spellings_are_fused(device, any_size, training):
     calls = compare_all(SPELLINGS, device, training)
@@ -181,20 +135,6 @@ def test_a_small_graph_in_the_cache_does_not_decide_for_a_large_one():
         assert calls["aggregate"] == fused
 
 
-class OgbLayer(pyg.MessagePassing):
-    def __init__(self):
-        super().__init__(aggr="add")
-        self.eps, self.bonds = nn.Parameter(torch.zeros(1)), nn.Embedding(4, F)
-        self.mlp = nn.Linear(F, F)
-
-    def forward(self, x, edge_index):
-        attr = self.bonds(edge_index.sum(0) % 4)
-        return self.mlp((1 + self.eps) * x + self.propagate(edge_index, x=x, edge_attr=attr))
-
-    def message(self, x_j, edge_attr):
-        return (x_j + edge_attr).relu()
-
-
 LAYERS = {
     "GIN": lambda: pyg.GINConv(nn.Linear(F, F), train_eps=True),
     "OGB": OgbLayer,
@@ -215,114 +155,6 @@ def test_layers_share_one_sort_in_each_direction(device, any_size, name):
         dynamic=name in ("GIN", "OGB"),
     )
     assert calls == {"sort_edges": 2, "aggregate": 4}
-
-
-def look_up(table, codes):
-    return nn.functional.embedding(codes % len(table), table)
-
-
-def bond_encoder(tables, codes):
-    return sum(nn.functional.embedding(codes[:, c], table) for c, table in enumerate(tables))
-
-
-def with_features(make):
-    return lambda x, src, dst, e, **_: summed((x[src] + make(e, src, dst)).relu(), dst) + x
-
-
-LOOKUPS = {
-    "one table": with_features(lambda e, a, _: look_up(e[:5], a)),
-    "more rows than edges": with_features(lambda e, a, b: look_up(torch.cat([e, -e]), a * b)),
-    "int32 and padding": with_features(lambda e, a, _: nn.functional.embedding(a.int(), e, 0)),
-    "from zero": with_features(
-        lambda e, a, b: bond_encoder(e[:13].split([5, 6, 2]), torch.stack([a % 5, b % 6, a % 2], 1))
-    ),
-    "from the right": with_features(
-        lambda e, a, b: look_up(e[:2], a) + (look_up(e[2:5], b) + look_up(e[5:9], a + b))
-    ),
-    "one table twice": with_features(lambda e, a, b: look_up(t := e[:3], a) + look_up(t, b)),
-    "no relu": lambda x, src, dst, e, eps, **_: (
-        summed(look_up(e[:5], dst) + x[src], dst) + (1 + eps) * x
-    ),
-    "a narrower table": with_features(lambda e, a, _: look_up(e[:5].round().bfloat16(), a)),
-    "another consumer": lambda x, src, dst, e, **_: (
-        summed(x[src] + (attr := look_up(e[:5], src)), dst) * attr.amax()
-    ),
-}
-STORED_FEATURES = {
-    "large tables": with_features(lambda e, a, b: look_up(e, a) + look_up(-e, b)),
-    "a constant": with_features(lambda e, a, _: look_up(e[:5], a) + 1),
-    "another term": with_features(lambda e, a, _: look_up(e[:5], a) + e),
-    "alpha": with_features(lambda e, a, b: look_up(e[:5], a).add(look_up(e[:3], b), alpha=2)),
-    "one column": with_features(lambda e, a, b: look_up(e[:5], a) + look_up(e[:3, :1], b)),
-    "one code": with_features(lambda e, a, b: look_up(e[:5], a) + look_up(e[:3], b[:1])),
-    "a weight": lambda x, src, dst, e, w, **_: summed(w[:, None] * (x[src] + look_up(e, src)), dst),
-}
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_lookups_are_taken_in_by_inference_on_the_cpu(device, any_size, training):
-    # In training, the gradient of a bfloat16 table is rounded differently.
-    calls = compare_all(LOOKUPS, device, training, tolerance=5e-2 if training else 1e-4)
-    assert calls["aggregate_lookup"] == len(LOOKUPS) * (device == "cpu" and not training)
-    assert calls["aggregate_lookup"] + calls["aggregate"] == (1 + training) * len(LOOKUPS)
-
-
-@torch.no_grad()
-def test_a_lookup_whose_padding_index_is_symbolic(any_size):
-    def run(x, edges, table):
-        attr = nn.functional.embedding(edges[0] % 7, table, padding_idx=-1)
-        return torch.zeros_like(x).index_add(0, edges[1], (x[edges[0]] + attr).relu())
-
-    calls = compare(run, torch.randn(N, F), random_edges(N, N, E), torch.randn(7, F), dynamic=True)
-    assert calls["aggregate_lookup"] == 1
-
-
-def test_near_misses_of_lookups_are_stored(any_size):
-    calls = compare_all(STORED_FEATURES, "cpu", False)
-    assert (calls["aggregate"], calls["aggregate_lookup"]) == (len(STORED_FEATURES), 0)
-
-
-@pytest.mark.parametrize("options", [{}, {"freezing": True}], ids=["plain", "frozen"])
-@torch.no_grad()
-def test_a_bond_encoder_serves_any_size_and_refuses_bad_codes(any_size, options):
-    tables = nn.ParameterList(torch.randn(size, F) for size in (5, 6, 2))
-
-    def run(x, edges, codes):
-        attr = bond_encoder(tables, codes)
-        for _ in range(2):
-            x = torch.zeros_like(x).index_add(0, edges[1], (x[edges[0]] + attr).relu())
-        return x
-
-    for count in (E, 200):
-        codes = torch.stack([torch.randint(len(table), (count,)) for table in tables], 1)
-        inputs = torch.randn(N, F), random_edges(N, N, count), codes
-        calls = compare(run, *inputs, dynamic=True, options=options)
-        assert calls == {"sort_edges": 1, "aggregate_lookup": 2}
-    compiled = torch.compile(run, backend="fused_ops", dynamic=True, options=options)
-    for bad in (6, -1):  # either would be a valid row of the joint table
-        codes[3] = torch.tensor([1, bad, 0])
-        with pytest.raises(IndexError, match=rf"codes\[1\]\[3\] is {bad}, outside .* \[0, 6\)"):
-            compiled(*inputs)
-
-
-@pytest.mark.parametrize(
-    ("activation", "count", "outcome"),
-    [
-        (nn.Identity, (8 << 20) // F + 1, "aggregate_lookup(x, table, codes, relu, self_eps, eps)"),
-        (nn.Tanh, (8 << 20) // F + 1, "its edge features would have to be written out"),
-        (nn.Tanh, E, "aggregate(x, attr, relu, self_eps, eps)"),
-    ],
-)
-@torch.no_grad()
-def test_beyond_32_mb_only_looked_up_features_are_fused(any_size, activation, count, outcome):
-    layer, nodes = OgbLayer(), N * count // E
-    layer.bonds = nn.Sequential(layer.bonds, activation())
-    inputs = torch.randn(nodes, F), random_edges(nodes, nodes, count)
-    with threads(1):
-        calls = compare(layer, *inputs)
-        row = explain(torch.compile(layer, backend="fused_ops"), *inputs)[-1]
-    assert (row.message or row.reason) == outcome
-    assert set(calls) == ({"sort_edges", outcome.partition("(")[0]} if row.message else set())
 
 
 @torch.no_grad()
@@ -371,6 +203,24 @@ def test_small_graphs_are_left_alone_and_the_logger_says_so(device, caplog):
     assert ("fused index_put as aggregate(x)" in ours) == (device == "cpu")
 
 
+@pytest.mark.parametrize(("cuda_graphs", "least_work"), [(True, 2**23), (False, 2**25)])
+def test_a_gpu_fuses_smaller_sums_under_cuda_graphs(monkeypatch, cuda_graphs, least_work):
+    def run(x, src, dst):
+        zeros = aten.full([N, 64], 0.0, device=x.device)
+        return aten.index_put(zeros, [dst], aten.index(x, [src]), True)
+
+    def operators(count):
+        with FakeTensorMode():
+            ends = [torch.empty(count, dtype=torch.long, device="cuda") for _ in range(2)]
+            traced = make_fx(run, tracing_mode="fake")(torch.empty(N, 64, device="cuda"), *ends)
+        with torch._inductor.config.patch({"triton.cudagraphs": cuda_graphs}):
+            return [decision.operator for decision in rewrite.rewrite(traced.graph)]
+
+    monkeypatch.setattr(rewrite, "_why_no_kernel", lambda _: None)
+    assert operators(least_work // 64 - 1) == [""]
+    assert operators(least_work // 64) == ["aggregate(x)"]
+
+
 @pytest.mark.parametrize(
     ("dtype", "leaf", "total"), [(torch.bfloat16, 0.5, 49920), (torch.float32, 0.1, 10000)]
 )
@@ -416,7 +266,7 @@ def test_options_reach_inductor_and_no_setting_changes(any_size):
     assert compare(SPELLINGS["index_add"], *inputs, options=options)["aggregate"] == 1
     assert config.get_config_copy() == before
     torch.compiler.reset()
-    with config.patch(joint_custom_pre_pass=lambda _: seen.append(config.triton.cudagraphs)):
+    with config.patch(joint_custom_pre_pass=lambda _: seen.append(uses_cuda_graphs())):
         compare(SPELLINGS["index_add"], *inputs, mode="reduce-overhead")
     assert seen == [5, True]
 
