@@ -1,5 +1,6 @@
 // A pool is an aggregation with an edge from each row to its graph, and its gradient a gather.
 #include <cstring>
+#include <functional>
 #include <numeric>
 
 #include "aggregate.h"
@@ -111,7 +112,11 @@ Tensor share_out(const Operands& operands, const Tensor& grad, const Matrix& div
     using A = std::remove_pointer_t<decltype(row)>;
     for (int64_t at = 0, rows = operands.batches() * size; at < rows; ++at, row += width) {
       const A* by = divisors.batch(at / size).row<A>(at % size);
-      for (int64_t c = 0; c < width; ++c) row[c] /= by[columns == 1 ? 0 : c];
+      if (columns == 1) {  // two loops, so that each is vectorised
+        std::transform(row, row + width, row, [count = *by](A value) { return value / count; });
+      } else {
+        std::transform(row, row + width, by, row, std::divides<A>());
+      }
     }
   });
   return shares;

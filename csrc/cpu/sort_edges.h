@@ -73,15 +73,21 @@ class EdgeSorter {
     });
   }
 
-  // Copies the checked edges to a contiguous [2, num_edges] array.
+  // Copies the edges to a contiguous [2, num_edges] array. It checks only that they fit, since
+  // sorting the copy checks the rest.
   EdgeList<int32_t> copy_to(int32_t* copy) {
     int32_t* rows = copy + edges_.row_axis * csr_.num_edges;
     int32_t* cols = copy + (1 - edges_.row_axis) * csr_.num_edges;
     for_each_slice([&](int64_t, int64_t begin, int64_t end) {
+      int64_t all_bits = 0;
       for (int64_t edge = begin; edge < end; ++edge) {
-        rows[edge] = read_row(edge);
-        cols[edge] = read_col(edge);
+        const int64_t at = edge * edges_.stride;  // plain reads, which the compiler may vectorise
+        const int64_t row = edges_.rows[at], col = edges_.cols[at];
+        rows[edge] = int32_t(row);
+        cols[edge] = int32_t(col);
+        all_bits |= row | col;
       }
+      if (all_bits >> 31) throw_first_bad_index();
     });
     return {rows, cols, 1, edges_.row_axis};
   }
