@@ -211,8 +211,10 @@ def test_chunks_give_the_gradient_of_edge_features(device, monkeypatch):
 @each_layer
 def test_a_hook_on_lin_edge_sees_what_it_sees_in_stock(kind):
     stock = kind(4, 8, heads=2, edge_dim=3).double()
-    stock.lin_edge.register_forward_hook(lambda module, args, out: out.cumsum(0).sin())
-    check(stock, *inputs(edge_dim=3))
+    ours = patch(copy.deepcopy(stock))
+    for layer in (stock, ours):  # before PyG 2.7, a copy of its Linear loses the hooks
+        layer.lin_edge.register_forward_hook(lambda module, args, out: out.cumsum(0).sin())
+    check(stock, *inputs(edge_dim=3), ours=ours)
 
 
 @each_layer
