@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import platform
+import random
 import re
 import statistics
 import sys
@@ -205,11 +206,12 @@ def measure(
             name: _replay_timer(contender, replays) if replays else _wall_timer(contender, device)
             for name, contender in contenders.items()
         }
-        deadline = time.perf_counter() + seconds
+        deadline, order = time.perf_counter() + seconds, random.Random(0)
         for finished in range(_MAX_ROUNDS):
             if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
                 break
-            for name in timers:
+            # In a fixed order, the same one would always find the cache as another had left it.
+            for name in order.sample([*timers], len(timers)):
                 samples[name].append(timers[name]())
         timers.clear()  # with their CUDA graphs, before the next script needs the memory
         torch.cuda.empty_cache()

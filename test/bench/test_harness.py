@@ -1,5 +1,6 @@
 """The benchmarks' own machinery. Nothing here judges a time."""
 
+import itertools
 import json
 import signal
 import sys
@@ -28,6 +29,14 @@ def test_a_wrong_output_is_not_timed(harness, name, factor):
     exact = torch.ones(9, dtype=torch.float64)
     with pytest.raises(AssertionError, match=f"{name} is off by"):
         harness.measure({name: lambda: exact * factor}, exact, 1e-3, "cpu", 0)
+
+
+def test_each_contender_is_timed_after_each_other_one(harness, monkeypatch):
+    exact, names, timed = torch.ones(1), ("ours", "eager", "compiled"), []
+    contenders = {name: lambda name=name: timed.append(name) or exact for name in names}
+    monkeypatch.setattr(harness, "_SAMPLE_SECONDS", 1e-12)  # one call to a sample
+    harness.measure(contenders, exact, 0, "cpu", 60)
+    assert set(itertools.pairwise(timed)) >= set(itertools.permutations(names, 2))
 
 
 def test_a_peer_is_compiled_afresh_for_each_thread_count(harness, monkeypatch):
