@@ -184,6 +184,15 @@ def test_a_bad_index_is_named(device, value, axis, num_edges):
         assert messages(calls).splitlines() == [f"IndexError: {expected}"] * len(calls)
 
 
+@pytest.mark.parametrize("value", [5, 2**32 + 1])  # the second is 1 as an int32
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_graph_refuses_its_only_bad_index(value, axis):
+    edges = random_edges(5, 5, 100)
+    edges[axis, 40] = value
+    with pytest.raises(IndexError, match=rf"edge_index\[{axis}, 40\] is {value}, outside"):
+        Graph(edges, 5)
+
+
 def test_a_bad_index_raises_in_compiled_code():
     compiled = torch.compile(gin_aggregate, backend="aot_eager", fullgraph=True)
     with pytest.raises(IndexError, match=r"edge_index\[0, 0\] is -1"):
