@@ -238,6 +238,9 @@ class Benchmark:
         self._subject = Path(sys.argv[0]).stem
         self._machine, self._hardware = hardware(self.device, threads)
         self._file = out and out / self._machine / f"{self._subject}.json"
+        lacks_peers = self.options.no_peers or self.options.without
+        if out and lacks_peers and out.resolve() == RESULTS.resolve():
+            self._file = None  # a published row has all its peers
         torch.set_num_threads(threads)
         # Inductor compiles for the thread count, which torch 2.11 leaves out of its cache keys.
         torch.compiler.config.cache_key_tag = f"{threads} threads"
@@ -262,8 +265,7 @@ class Benchmark:
             self._label = {"name": name, "place": self._place, "code": fingerprint()}
             _start_afresh()
             yield name
-            # A published row has all its peers.
-            if self._file and (options.out != RESULTS or not (options.no_peers or options.without)):
+            if self._file:
                 record = Record(
                     hardware=self._hardware, torch=torch.__version__, tables=self._tables
                 )

@@ -61,7 +61,8 @@ def test_a_script_prints_a_table_and_saves_it(tmp_path):
 @pytest.mark.parametrize("options", [[], ["--no-peers"], ["--without", "peer"]])
 def test_only_a_row_with_all_its_peers_is_published(harness, monkeypatch, tmp_path, options):
     monkeypatch.setattr(harness, "RESULTS", tmp_path)
-    monkeypatch.setattr("sys.argv", ["script", "--out", str(tmp_path), *options])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["script", "--out", ".", *options])
     with torch.compiler.config.patch(cache_key_tag=""), harness.Benchmark(None) as bench:
         for name in bench.cases(["a case"]):
             bench.add("Times", {"case": name}, {"ours": {"seconds": 1.0, "spread": 0.0}})
