@@ -34,7 +34,7 @@ _SUM = call(aten.sum.dim_IntList, KeywordArg("x"), KeywordArg("dims"))
 # Below these a sort costs more than Inductor's scatter: (columns, edges times columns).
 _WORTH_SORTING = {"cpu": (16, 1 << 16), "cuda": (32, 1 << 23)}
 # Without CUDA graphs, a fused sum must also repay the host for launching it.
-_LAUNCH_FACTOR = 4
+_LAUNCH_FACTOR = 2
 
 
 class Decision(NamedTuple):

@@ -203,7 +203,7 @@ def test_small_graphs_are_left_alone_and_the_logger_says_so(device, caplog):
     assert ("fused index_put as aggregate(x)" in ours) == (device == "cpu")
 
 
-@pytest.mark.parametrize(("cuda_graphs", "least_work"), [(True, 2**23), (False, 2**25)])
+@pytest.mark.parametrize(("cuda_graphs", "least_work"), [(True, 2**23), (False, 2**24)])
 def test_a_gpu_fuses_smaller_sums_under_cuda_graphs(monkeypatch, cuda_graphs, least_work):
     def run(x, src, dst):
         zeros = aten.full([N, 64], 0.0, device=x.device)
