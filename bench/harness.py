@@ -41,7 +41,6 @@ Contender = Callable[[], Output]
 Input = TypeVar("Input")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _SAMPLE_SECONDS = 0.01  # shorter calls are repeated to fill this
-_DRAIN_SECONDS = 0.1  # for the kernels that suspended scripts had launched
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 31
 _MUCH_MEMORY = 1 << 30  # bytes
 _WRONG = 0.2  # peers that add in bfloat16 are this far off; more is another function
@@ -200,8 +199,6 @@ def measure(
         torch.cuda.empty_cache()  # which a CUDA graph cannot draw on
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     with turns.alone():
-        if device == "cuda":
-            time.sleep(_DRAIN_SECONDS)
         timers = {
             name: _replay_timer(contender, replays) if replays else _wall_timer(contender, device)
             for name, contender in contenders.items()

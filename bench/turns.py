@@ -7,11 +7,17 @@ import contextlib
 import fcntl
 import os
 import signal
+import statistics
 import subprocess
+import time
+import timeit
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import torch
+
 _FOLDER = "FUSED_OPS_BENCH_FOLDER"
+_IDLE_ROUND_TRIP, _LONGEST_WAIT = 3e-4, 60  # seconds
 
 
 def run(command: Sequence[str], folder: Path) -> int:
@@ -29,16 +35,34 @@ def run(command: Sequence[str], folder: Path) -> int:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Suspends the other scripts meanwhile."""
+    """Suspends the other scripts meanwhile, and lets the kernels that they launched end first."""
     if _FOLDER not in os.environ:
         yield
         return
     with _turn(folder := Path(os.environ[_FOLDER])):
         signal_others(folder, signal.SIGSTOP)
         try:
+            if torch.cuda.is_initialized():
+                wait_for_idle_gpu()
             yield
         finally:
             signal_others(folder, signal.SIGCONT)
+
+
+def wait_for_idle_gpu() -> None:
+    """Returns when no other process has kernels left to run.
+
+    Until then the GPU is shared in slices of time, and a tiny kernel waits milliseconds for one.
+    """
+
+    def round_trip() -> None:
+        torch.zeros(1, device="cuda")
+        torch.cuda.synchronize()
+
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while statistics.median(timeit.repeat(round_trip, number=1, repeat=21)) > _IDLE_ROUND_TRIP:
+        if time.monotonic() > deadline:
+            raise RuntimeError("another process keeps the GPU busy, so nothing can be timed")
 
 
 def signal_others(folder: Path, number: signal.Signals) -> None:

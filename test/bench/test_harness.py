@@ -3,6 +3,7 @@
 import itertools
 import json
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,31 @@ def test_other_scripts_are_suspended_while_one_is_timed_and_go_on_if_it_dies(har
                 time.sleep(0.01)
         finally:
             turns.signal_others(tmp_path, signal.SIGKILL)
+
+
+QUEUEING = """
+import torch
+x = torch.ones(8192, 8192, device="cuda")
+for _ in range(100):
+    x @ x
+print(torch.cuda.current_stream().query(), flush=True)
+input()
+print(torch.cuda.current_stream().query())
+"""
+
+
+@pytest.mark.cuda
+def test_timing_waits_for_the_kernels_of_another_process(harness, monkeypatch):
+    import turns
+
+    monkeypatch.setattr(turns, "_LONGEST_WAIT", 600)  # other tests may be using the GPU
+    torch.zeros(1, device="cuda")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", QUEUEING], **pipes) as other:
+        done_before = other.stdout.readline()
+        turns.wait_for_idle_gpu()
+        done_after, _ = other.communicate("\n")
+    assert (done_before, done_after) == ("False\n", "True\n")
 
 
 def test_results_are_whole_while_other_scripts_save_theirs(harness, tmp_path):
