@@ -18,7 +18,6 @@ SHORT_NAMES = {
     "h100": "H100",
     "amx-1": "Xeon, 1 thread",
     "amx-16": "Xeon, 16 threads",
-    "avx2-1": "Zen 3, 1 thread",
 }
 Machine = dict[str, Record]  # by script
 
