@@ -246,6 +246,7 @@ class Benchmark:
         torch.manual_seed(0)
         if self.device == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+            turns.autotune_alone()
 
     def __enter__(self) -> "Benchmark":
         return self

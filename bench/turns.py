@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 _FOLDER = "FUSED_OPS_BENCH_FOLDER"
 _IDLE_ROUND_TRIP, _LONGEST_WAIT = 3e-4, 60  # seconds
@@ -39,14 +40,21 @@ def alone() -> Iterator[None]:
     if _FOLDER not in os.environ:
         yield
         return
-    with _turn(folder := Path(os.environ[_FOLDER])):
+    with _turn(folder := Path(os.environ.pop(_FOLDER))):  # a nested call then waits for nothing
         signal_others(folder, signal.SIGSTOP)
         try:
             if torch.cuda.is_initialized():
                 wait_for_idle_gpu()
             yield
         finally:
+            os.environ[_FOLDER] = str(folder)
             signal_others(folder, signal.SIGCONT)
+
+
+def autotune_alone() -> None:
+    """Has Inductor time a kernel's configurations `alone`, or it may keep a slow one."""
+    in_its_turn = alone()(CachingAutotuner.autotune_to_one_config)
+    CachingAutotuner.autotune_to_one_config = in_its_turn  # type: ignore[method-assign]
 
 
 def wait_for_idle_gpu() -> None:

@@ -98,7 +98,7 @@ import turns
 log = pathlib.Path({log!r})
 while not log.exists():
     time.sleep(0.01)
-with turns.alone():
+with turns.alone(), turns.alone():
     time.sleep(0.3)
     ticks = log.stat().st_size
     time.sleep(0.3)
@@ -124,6 +124,21 @@ def test_other_scripts_are_suspended_while_one_is_timed_and_go_on_if_it_dies(har
                 time.sleep(0.01)
         finally:
             turns.signal_others(tmp_path, signal.SIGKILL)
+
+
+@pytest.mark.cuda
+def test_inductor_tunes_its_kernels_alone(harness, monkeypatch, tmp_path):
+    import turns
+
+    tuner, sent = turns.CachingAutotuner, []
+    monkeypatch.setattr(tuner, "autotune_to_one_config", tuner.autotune_to_one_config)
+    monkeypatch.setattr(turns, "signal_others", lambda _, number: sent.append(number))
+    monkeypatch.setattr(turns, "wait_for_idle_gpu", lambda: None)
+    monkeypatch.setenv("FUSED_OPS_BENCH_FOLDER", str(tmp_path))
+    turns.autotune_alone()
+    uncached = {"autotune_local_cache": False, "fx_graph_cache": False}
+    torch.compile(lambda x: x.sin() + 1, options=uncached)(torch.ones(1 << 20, device="cuda"))
+    assert sent == [signal.SIGSTOP, signal.SIGCONT]
 
 
 QUEUEING = """
