@@ -40,7 +40,7 @@ TENSOR_LINES = [
     "h = h.index_add(0, batch.edge_index[1], h[batch.edge_index[0]]) / 2",
     "h = model.norm(h)",
     "h = model.extra(h, batch.edge_index)",
-    "h = h * (h.sum().item() > 0)",
+    "h = h * (h.sum().item() > 0.3)",  # not 0, since rounding decides the sign of a centred sum
     "h = h.flip(0)",
     "total.add_(h.detach().sum())",
     "batch.kept = h.detach()",
