@@ -126,6 +126,19 @@ def test_other_scripts_are_suspended_while_one_is_timed_and_go_on_if_it_dies(har
             turns.signal_others(tmp_path, signal.SIGKILL)
 
 
+def test_a_turn_waits_for_the_gpu_once_the_others_are_suspended(harness, monkeypatch, tmp_path):
+    import turns
+
+    events = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(turns, "signal_others", lambda _, number: events.append(number))
+    monkeypatch.setattr(turns, "wait_for_idle_gpu", lambda: events.append("waited"))
+    monkeypatch.setenv("FUSED_OPS_BENCH_FOLDER", str(tmp_path))
+    with turns.alone():
+        events.append("timed")
+    assert events == [signal.SIGSTOP, "waited", "timed", signal.SIGCONT]
+
+
 @pytest.mark.cuda
 def test_inductor_tunes_its_kernels_alone(harness, monkeypatch, tmp_path):
     import turns
